@@ -1,0 +1,1 @@
+"""The Ray Serve side: settings, one thin module per deployment, and the ingress."""

@@ -1,0 +1,1 @@
+"""The HTTP front. It never loads torch."""

@@ -1,0 +1,25 @@
+"""Failures that callers tell apart. They cross process boundaries, so they carry plain values only."""
+
+
+class Refused(ValueError):
+    """The request is wrong. The message says what is wrong and what would be right."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class SetupError(ValueError):
+    """The configuration or the checkpoint cannot be served."""
+
+
+class GenerationError(RuntimeError):
+    """A valid request failed in a way that a retry would repeat."""
+
+
+class OutOfMemory(GenerationError):
+    """The work did not fit. A smaller batch might."""
+
+
+class Stopped(Exception):
+    """The caller has gone, so the work ended early."""

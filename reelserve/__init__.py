@@ -1,0 +1,1 @@
+"""Video, image and vision-language models on Ray Serve."""
