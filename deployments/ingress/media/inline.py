@@ -1,0 +1,37 @@
+"""Files that arrive inside a JSON string."""
+
+import base64
+import re
+from urllib.parse import unquote_to_bytes
+
+from models.errors import Refused
+
+# Drops the line breaks that `base64` tools add, and reads the URL-safe alphabet as the standard one.
+_TIDY = bytes.maketrans(b"-_", b"+/"), b" \t\r\n"
+
+
+def decode_inline(text: str) -> bytes:
+    """The bytes of a data URL or of bare base64. A declared media type is not trusted, so it is not read."""
+    text = text.strip()
+    if text[:5].lower() == "data:":
+        # Browsers' recorders put a comma inside the type: video/webm;codecs=vp8,opus;base64,...
+        marker = re.search(";base64,", text[:256], re.IGNORECASE)
+        start = marker.end() if marker else text.find(",") + 1
+        if not start:
+            raise Refused("the data URL has no comma; send data:TYPE;base64,DATA")
+        data = unquote_to_bytes(text[start:].encode(errors="replace"))
+        if marker:
+            data = _from_base64(data)
+    else:
+        data = _from_base64(text.encode(errors="replace"))
+    if not data:
+        raise Refused("the file is empty; send its bytes as base64 or as a data URL")
+    return data
+
+
+def _from_base64(encoded: bytes) -> bytes:
+    encoded = encoded.translate(*_TIDY).rstrip(b"=")
+    try:
+        return base64.b64decode(encoded + b"=" * (-len(encoded) % 4), validate=True)
+    except ValueError:
+        raise Refused("the file is not valid base64; send its bytes as base64 or as a data URL") from None
