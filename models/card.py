@@ -1,0 +1,36 @@
+"""What a model can do, known from its config files alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from models.grid import Grid
+from models.spec import Spec
+
+
+@dataclass(frozen=True)
+class Card:
+    family: str
+    tasks: tuple[str, ...]  # "t2v", "i2v"; an image model has "t2v" and a grid of one frame
+    grid: Grid
+    # Recommended values by `Spec` field. Needs width, height, num_frames, fps and steps.
+    defaults: Mapping[str, Any]
+    # The guidance fields the family has, and "flow_shift" if its schedulers take one.
+    settings: frozenset[str] = frozenset({"guidance_scale"})
+    # The negative prompt is used when any of these fields is above 1. Empty: it is never used.
+    guided_by: tuple[str, ...] = ("guidance_scale",)
+    schedulers: tuple[str, ...] = ()  # class names a request may choose, the checkpoint's own first
+    sequence_degrees: tuple[int, ...] = (1,)
+    cfg_degrees: tuple[int, ...] = (1, 2)
+    dtype: str = "bf16"  # on a GPU
+    sample_rate: int | None = None  # of the sound, if there is any
+    max_batch: int = 16  # images in one forward pass
+    cpu_threads: int | None = None  # for a model too small to gain from more
+
+    def guided(self, spec: Spec) -> bool:
+        return any((getattr(spec, name) or 0) > 1 for name in self.guided_by)
+
+
+def divisors(heads: int) -> tuple[int, ...]:
+    """The Ulysses degrees for a head count: every rank takes whole heads."""
+    return tuple(degree for degree in range(1, heads + 1) if heads % degree == 0)

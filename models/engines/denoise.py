@@ -1,0 +1,95 @@
+"""The denoise loop of every family. The caller drives it a step at a time, alike on all ranks."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from models.attention import check_backend
+from models.engines.base import Engine
+from models.families.protocol import Batch, DenoiseStage, Family, Sampler
+from models.noise import Noise
+from models.options import LoadOptions
+from models.parallel.branches import deal
+from models.parallel.mesh import Mesh
+from models.spec import Spec
+from models.tensors import pack, pack_all, require_finite, unpack_all
+from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Notes, Span, Step, Trace
+
+
+@dataclass
+class _Run:
+    batch: Batch
+    sampler: Sampler
+    notes: list[Notes]
+    trace: Trace
+    started: float
+    steps_run: int = 0
+
+
+class DenoiseEngine(Engine[DenoiseStage]):
+    def __init__(self, family: Family, options: LoadOptions, mesh: Mesh = Mesh()) -> None:  # noqa: B008
+        super().__init__("denoiser", family, family.load_denoiser, options, mesh)
+        check_backend(self.loader)
+        self._run: _Run | None = None
+
+    def start(self, specs: Sequence[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
+        """Returns the number of steps to take."""
+        self.abandon()
+        self.reset_peak_memory()
+        started = time.time()
+        with self.running():
+            batch = Batch(
+                specs,
+                Noise([spec.noise_seed for spec in specs], pictures.noise if pictures else ()),
+                [unpack_all(arrays, self.device) for arrays in text.prompts],
+                [unpack_all(arrays, self.device) for arrays in text.negatives],
+                [unpack_all(arrays, self.device) for arrays in (pictures.pictures if pictures else ())],
+            )
+            sampler = self.stage.start(batch)
+        trace = text.trace | pictures.trace if pictures else text.trace
+        self._run = _Run(batch, sampler, text.notes, trace, started)
+        return sampler.steps
+
+    def step(self) -> Step:
+        run, start = self._current(), time.perf_counter()
+        sampler, index = run.sampler, run.steps_run
+        with self.running():
+            predictions = deal(self.loader.mesh.cfg, sampler.branches(index), partial(sampler.predict, index))
+            sampler.advance(index, predictions)
+            require_finite(f"denoising step {index + 1}", sampler.latents)
+        run.steps_run += 1
+        dump = pack(sampler.latents) if run.batch.spec.step_dump else None
+        return Step(index, sampler.steps, (time.perf_counter() - start) * 1000, dump)
+
+    def finish(self) -> tuple[Latents, Denoised]:
+        run, mesh = self._current(), self.loader.mesh
+        noise = run.batch.noise
+        with self.running():
+            result = run.sampler.result()
+            require_finite("the denoiser", *result.values())
+            latents = Latents(pack_all(result), noise.states(with_draws=False))
+        drawn = run.started + noise.seconds
+        trace = Trace(
+            [Span("noise", run.started, drawn), Span("denoise", drawn, time.time())],
+            {self.name: self.peak_memory_mb()},
+            {
+                "steps_run": run.steps_run,
+                "device": self.device.type,
+                "dtype": self.loader.options.dtype,
+                "attention": self.loader.options.attention,
+                "cfg_parallel": mesh.cfg.size,
+                "sequence_parallel": mesh.sequence.size,
+            },
+        )
+        self.abandon()
+        return latents, Denoised(noise.sha256(), run.notes, run.trace | trace)
+
+    def abandon(self) -> None:
+        """Drop the current batch's tensors."""
+        self._run = None
+
+    def _current(self) -> _Run:
+        if self._run is None:
+            raise RuntimeError("no batch has been started")
+        return self._run

@@ -1,0 +1,59 @@
+"""Finds the family that serves a checkpoint.
+
+A family is a package here with `PIPELINES`, the diffusers class names it serves, and
+`open_family(checkpoint, options)`.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from models.checkpoint import INDEX, Checkpoint
+from models.errors import SetupError
+from models.families.protocol import Family
+
+Opener = Callable[[Checkpoint, Mapping[str, Any]], Family]
+
+
+def find_family(
+    checkpoint: Checkpoint, name: str = "auto", options: Mapping[str, Any] | None = None
+) -> Family:
+    """`name` is "auto", a built-in family, or MODULE:FUNCTION for a function like `open_family`."""
+    opener = _import_opener(name) if ":" in name else _built_in(checkpoint, name).open_family
+    family = opener(checkpoint, options or {})
+    if not isinstance(family, Family):
+        raise SetupError(f"family {name} returned {type(family).__name__}; it must return a Family")
+    return family
+
+
+def check_options(family: str, options: Mapping[str, Any], valid: tuple[str, ...] = ()) -> None:
+    if unknown := sorted(set(options) - set(valid)):
+        raise SetupError(
+            f"options: the {family} family has no {', '.join(unknown)}; valid: {', '.join(valid) or 'none'}"
+        )
+
+
+def _built_in(checkpoint: Checkpoint, name: str) -> ModuleType:
+    names = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+    if name in names:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name != "auto":
+        raise SetupError(f"family {name!r} is unknown; valid: auto, {', '.join(names)} or MODULE:FUNCTION")
+    pipeline = checkpoint.json(INDEX).get("_class_name")
+    for candidate in names:
+        module = importlib.import_module(f"{__name__}.{candidate}")
+        if pipeline in module.PIPELINES:
+            return module
+    raise SetupError(
+        f"no family serves {checkpoint.source}, a {pipeline}; "
+        f"set family to one of {', '.join(names)} or to your own MODULE:FUNCTION"
+    )
+
+
+def _import_opener(path: str) -> Opener:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SetupError(f"family {path} cannot be imported: {error}") from error

@@ -1,0 +1,116 @@
+"""What a family provides. docs/models.md walks through adding one.
+
+A family's `__init__.py` reads config files and must not import torch: the ingress holds the family
+to validate requests. Its loaders import the rest.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from models.card import Card
+from models.checkpoint import Checkpoint
+from models.spec import Spec
+
+if TYPE_CHECKING:
+    import torch
+    from PIL.Image import Image
+
+    from models.loading import Loader
+    from models.noise import Noise
+    from models.tensors import Tensors
+
+
+@dataclass
+class Family(ABC):
+    checkpoint: Checkpoint
+    card: Card
+
+    def review(self, spec: Spec) -> list[str]:
+        """Warnings about a request that fits the card. Raises `Refused` for what a card cannot express."""
+        return []
+
+    @abstractmethod
+    def load_text(self, loader: Loader) -> TextStage: ...
+
+    @abstractmethod
+    def load_denoiser(self, loader: Loader) -> DenoiseStage: ...
+
+    @abstractmethod
+    def load_vae(self, loader: Loader) -> VaeStage: ...
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    negative: bool
+    task: str
+
+
+@dataclass(frozen=True)
+class Encoding:
+    tensors: Tensors
+    cut: tuple[int, int] | None = None  # the token count and the limit, if the text did not fit
+
+
+class TextStage(Protocol):
+    def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]: ...
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Requests that differ only in text, picture and seeds. Lists have an entry per item."""
+
+    specs: Sequence[Spec]
+    noise: Noise
+    prompts: Sequence[Tensors] = field(default_factory=list)
+    negatives: Sequence[Tensors] = field(default_factory=list)  # empty when guidance is off
+    pictures: Sequence[Tensors] = field(default_factory=list)  # empty without an input picture
+
+    @property
+    def spec(self) -> Spec:
+        """The settings that all items share."""
+        return self.specs[0]
+
+
+class Sampler(Protocol):
+    """One batch's way from noise to latents. It owns all per-request state, the scheduler included.
+
+    Every rank has its own and calls it in step with the others. Tensors are batch first.
+    """
+
+    steps: int
+    latents: torch.Tensor  # as the stock pipeline's step callback sees them
+
+    def branches(self, step: int) -> Sequence[str]:
+        """The forward passes that this step needs, such as ("cond", "uncond")."""
+
+    def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
+        """Run the branches dealt to this rank. All branches return the same names and shapes."""
+
+    def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
+        """Combine every branch's prediction and take the scheduler's step."""
+
+    def result(self) -> Tensors:
+        """What the VAE stage needs."""
+
+
+class DenoiseStage(Protocol):
+    def start(self, batch: Batch) -> Sampler: ...
+
+
+class VaeStage(ABC):
+    @abstractmethod
+    def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
+        """Consecutive runs of frames, [batch, 3, frames, height, width] from -1 to 1, not clamped."""
+
+    def encode_picture(self, spec: Spec, picture: Image, noise: Noise) -> Tensors:
+        """Needed for the task "i2v". `noise` has this item's generator alone."""
+        raise NotImplementedError
+
+    def decode_audio(self, batch: Batch, latents: Tensors) -> torch.Tensor:
+        """Needed if the card has a sample rate. Returns [batch, channels, samples] from -1 to 1."""
+        raise NotImplementedError

@@ -1,0 +1,66 @@
+"""Wan's VAE, and the CLIP encoder that Wan 2.1 adds for an input picture."""
+
+from collections.abc import Iterator
+
+import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
+from diffusers.video_processor import VideoProcessor
+from PIL.Image import Image
+from torch.nn.functional import pad
+
+from models.checkpoint import INDEX
+from models.families.protocol import Batch, VaeStage
+from models.loading import Loader
+from models.noise import Noise
+from models.spec import Spec
+from models.tensors import Tensors
+
+# Small clips decode several latent frames a call, which the causal decoder allows.
+PIXELS_PER_CALL = 2**17
+
+
+class WanVae(VaeStage):
+    def __init__(self, loader: Loader) -> None:
+        self._vae = loader.model("vae", torch.float32)  # as the model cards advise
+        for module in self._vae.modules():
+            if isinstance(module, torch.nn.Conv3d):
+                module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last_3d)
+        self._device = loader.device
+        config = self._vae.config
+        self._mean = torch.tensor(config.latents_mean, device=self._device).view(1, -1, 1, 1, 1)
+        self._std = torch.tensor(config.latents_std, device=self._device).view(1, -1, 1, 1, 1)
+        self._picture_is_first_frame = loader.checkpoint.json(INDEX).get("expand_timesteps", False)
+        self._clip = None
+        if loader.checkpoint.config("transformer").get("image_dim"):
+            self._clip = loader.processor("image_processor"), loader.model("image_encoder", torch.float32)
+
+    def encode_picture(self, spec: Spec, picture: Image, noise: Noise) -> Tensors:
+        config = self._vae.config
+        resizer = VideoProcessor(vae_scale_factor=config.scale_factor_spatial)
+        video = resizer.preprocess(picture, spec.height, spec.width).unsqueeze(2).to(self._device)
+        if not self._picture_is_first_frame:
+            video = pad(video, (0, 0, 0, 0, 0, spec.num_frames - 1))
+        try:
+            latents = (self._vae.encode(video).latent_dist.mode() - self._mean) / self._std
+        finally:
+            self._vae.clear_cache()
+        if not self._picture_is_first_frame:  # extra channels mark the frame that is given
+            given = latents.new_zeros(1, config.scale_factor_temporal, *latents.shape[2:])
+            given[:, :, 0] = 1
+            latents = torch.cat([given, latents], dim=1)
+        if self._clip is None:
+            return {"latents": latents}
+        processor, encoder = self._clip
+        inputs = processor(images=picture, return_tensors="pt").to(self._device)
+        return {"latents": latents, "clip": encoder(**inputs, output_hidden_states=True).hidden_states[-2]}
+
+    def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
+        vae, spec = self._vae, batch.spec
+        z = vae.post_quant_conv(latents["video"].float() * self._std + self._mean)
+        pixels = len(z) * spec.width * spec.height * vae.config.scale_factor_temporal
+        count = max(1, PIXELS_PER_CALL // pixels)
+        # The feature cache is ours, not the module's, so no exit can strand it.
+        cache = [None] * sum(isinstance(module, torch.nn.Conv3d) for module in vae.decoder.modules())
+        for index, chunk in enumerate(z.tensor_split(list(range(1, z.shape[2], count)), dim=2)):
+            frames = vae.decoder(chunk, feat_cache=cache, feat_idx=[0], first_chunk=index == 0)
+            yield unpatchify(frames.contiguous(), vae.config.patch_size or 1)

@@ -1,0 +1,68 @@
+"""Loads a stage's components, and no others."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from models.checkpoint import Checkpoint
+from models.errors import SetupError
+from models.options import DTYPES, LoadOptions
+from models.parallel.mesh import Mesh
+
+
+class Loader:
+    """Handed to a family's loaders. Modules come back on the CPU; `place` then moves them.
+
+    So a stage puts its inputs on `device` and never asks a module where it is.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions, mesh: Mesh) -> None:
+        self.checkpoint = checkpoint
+        self.options = options
+        self.mesh = mesh
+        self.dtype: torch.dtype = getattr(torch, DTYPES[options.dtype])
+        on_gpu = options.device == "cuda"
+        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        self.modules: dict[str, torch.nn.Module] = {}
+
+    def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
+        """A component with weights, as the class that the checkpoint names."""
+        module, info = self._load(component, dtype=dtype or self.dtype, output_loading_info=True)
+        if missing := sorted(info["missing_keys"]):
+            raise SetupError(
+                f"{component} in {self.checkpoint.source} lacks {len(missing)} tensors "
+                f"({', '.join(missing[:5])}); download it again"
+            )
+        return self.adopt(component, module)
+
+    def adopt(self, component: str, module: torch.nn.Module) -> Any:
+        """Take charge of a module that the family loaded itself."""
+        self.modules[component] = module.eval().requires_grad_(False)
+        return module
+
+    def processor(self, component: str) -> Any:
+        """A component without weights: a tokenizer or an image processor."""
+        return self._load(component)
+
+    def place(self) -> None:
+        for module in self.modules.values():
+            module.to(self.device)
+
+    def _load(self, component: str, **kwargs: Any) -> Any:
+        source = self.checkpoint.source
+        entry = self.checkpoint.components().get(component)
+        if entry is None:
+            raise SetupError(f"model_index.json in {source} lists no {component}")
+        try:
+            return _component_class(*entry).from_pretrained(
+                source, subfolder=component, revision=self.checkpoint.revision, **kwargs
+            )
+        except Exception as error:
+            raise SetupError(f"cannot load {component} from {source}: {error}") from error
+
+
+def _component_class(library: str, name: str) -> Any:
+    # Any other library name is one of diffusers' pipeline packages, never code from the checkpoint.
+    package = library if library in ("diffusers", "transformers") else f"diffusers.pipelines.{library}"
+    return getattr(importlib.import_module(package), name)

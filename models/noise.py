@@ -1,0 +1,35 @@
+"""A batch's random numbers: drawn on the CPU in float32, from one generator per item."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+
+import torch
+
+from models.wire import NoiseState
+
+
+class Noise:
+    def __init__(self, seeds: Sequence[int], states: Sequence[NoiseState] = ()) -> None:
+        """`states`, if given, continue from where an earlier stage stopped."""
+        # Hand these to a scheduler that draws noise of its own. Such draws are not hashed.
+        self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self.seconds = 0.0
+        self._drawn = [state.drawn for state in states] or [b""] * len(seeds)
+        for generator, state in zip(self.generators, states, strict=False):
+            generator.set_state(torch.tensor(state.generator))
+
+    def draw(self, *shape: int) -> torch.Tensor:
+        """[batch, *shape] on the CPU. Each item gets what a batch of one would."""
+        start = time.perf_counter()
+        draws = [torch.randn(shape, generator=g, dtype=torch.float32) for g in self.generators]
+        self._drawn = [old + new.numpy().tobytes() for old, new in zip(self._drawn, draws, strict=True)]
+        self.seconds += time.perf_counter() - start
+        return torch.stack(draws)
+
+    def sha256(self) -> list[str]:
+        return [hashlib.sha256(drawn).hexdigest() for drawn in self._drawn]
+
+    def states(self, *, with_draws: bool) -> list[NoiseState]:
+        pairs = zip(self.generators, self._drawn, strict=True)
+        return [NoiseState(g.get_state().numpy(), drawn if with_draws else b"") for g, drawn in pairs]

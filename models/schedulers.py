@@ -1,0 +1,35 @@
+"""Makes a request's own scheduler: they keep state, so requests never share one."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import diffusers
+import torch
+
+from models.noise import Noise
+from models.scheduler_names import own_shift, shift_key
+from models.spec import Spec
+
+
+def make_scheduler(config: Mapping[str, Any], spec: Spec) -> Any:
+    own = config["_class_name"]
+    name = spec.scheduler or own
+    changes: dict[str, Any] = {}
+    if name != own and own.startswith("FlowMatch"):  # the multistep solvers must be told that it is a flow
+        changes = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+    shift = own_shift(config) if spec.flow_shift is None else spec.flow_shift
+    if shift is not None:
+        changes[shift_key(name)] = shift
+    cls = getattr(diffusers, name)
+    known = inspect.signature(cls.__init__).parameters
+    return cls(**{key: value for key, value in {**config, **changes}.items() if key in known})
+
+
+def take_step(
+    scheduler: Any, prediction: torch.Tensor, timestep: torch.Tensor, latents: torch.Tensor, noise: Noise
+) -> torch.Tensor:
+    """A stochastic scheduler draws from the request's generators, so all ranks draw alike."""
+    draws = "generator" in inspect.signature(scheduler.step).parameters
+    extra = {"generator": noise.generators} if draws else {}
+    return scheduler.step(prediction, timestep, latents, return_dict=False, **extra)[0]

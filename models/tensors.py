@@ -1,0 +1,37 @@
+"""Tensors to and from the wire, and the check that they hold numbers."""
+
+import numpy as np
+import torch
+
+from models.errors import GenerationError
+from models.wire import Array, Arrays
+
+Tensors = dict[str, torch.Tensor]
+
+
+def pack(tensor: torch.Tensor) -> Array:
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    data = flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
+    return Array(data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+
+
+def unpack(array: Array, device: torch.device | str = "cpu") -> torch.Tensor:
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype))
+    if tensor.numel():  # a copy, because Ray's buffers are read-only
+        tensor.reshape(-1).view(torch.uint8).numpy()[:] = array.data
+    return tensor.to(device)
+
+
+def pack_all(tensors: Tensors) -> Arrays:
+    return {name: pack(tensor) for name, tensor in tensors.items()}
+
+
+def unpack_all(arrays: Arrays, device: torch.device) -> Tensors:
+    return {name: unpack(array, device) for name, array in arrays.items()}
+
+
+def require_finite(what: str, *tensors: torch.Tensor) -> None:
+    for tensor in tensors:
+        if not torch.isfinite(tensor).all():
+            hint = "try dtype bf16 or fp32" if tensor.dtype == torch.float16 else "check the weights"
+            raise GenerationError(f"{what} produced NaN or infinity; {hint} and the guidance scale")

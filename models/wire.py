@@ -1,0 +1,111 @@
+"""What the stages send each other. Torch-free, so the ingress and the coordinator can hold it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Array:
+    """A tensor as contiguous bytes. Ray ships numpy without a copy, and numpy has no bfloat16."""
+
+    data: np.ndarray
+    dtype: str
+    shape: tuple[int, ...]
+
+
+Arrays = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Span:
+    """When a stage worked, in seconds since the epoch."""
+
+    stage: str
+    start: float
+    end: float
+
+
+@dataclass
+class Trace:
+    """What has happened to a batch so far. Each stage adds to it and passes it on."""
+
+    spans: list[Span] = field(default_factory=list)
+    peak_memory_mb: dict[str, float] = field(default_factory=dict)
+    effective: dict[str, object] = field(default_factory=dict)
+
+    def __or__(self, other: "Trace") -> "Trace":
+        return Trace(
+            self.spans + other.spans,
+            self.peak_memory_mb | other.peak_memory_mb,
+            self.effective | other.effective,
+        )
+
+
+@dataclass(frozen=True)
+class NoiseState:
+    """A request's generator on its way to the next stage, with the draws that are still to be hashed."""
+
+    generator: np.ndarray
+    drawn: bytes = b""
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What the answer says about one item."""
+
+    warnings: list[str] = field(default_factory=list)
+    cache: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class EncodedText:
+    prompts: list[Arrays]
+    negatives: list[Arrays]  # empty when guidance is off
+    notes: list[Notes]
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class EncodedPictures:
+    pictures: list[Arrays]
+    noise: list[NoiseState]
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int
+    total: int
+    ms: float
+    latents: Array | None  # only for a step dump
+
+
+@dataclass(frozen=True)
+class Latents:
+    """The denoiser's output, for the VAE. Arrays are batch first."""
+
+    arrays: Arrays
+    noise: list[NoiseState]
+
+
+@dataclass(frozen=True)
+class Denoised:
+    """The denoiser's report, for the ingress."""
+
+    noise_sha256: list[str]
+    notes: list[Notes]
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class Frames:
+    pixels: np.ndarray  # uint8 [batch, frames, height, width, 3]
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class Sound:
+    samples: np.ndarray  # float32 [batch, channels, samples]
+    rate: int
+    trace: Trace

@@ -1,0 +1,58 @@
+"""Compares a family with its stock diffusers pipeline."""
+
+import numpy as np
+import torch
+from PIL import Image
+
+from models.checkpoint import Checkpoint
+from models.families import find_family
+from models.local import LocalPipeline
+from models.options import LoadOptions
+
+TOLERANCE = 1e-4
+
+
+def load(folder, mesh=None, **options):
+    family = find_family(Checkpoint.open(str(folder)))
+    return LocalPipeline(family, LoadOptions(threads=1, **options), mesh)
+
+
+def picture(width=50, height=38):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def relative_error(got, want):
+    assert got.shape == want.shape
+    return float((got.double() - want.double()).norm() / want.double().norm())
+
+
+def run_stock(pipeline, spec, **arguments):
+    """The latents after each step, and the pipeline's output as floats from 0 to 1."""
+    steps = []
+
+    def keep(_pipeline, _step, _timestep, tensors):
+        steps.append(tensors["latents"].clone())
+        return {}
+
+    pipeline.set_progress_bar_config(disable=True)
+    output = pipeline(
+        prompt=spec.prompt,
+        width=spec.width,
+        height=spec.height,
+        num_inference_steps=spec.steps,
+        generator=torch.Generator().manual_seed(spec.noise_seed),
+        callback_on_step_end=keep,
+        output_type="np",
+        **arguments,
+    )
+    return steps, output
+
+
+def assert_matches(output, steps, frames):
+    """`frames` are the stock pipeline's, [batch, frames, height, width, 3]."""
+    assert len(output.steps) == len(steps)
+    for got, want in zip(output.steps, steps, strict=True):
+        assert relative_error(got, want) < TOLERANCE
+    assert output.frames.shape == frames.shape
+    assert frames.std() > 0.01, "a flat picture would match anything"
+    assert np.abs(output.frames - frames * 255).max() < 0.6  # rounding to 8 bits gives 0.5

@@ -1,0 +1,1 @@
+"""Tiny random checkpoints of the real model classes."""
