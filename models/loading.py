@@ -25,6 +25,7 @@ class Loader:
         on_gpu = options.device == "cuda"
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self.modules: dict[str, torch.nn.Module] = {}
+        self.effective: dict[str, object] = {}  # what the stage adds to an answer's `effective`
 
     def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
         """A component with weights, as the class that the checkpoint names."""
@@ -44,6 +45,26 @@ class Loader:
     def processor(self, component: str) -> Any:
         """A component without weights: a tokenizer or an image processor."""
         return self._load(component)
+
+    def component(self, component: str) -> Any:
+        """`model` or `processor`, whichever the component's class calls for."""
+        has_weights = issubclass(self._class(component), torch.nn.Module)
+        return self.model(component) if has_weights else self.processor(component)
+
+    def outline(self, component: str) -> Any:
+        """Another stage's diffusers model without its weights, for code that reads its settings."""
+        with torch.device("meta"):
+            return self._class(component).from_config(self.checkpoint.config(component))
+
+    def _class(self, component: str) -> Any:
+        library, name = self.checkpoint.components()[component]
+        try:
+            return _component_class(library, name)
+        except (ImportError, AttributeError) as error:
+            raise SetupError(
+                f"{component} in {self.checkpoint.source} is a {library}.{name}, which is not installed; "
+                "code that comes with a checkpoint is never run"
+            ) from error
 
     def place(self) -> None:
         for module in self.modules.values():

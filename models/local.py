@@ -42,6 +42,8 @@ class LocalPipeline:
         trace = report.trace
         for part in parts:
             trace |= part.trace
+            for item, warnings in part.warnings.items() if isinstance(part, Frames) else ():
+                report.notes[item].warnings.extend(warnings)
         return Output(
             np.concatenate([part.pixels for part in parts if isinstance(part, Frames)], axis=1),
             next((part.samples for part in parts if isinstance(part, Sound)), None),

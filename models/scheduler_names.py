@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from models.checkpoint import Checkpoint
 from models.errors import Refused
 
 FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
@@ -18,6 +19,12 @@ SHORT_NAMES = {
     "CogVideoXDDIMScheduler": "ddim",
     "LCMScheduler": "lcm",
 }
+
+
+def own_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Where the index and the scheduler's file name different classes, diffusers follows the index."""
+    entry = checkpoint.components().get("scheduler")
+    return checkpoint.config("scheduler") | ({"_class_name": entry[1]} if entry else {})
 
 
 def choices(config: Mapping[str, Any], others: tuple[str, ...]) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ def take_step(
     scheduler: Any, prediction: torch.Tensor, timestep: torch.Tensor, latents: torch.Tensor, noise: Noise
 ) -> torch.Tensor:
     """A stochastic scheduler draws from the request's generators, so all ranks draw alike."""
-    draws = "generator" in inspect.signature(scheduler.step).parameters
-    extra = {"generator": noise.generators} if draws else {}
+    accepted = inspect.signature(scheduler.step).parameters
+    stock = {"generator": noise.generators, "eta": 0.0}  # the pipelines' eta, not the scheduler's own
+    extra = {name: value for name, value in stock.items() if name in accepted}
     return scheduler.step(prediction, timestep, latents, return_dict=False, **extra)[0]

@@ -102,6 +102,7 @@ class Denoised:
 class Frames:
     pixels: np.ndarray  # uint8 [batch, frames, height, width, 3]
     trace: Trace
+    warnings: dict[int, list[str]] = field(default_factory=dict)  # by item, since the last frames
 
 
 @dataclass(frozen=True)

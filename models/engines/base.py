@@ -63,6 +63,7 @@ class Engine(Generic[Stage]):
             yield trace
         trace.spans.append(Span(stage, start, time.time()))
         trace.peak_memory_mb[self.name] = self.peak_memory_mb()
+        trace.effective |= self.loader.effective
 
     def reset_peak_memory(self) -> None:
         if self.device.type == "cuda":

@@ -59,7 +59,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
             sampler.advance(index, predictions)
             require_finite(f"denoising step {index + 1}", sampler.latents)
         run.steps_run += 1
-        dump = pack(sampler.latents) if run.batch.spec.step_dump else None
+        dump = pack(sampler.latents.float()) if run.batch.spec.step_dump else None
         return Step(index, sampler.steps, (time.perf_counter() - start) * 1000, dump)
 
     def finish(self) -> tuple[Latents, Denoised]:
@@ -80,13 +80,18 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 "attention": self.loader.options.attention,
                 "cfg_parallel": mesh.cfg.size,
                 "sequence_parallel": mesh.sequence.size,
+                **self.loader.effective,
             },
         )
         self.abandon()
-        return latents, Denoised(noise.sha256(), run.notes, run.trace | trace)
+        added = run.batch.warnings
+        notes = [Notes(n.warnings + added.get(item, []), n.cache) for item, n in enumerate(run.notes)]
+        return latents, Denoised(noise.sha256(), notes, run.trace | trace)
 
     def abandon(self) -> None:
         """Drop the current batch's tensors."""
+        if self._run and (close := getattr(self._run.sampler, "close", None)):
+            close()
         self._run = None
 
     def _current(self) -> _Run:

@@ -50,7 +50,9 @@ class VaeEngine(Engine[VaeStage]):
                 if chunk is None:
                     return
                 pixels = _to_bytes(chunk).cpu().numpy()
-            yield Frames(pixels, trace)
+            warnings = dict(batch.warnings)
+            batch.warnings.clear()
+            yield Frames(pixels, trace, warnings)
 
 
 def _to_bytes(frames: torch.Tensor) -> torch.Tensor:

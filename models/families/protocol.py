@@ -69,6 +69,11 @@ class Batch:
     prompts: Sequence[Tensors] = field(default_factory=list)
     negatives: Sequence[Tensors] = field(default_factory=list)  # empty when guidance is off
     pictures: Sequence[Tensors] = field(default_factory=list)  # empty without an input picture
+    warnings: dict[int, list[str]] = field(default_factory=dict)  # by item
+
+    def warn(self, item: int, message: str) -> None:
+        """Add to the warnings in an item's answer."""
+        self.warnings.setdefault(item, []).append(message)
 
     @property
     def spec(self) -> Spec:
@@ -80,6 +85,7 @@ class Sampler(Protocol):
     """One batch's way from noise to latents. It owns all per-request state, the scheduler included.
 
     Every rank has its own and calls it in step with the others. Tensors are batch first.
+    If it has a `close` method, that is called when the batch ends, finished or not.
     """
 
     steps: int
