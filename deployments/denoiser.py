@@ -1,0 +1,89 @@
+"""The Denoiser deployment: a torch-free coordinator that takes its ranks through each step together."""
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ray import serve
+
+from deployments.rank import Site
+from deployments.rank_group import GroupLost, RankGroup
+from deployments.worker import STAGE_OPTIONS
+from models.families.protocol import Family
+from models.options import LoadOptions
+from models.spec import Spec
+from models.wire import Denoised, EncodedPictures, EncodedText, Step, Trace
+
+
+@dataclass(frozen=True)
+class Finished:
+    latents: Any  # a reference, so that they reach the VAE without visiting the ingress
+    report: Denoised
+
+
+Events = asyncio.Queue[Step | Finished | Exception]
+
+
+@serve.deployment(**STAGE_OPTIONS)
+class Denoiser:
+    async def __init__(  # type: ignore[misc]
+        self, family: Family, options: LoadOptions, cfg: int, sequence: int
+    ) -> None:
+        self._turn = asyncio.Lock()
+        self._runs: set[asyncio.Task[None]] = set()
+        self._group = RankGroup()
+        await self._group.load(family, options, cfg, sequence)
+
+    async def check_health(self) -> None:
+        if self._group.lost:
+            raise GroupLost(self._group.lost)
+
+    async def sites(self) -> list[Site]:
+        """Where each rank runs."""
+        return self._group.sites
+
+    async def denoise(
+        self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None
+    ) -> AsyncIterator[Step | Finished]:
+        # The run is a task of its own, so that a cancel lands between steps and never inside one.
+        events: Events = asyncio.Queue()
+        gone = asyncio.Event()
+        run = asyncio.create_task(
+            self._run((specs, text, pictures), events, gone), context=contextvars.Context()
+        )
+        self._runs.add(run)
+        run.add_done_callback(self._runs.discard)
+        try:
+            while isinstance(event := await events.get(), Step):
+                yield event
+            if isinstance(event, Exception):
+                raise event
+            yield event
+        finally:
+            gone.set()
+
+    async def _run(self, batch: tuple[Any, ...], events: Events, gone: asyncio.Event) -> None:
+        async with self._turn:
+            if gone.is_set():
+                return
+            try:
+                steps = (await self._group.call("start", *batch))[0]
+                while steps and not gone.is_set():
+                    step = (await self._group.call("step"))[0]
+                    events.put_nowait(step)
+                    steps = step.total - step.index - 1
+                if not gone.is_set():
+                    return events.put_nowait(await self._finish())
+            except Exception as error:
+                events.put_nowait(error)
+            if not self._group.lost:
+                await asyncio.gather(self._group.call("abandon"), return_exceptions=True)
+
+    async def _finish(self) -> Finished:
+        calls = [rank.finish.remote() for rank in self._group.ranks]
+        reports = await self._group.results(report for _, report in calls)
+        peak = max(report.trace.peak_memory_mb["denoiser"] for report in reports)
+        trace = reports[0].trace | Trace(peak_memory_mb={"denoiser": peak})
+        return Finished(calls[0][0], replace(reports[0], trace=trace))

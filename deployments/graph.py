@@ -1,0 +1,70 @@
+"""Builds the Serve application: a chain of three deployments per model, behind one ingress."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ray.serve import Application
+
+from deployments import hardware
+from deployments.catalog import Model, deployment_suffix, open_models
+from deployments.denoiser import Denoiser
+from deployments.ingress.app import Ingress
+from deployments.ingress.resolve import check_defaults
+from deployments.placement import CPU_SHARE, Placement, Plan, plan
+from deployments.settings.service import Settings
+from deployments.text_encoder import TextEncoder
+from deployments.vae_decoder import VaeDecoder
+
+logger = logging.getLogger("ray.serve")
+
+
+def build_application(settings: Settings) -> Application:
+    nodes = None if settings.wait_for_resources else hardware.cluster_nodes()
+    models = open_models(settings.models, nodes)
+    shares = plan([(model.settings, model.card) for model in models], nodes)
+    real_gpus = nodes is None or any(node.gpu_gib is not None for node in nodes)
+    served, chains = [], {}
+    for model, placed in zip(models, shares.models, strict=True):
+        model = replace(model, dtype=model.load_options(real_gpus and placed.denoiser > 0).dtype)
+        check_defaults(model)
+        if model.reason:
+            logger.warning(model.reason)
+        served.append(model)
+        chains[model.name] = _chain(model, _suffix(model, models), placed, shares, real_gpus)
+    return Ingress.options(ray_actor_options={"num_cpus": CPU_SHARE}).bind(settings, served, chains)
+
+
+def actor_options(gpus: float, shares: Plan) -> dict[str, Any]:
+    options: dict[str, Any] = {"num_cpus": CPU_SHARE, "num_gpus": gpus}
+    if gpus and shares.reserved_nodes:
+        options["label_selector"] = {"ray.io/node-id": f"!in({','.join(shares.reserved_nodes)})"}
+    return options
+
+
+def _suffix(model: Model, models: Sequence[Model]) -> str:
+    return deployment_suffix(model.name) if len(models) > 1 else ""
+
+
+def _chain(model: Model, suffix: str, placed: Placement, shares: Plan, real_gpus: bool) -> list[Application]:
+    def bind(deployment: Any, gpus: float, *arguments: Any, **options: Any) -> Application:
+        options.setdefault("ray_actor_options", actor_options(gpus, shares))
+        named = deployment.options(name=deployment.name + suffix, **options)
+        return named.bind(model.family, model.load_options(real_gpus and gpus > 0), *arguments)
+
+    cfg, sequence = model.settings.cfg_parallel, model.settings.sequence_parallel
+    rank = {"CPU": CPU_SHARE} | ({"GPU": placed.denoiser} if placed.denoiser else {})
+    return [
+        bind(TextEncoder, placed.text_encoder),
+        bind(
+            Denoiser,
+            placed.denoiser,
+            cfg,
+            sequence,
+            ray_actor_options={"num_cpus": CPU_SHARE},
+            placement_group_bundles=[{"CPU": CPU_SHARE}, *[rank] * (cfg * sequence)],
+            placement_group_strategy="STRICT_PACK" if placed.one_node else "PACK",
+        ),
+        bind(VaeDecoder, placed.vae_decoder),
+    ]

@@ -1,0 +1,49 @@
+"""The fields of a generation request, with their limits. None means omitted."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from models.spec import MAX_SEED
+
+MAX_PROMPT_CHARACTERS = 100_000
+MAX_STEPS = 1000
+MAX_OUTPUT_SIDE = 4096
+
+Name = Annotated[str, Field(max_length=200)]
+Size = Annotated[int, Field(ge=-(2**31), le=2**31)]  # the model's grid gives the helpful refusal
+Scale = Annotated[float, Field(ge=0, le=100)]
+Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
+OutputSide = Annotated[int, Field(ge=2, le=MAX_OUTPUT_SIDE)]
+
+
+class ClipFields(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    prompt: str = Field(max_length=MAX_PROMPT_CHARACTERS)
+    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)
+    model: Name | None = None
+    task: Literal["t2v", "i2v"] | None = None
+    image: str | None = Field(None, description="The first frame: base64 of the file, or a data URL")
+    width: Size | None = None
+    height: Size | None = None
+    num_frames: Size | None = None
+    fps: float | None = Field(None, ge=0.1, le=240)
+    steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    guidance_scale: Scale | None = None
+    guidance_scale_2: Scale | None = None
+    true_cfg_scale: Scale | None = None
+    audio_guidance_scale: Scale | None = None
+    flow_shift: float | None = Field(None, ge=0.01, le=100)
+    scheduler: Name | None = None
+    seed: Seed | None = None
+    noise_seed: Seed | None = None
+    audio: bool | None = None
+    output_width: OutputSide | None = None
+    output_height: OutputSide | None = None
+    lora: dict[Name, Annotated[float, Field(ge=-10, le=10)]] | None = Field(None, max_length=16)
+    acceleration: Literal["exact"] | None = None
+    step_dump: bool | None = None
+    model_revision: Name | None = Field(None, description="Refused unless it is what is loaded")
+    dtype: Name | None = Field(None, description="Refused unless it is what is loaded")
+    quant: Name | None = Field(None, description="Refused unless it is what is loaded")

@@ -1,0 +1,71 @@
+"""What every generating route does: find the model, check the request, admit it and run it."""
+
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from deployments.catalog import Model
+from deployments.ingress.chain import Chain
+from deployments.ingress.errors import ApiError
+from deployments.ingress.media.inline import decode_inline
+from deployments.ingress.media.pictures import load_picture
+from deployments.ingress.recorder import Clip, Recorder
+from deployments.ingress.resolve import Order, resolve
+from deployments.ingress.retries import with_retries
+from models.errors import Refused
+
+RETRY_AFTER_S = 5
+
+
+class Generation:
+    def __init__(self, models: Sequence[Model], chains: Mapping[str, Chain], max_queue: int) -> None:
+        self.models = {model.name: model for model in models}
+        self.chains = chains
+        self._max_queue = max_queue
+        self._admitted = 0
+
+    def model(self, name: str | None) -> Model:
+        if name is None:
+            return next(iter(self.models.values()))
+        if name not in self.models:
+            message = f"there is no model {name!r}; served: {', '.join(self.models)}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return self.models[name]
+
+    async def order(self, sent: Mapping[str, Any]) -> Order:
+        """`sent` has the validated fields that were not omitted."""
+        order = resolve(self.model(sent.get("model")), sent)
+        if "image" not in sent:
+            return order
+        try:
+            picture = await asyncio.to_thread(lambda: load_picture(decode_inline(sent["image"])))
+        except Refused as error:
+            raise Refused(f"image: {error}", "image") from None
+        return replace(order, picture=picture)
+
+    @contextlib.contextmanager
+    def admitted(self) -> Iterator[None]:
+        """Serve cannot bound the queue: a call that waits for an earlier stage does not count in it."""
+        if self._admitted >= self._max_queue:
+            message = f"the queue is full with {self._max_queue} requests; try again shortly"
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": str(RETRY_AFTER_S)})
+        self._admitted += 1
+        try:
+            yield
+        finally:
+            self._admitted -= 1
+
+    async def clip(self, order: Order, scratch: Path) -> Clip:
+        """Generates into a new folder under `scratch`, which the caller removes."""
+
+        async def attempt() -> Clip:
+            pictures = [order.picture] if order.picture else []
+            with contextlib.closing(Recorder(order, Path(tempfile.mkdtemp(dir=scratch)))) as recorder:
+                run = await self.chains[order.model.name].run([order.spec], pictures, recorder.listen)
+                return await recorder.finish(run)
+
+        return await with_retries(attempt)

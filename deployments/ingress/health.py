@@ -1,0 +1,68 @@
+"""`GET /health`, from what Serve's controller knows of each deployment."""
+
+import asyncio
+import re
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse
+from ray import serve
+
+FRESH_S = 0.25
+SERVING = ("ok", "idle")  # idle: scaled to zero, and starts with the next request
+
+
+class Stages:
+    """The state of this application's deployments."""
+
+    def __init__(self) -> None:
+        self._application = serve.get_replica_context().app_name
+        self._asking = asyncio.Lock()
+        self._known: dict[str, dict[str, Any]] = {}
+        self._asked = -FRESH_S
+
+    async def states(self, names: Iterable[str], max_age_s: float = FRESH_S) -> dict[str, dict[str, Any]]:
+        async with self._asking:
+            if time.monotonic() - self._asked > max_age_s:
+                application = (await asyncio.to_thread(serve.status)).applications.get(self._application)
+                deployments = application.deployments if application else {}
+                self._known = {name: _describe(details) for name, details in deployments.items()}
+                self._asked = time.monotonic()
+        return {name: self._known.get(name, {"status": "loading", "replicas": 0}) for name in names}
+
+
+def router(stages: Stages, needed: list[str], optional: list[str], about: dict[str, Any]) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/health")
+    async def health() -> JSONResponse:
+        """200 when a clip can start, 503 while a stage loads, 500 if one cannot."""
+        states = await stages.states(needed + optional)
+        details = {"stages": states, **about}
+        if errors := [f"{name}: {states[name]['error']}" for name in needed if "error" in states[name]]:
+            return JSONResponse({"status": "failed", "error": "; ".join(errors), **details}, 500)
+        if all(states[name]["status"] in SERVING for name in needed):
+            return JSONResponse({"status": "ok", **details})
+        return JSONResponse({"status": "loading", **details}, 503)
+
+    return routes
+
+
+def last_error(log: str) -> str:
+    """The cause at the end of one of Serve's messages, without its traceback."""
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", log).strip()
+    _, ours, cause = plain.rpartition("SetupError: ")
+    return " ".join((cause if ours else plain.rpartition("\n")[2]).split())[:1000]
+
+
+def _describe(deployment: Any) -> dict[str, Any]:
+    replicas = {str(getattr(state, "value", state)): n for state, n in deployment.replica_states.items()}
+    running = replicas.get("RUNNING", 0)
+    if running:
+        return {"status": "ok", "replicas": running}
+    if deployment.status == "DEPLOY_FAILED" or "failed to start" in deployment.message:
+        return {"status": "failed", "replicas": 0, "error": last_error(deployment.message)}
+    idle = deployment.status == "HEALTHY" and not any(replicas.values())
+    return {"status": "idle" if idle else "loading", "replicas": 0}

@@ -1,0 +1,74 @@
+"""Writes MP4 that plays everywhere: H.264 yuv420p tagged BT.709, AAC, index first."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
+
+from models.errors import Refused
+
+X264 = {"crf": "17", "preset": "veryfast"}
+_BT709 = 1  # the matrix's code in a stream
+
+
+def frame_rate(fps: float) -> Fraction:
+    """12.5 and 29.97 exactly, and 30000/1001 from its decimals."""
+    return Fraction(fps).limit_denominator(1001)
+
+
+def check_even(width: int, height: int) -> None:
+    for name, side in {"output_width": width, "output_height": height}.items():
+        if side % 2:
+            raise Refused(f"{name} must be even for H.264: {side - 1} or {side + 1}, not {side}", name)
+
+
+class Mp4Writer:
+    """Takes the sound first, if there is any, then the frames as they come."""
+
+    def __init__(self, path: Path, size: tuple[int, int], fps: float) -> None:
+        self.frames = 0
+        self._rate = frame_rate(fps)
+        self._file = av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"})
+        self._scaler = VideoReformatter()
+        self._video = self._file.add_stream("libx264", self._rate, options=X264)
+        self._video.width, self._video.height = size
+        self._video.pix_fmt = "yuv420p"
+        codec = self._video.codec_context
+        codec.colorspace, codec.color_range = _BT709, ColorRange.MPEG
+        codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+
+    def add_sound(self, samples: np.ndarray, rate: int, frames: int) -> None:
+        """`samples` is [channels, time]. It is cut, or padded with silence, to last as long as `frames`."""
+        length = round(frames / self._rate * rate)
+        track = np.zeros((len(samples), length), np.float32)
+        track[:, : samples.shape[1]] = samples[:, :length]
+        layout = "mono" if len(samples) == 1 else "stereo"
+        stream = self._file.add_stream("aac", rate, layout=layout, bit_rate=96_000 * len(samples))
+        sound = av.AudioFrame.from_ndarray(track, "fltp", layout)
+        sound.sample_rate, sound.pts, sound.time_base = rate, 0, Fraction(1, rate)
+        self._file.mux([*stream.encode(sound), *stream.encode(None)])
+
+    def add_frames(self, pixels: np.ndarray) -> None:
+        """`pixels` is uint8 RGB, [frames, height, width, 3]."""
+        for rgb in pixels:
+            frame = self._scaler.reformat(
+                av.VideoFrame.from_ndarray(rgb, "rgb24"),
+                self._video.width,
+                self._video.height,
+                "yuv420p",
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                interpolation="BICUBIC",
+            )
+            frame.pts, frame.time_base = self.frames, 1 / self._rate
+            self._file.mux(self._video.encode(frame))
+            self.frames += 1
+
+    def finish(self) -> None:
+        self._file.mux(self._video.encode(None))
+        self._file.close()
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,83 @@
+"""One rank of a denoiser replica."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+import ray
+
+from deployments.worker import Worker, for_this_machine
+from models.families.protocol import Family
+from models.options import LoadOptions
+from models.spec import Spec
+from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Step
+
+
+@dataclass(frozen=True)
+class Site:
+    node: str
+    gpu: str | None
+    pid: int
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in its group."""
+
+    rank: int
+    cfg: int
+    sequence: int
+    meeting: tuple[str, int] | None  # None for a group of one
+    gpus_on_node: list[str]
+
+
+@ray.remote
+class Rank:
+    """Async, so that it answers `site` in the middle of a step."""
+
+    def __init__(self) -> None:
+        self._worker = Worker()
+        self._listener: socket.socket | None = None
+        gpu = next((str(gpu) for gpu in ray.get_gpu_ids()), None)
+        self._site = Site(ray.get_runtime_context().get_node_id(), gpu, os.getpid())
+
+    async def site(self) -> Site:
+        return self._site
+
+    async def listen(self) -> tuple[str, int]:
+        host = ray.util.get_node_ip_address()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family)
+        return host, self._listener.getsockname()[1]
+
+    async def load(self, family: Family, options: LoadOptions, seat: Seat) -> None:
+        await self._worker.run(self._load, family, for_this_machine(options), seat)
+
+    async def start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
+        return await self._worker.run(self._engine.start, specs, text, pictures)
+
+    async def step(self) -> Step:
+        return await self._worker.run(self._engine.step)
+
+    @ray.method(num_returns=2)
+    async def finish(self) -> tuple[Latents, Denoised]:
+        return await self._worker.run(self._engine.finish)
+
+    async def abandon(self) -> None:
+        await self._worker.run(self._engine.abandon)
+
+    def _load(self, family: Family, options: LoadOptions, seat: Seat) -> None:
+        if options.device == "cuda":
+            # Ray shows a rank only its own GPU, but NCCL must see its peers'. Set before CUDA starts.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.gpus_on_node)
+        import torch
+
+        from models.engines.denoise import DenoiseEngine
+        from models.parallel.mesh import Mesh, join
+
+        if options.device == "cuda" and torch.cuda.is_available():
+            torch.cuda.set_device(seat.gpus_on_node.index(str(self._site.gpu)))
+        mesh = Mesh()
+        if seat.meeting:
+            mesh = join(seat.rank, seat.cfg, seat.sequence, options.device, seat.meeting, self._listener)
+        self._engine = DenoiseEngine(family, options, mesh)

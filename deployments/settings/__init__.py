@@ -1,0 +1,1 @@
+"""The `args` of the Serve config."""

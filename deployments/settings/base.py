@@ -1,0 +1,26 @@
+"""What all sections of the config share."""
+
+import os
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+T = TypeVar("T")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, validate_default=True)
+
+
+def expand_home(path: str) -> str:
+    """The launcher gives Ray a stand-in home, and says in REELSERVE_HOME where the user's is."""
+    home = os.environ.get("REELSERVE_HOME")
+    if home and (path == "~" or path.startswith("~/")):
+        return home + path[1:]
+    return str(Path(path).expanduser()) if path.startswith("~") else path
+
+
+Auto = Annotated[T | None, BeforeValidator(lambda value: None if value == "auto" else value)]
+Source = Annotated[str, AfterValidator(expand_home)]
+Folder = Annotated[str, AfterValidator(lambda path: str(Path(expand_home(path)).absolute()))]

@@ -1,0 +1,45 @@
+"""The VaeDecoder deployment. It holds the VAE, so it also encodes input pictures."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from PIL.Image import Image
+from ray import serve
+
+from deployments.worker import STAGE_OPTIONS, Worker, for_this_machine
+from models.families.protocol import Family
+from models.options import LoadOptions
+from models.spec import Spec
+from models.wire import EncodedPictures, Frames, Latents, Sound
+
+if TYPE_CHECKING:
+    from models.engines.vae import VaeEngine
+
+
+def _load(family: Family, options: LoadOptions) -> "VaeEngine":
+    from models.engines.vae import VaeEngine  # here, so that the builder does not load torch
+
+    return VaeEngine(family, for_this_machine(options))
+
+
+@serve.deployment(**STAGE_OPTIONS)
+class VaeDecoder:
+    def __init__(self, family: Family, options: LoadOptions) -> None:
+        self._worker = Worker()
+        self._engine = _load(family, options)
+        self._turn = asyncio.Lock()  # a decode keeps state from one chunk to the next
+
+    async def encode(self, specs: list[Spec], pictures: list[Image]) -> EncodedPictures:
+        async with self._turn:
+            return await self._worker.run(self._engine.encode, specs, pictures)
+
+    async def decode(self, specs: list[Spec], latents: Latents) -> AsyncIterator[Sound | Frames]:
+        """Streams, so that muxing overlaps decoding and a cancel takes effect between chunks."""
+        async with self._turn:
+            parts = self._engine.decode(specs, latents)
+            try:
+                while (part := await self._worker.run(next, parts, None)) is not None:
+                    yield part
+            finally:
+                self._worker.run_later(parts.close)

@@ -1,0 +1,46 @@
+"""What the processes that hold weights have in common."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from deployments.hardware import gpu_gib
+from models.options import LoadOptions
+
+T = TypeVar("T")
+
+STAGE_OPTIONS: dict[str, Any] = {
+    # One running and one ready to run. The rest wait in the caller, free to go to a new replica.
+    "max_ongoing_requests": 2,
+    "max_constructor_retry_count": 2,
+    "health_check_period_s": 2,
+}
+
+
+class Worker:
+    """One thread for tensor work, which keeps the event loop free for health checks and cancels.
+
+    Serve frees a cancelled call's slot while its thread runs on; here the next call waits for it.
+    """
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "tensors")
+
+    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+    def run_later(self, function: Callable[[], object]) -> None:
+        """For cleaning up, which must happen even when the caller is being cancelled."""
+        self._thread.submit(function)
+
+
+def for_this_machine(options: LoadOptions) -> LoadOptions:
+    if options.device == "cuda" and gpu_gib() is None:
+        logging.getLogger("ray.serve").warning(
+            "Ray gave this stage a GPU that no driver knows: using the CPU"
+        )
+        return replace(options, device="cpu")
+    return options
