@@ -37,6 +37,10 @@ class Grid:
     height: Range
     num_frames: Range = Range(1, 1, 1)
 
+    def nearest(self, **wanted: float) -> dict[str, int]:
+        """The valid value nearest to each of `width`, `height` and `num_frames` that is given."""
+        return {name: getattr(self, name).neighbours(value)[0] for name, value in wanted.items()}
+
     def check(self, width: int, height: int, num_frames: int) -> None:
         faults = {}
         for name, value in {"width": width, "height": height, "num_frames": num_frames}.items():

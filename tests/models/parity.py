@@ -12,9 +12,10 @@ from models.options import LoadOptions
 TOLERANCE = 1e-4
 
 
-def load(folder, mesh=None, **options):
-    family = find_family(Checkpoint.open(str(folder)))
-    return LocalPipeline(family, LoadOptions(threads=1, **options), mesh)
+def load(folder, mesh=None, family=None, **options):
+    """`family` holds the family's own options."""
+    opened = find_family(Checkpoint.open(str(folder)), options=family)
+    return LocalPipeline(opened, LoadOptions(threads=1, **options), mesh)
 
 
 def picture(width=50, height=38):
