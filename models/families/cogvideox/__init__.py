@@ -1,0 +1,98 @@
+"""CogVideoX 1.0 and 1.5: text or image to video, by checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from models.card import Card, divisors
+from models.checkpoint import Checkpoint
+from models.errors import SetupError
+from models.families.option_table import Option, read_options
+from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
+from models.grid import Grid, Range, multiples
+from models.scheduler_names import choices
+from models.spec import Spec
+
+if TYPE_CHECKING:
+    from models.loading import Loader
+
+PIPELINES = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline")
+SCHEDULERS = ("CogVideoXDDIMScheduler", "CogVideoXDPMScheduler")
+TEXT_LENGTH = 226
+
+
+@dataclass
+class CogVideoX(Family):
+    options: Mapping[str, Any]
+
+    def review(self, spec: Spec) -> list[str]:
+        step = 2 * self.card.grid.num_frames.step
+        if (spec.num_frames - 1) % step:
+            return [f"CogVideoX was trained on {step}k+1 frames; {spec.num_frames} may look worse"]
+        return []
+
+    def load_text(self, loader: Loader) -> TextStage:
+        from models.families.padded_t5 import PaddedT5
+
+        return PaddedT5(loader, self.options["max_sequence_length"])
+
+    def load_denoiser(self, loader: Loader) -> DenoiseStage:
+        from models.families.cogvideox.denoise import CogVideoXDenoiser
+
+        return CogVideoXDenoiser(loader, self.options["use_dynamic_cfg"])
+
+    def load_vae(self, loader: Loader) -> VaeStage:
+        from models.families.cogvideox.vae import CogVideoXVae
+
+        return CogVideoXVae(loader)
+
+
+def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
+    dit, vae = checkpoint.config("transformer"), checkpoint.config("vae")
+    if dit.get("_class_name") != "CogVideoXTransformer3DModel":
+        raise SetupError(
+            f"the cogvideox family needs a CogVideoXTransformer3DModel, not {dit.get('_class_name')}"
+        )
+    task = {1: "t2v", 2: "i2v"}.get(dit["in_channels"] / vae["latent_channels"])
+    if task is None:
+        raise SetupError("this CogVideoX takes a mask or a control video; use a T2V or I2V checkpoint")
+    rotary = dit.get("use_rotary_positional_embeddings")
+    length = Option(int, TEXT_LENGTH, 2, 4096)
+    if not rotary or dit.get("use_learned_positional_embeddings"):  # a table of positions fixes the length
+        fixed = dit["max_text_seq_length"]
+        length = Option(int, fixed, fixed, fixed)
+    table = {"use_dynamic_cfg": Option(bool, False), "max_sequence_length": length}
+
+    time, space = strides(vae)
+    grid = Grid(_side(dit, "sample_width", space), _side(dit, "sample_height", space), Range(1, time, 1025))
+    if dit.get("patch_size_t"):  # 1.5, whose sample size is a limit and not the size it was trained at
+        width, height, frames, fps = 1360, 768, 81, 16
+    else:
+        width, height = dit["sample_width"] * space, dit["sample_height"] * space
+        frames, fps = dit["sample_frames"], 8
+    size = grid.nearest(width=width, height=height, num_frames=frames)
+    card = Card(
+        family="cogvideox",
+        tasks=(task,),
+        grid=grid,
+        defaults={**size, "fps": fps, "steps": 50, "guidance_scale": 6.0},
+        schedulers=choices(checkpoint.config("scheduler"), SCHEDULERS),
+        sequence_degrees=divisors(dit["num_attention_heads"]),
+        dtype="bf16" if rotary else "fp16",  # the 2B model was trained in float16
+    )
+    return CogVideoX(checkpoint, card, read_options("cogvideox", options, table))
+
+
+def strides(vae: Mapping[str, Any]) -> tuple[int, int]:
+    """Frames and pixels per latent."""
+    return int(vae["temporal_compression_ratio"]), 2 ** (len(vae["block_out_channels"]) - 1)
+
+
+def _side(dit: Mapping[str, Any], key: str, space: int) -> Range:
+    step, sample = space * dit["patch_size"], space * dit[key]
+    if dit.get("use_learned_positional_embeddings"):
+        return Range(sample, step, sample)
+    sliced = dit.get("patch_size_t") and dit.get("use_rotary_positional_embeddings")
+    return multiples(step, sample) if sliced else multiples(step)  # 1.5's rotary table ends at that size

@@ -1,0 +1,88 @@
+"""CogVideoX's sampling. Its latents are [batch, frames, channels, height, width]."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from diffusers import CogVideoXDPMScheduler
+from torch.nn.functional import pad
+
+from models.attention import Attention
+from models.families.cogvideox import strides
+from models.families.cogvideox.transformer import CogVideoXTransformer
+from models.families.protocol import Batch, Sampler
+from models.families.text_guidance import forward_groups, guide, text_branches, texts_of
+from models.loading import Loader
+from models.schedulers import make_scheduler, take_step
+from models.tensors import Tensors
+
+
+class CogVideoXDenoiser:
+    def __init__(self, loader: Loader, dynamic_cfg: bool) -> None:
+        self.transformer = CogVideoXTransformer(loader.model("transformer"), Attention(loader))
+        self.vae = loader.checkpoint.config("vae")
+        self.scheduler = loader.checkpoint.config("scheduler")
+        self.dynamic_cfg, self.device, self.dtype = dynamic_cfg, loader.device, loader.dtype
+
+    def start(self, batch: Batch) -> Sampler:
+        return CogVideoXSampler(self, batch)
+
+
+class CogVideoXSampler:
+    def __init__(self, model: CogVideoXDenoiser, batch: Batch) -> None:
+        self._model, self._batch = model, batch
+        spec, (time, space) = batch.spec, strides(model.vae)
+        self._scheduler = make_scheduler(model.scheduler, spec)
+        self._scheduler.set_timesteps(spec.steps, device=model.device)
+        self.steps = len(self._scheduler.timesteps)
+        frames = (spec.num_frames - 1) // time + 1
+        self._extra = -frames % (model.transformer.config.patch_size_t or 1)  # fills 1.5's patches in time
+        frames += self._extra
+        noise = batch.noise.draw(
+            frames, model.vae["latent_channels"], spec.height // space, spec.width // space
+        )
+        self.latents = noise.to(model.device) * self._scheduler.init_noise_sigma
+        self._picture = None
+        if batch.pictures:
+            first = torch.cat([picture["latents"] for picture in batch.pictures]).transpose(1, 2)
+            self._picture = pad(first, (0, 0, 0, 0, 0, 0, 0, frames - 1))
+        self._rotary = model.transformer.rotary(self.latents)
+        self._last_clean: torch.Tensor | None = None
+
+    def branches(self, step: int) -> Sequence[str]:
+        return text_branches(self._batch)
+
+    def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
+        tokens = len(self.latents) * math.prod(self._model.transformer.token_grid(self.latents))
+        return [{"v": v} for group in forward_groups(branches, tokens) for v in self._forward(step, group)]
+
+    def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
+        scheduler, noise = self._scheduler, self._batch.noise
+        timestep = scheduler.timesteps[step]
+        v = guide({branch: p["v"].float() for branch, p in predictions.items()}, self._scale(timestep))
+        if isinstance(scheduler, CogVideoXDPMScheduler):  # a multistep solver that keeps no state itself
+            before = scheduler.timesteps[step - 1] if step else None
+            self.latents, self._last_clean = scheduler.step(
+                v, self._last_clean, timestep, before, self.latents, generator=noise.generators
+            )
+        else:
+            self.latents = take_step(scheduler, v, timestep, self.latents, noise)
+
+    def result(self) -> Tensors:
+        return {"video": self.latents[:, self._extra :].transpose(1, 2)}
+
+    def _scale(self, timestep: torch.Tensor) -> float | None:
+        scale, steps = self._batch.spec.guidance_scale, self._batch.spec.steps
+        if not (self._model.dynamic_cfg and scale):
+            return scale
+        # The reference puts the timestep, 0 to 999, where one would expect the step's index.
+        return 1 + scale * (1 - math.cos(math.pi * ((steps - timestep.item()) / steps) ** 5.0)) / 2
+
+    def _forward(self, step: int, branches: tuple[str, ...]) -> Sequence[torch.Tensor]:
+        model, timestep = self._model, self._scheduler.timesteps[step]
+        x = self._scheduler.scale_model_input(self.latents, timestep)
+        if self._picture is not None:
+            x = torch.cat([x, self._picture], dim=2)
+        x = torch.cat([x.to(model.dtype)] * len(branches))
+        text = torch.stack([item["text"] for item in texts_of(self._batch, branches)]).to(model.dtype)
+        return model.transformer(x, text, timestep.expand(len(x)), self._rotary).chunk(len(branches))

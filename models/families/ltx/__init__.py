@@ -1,0 +1,76 @@
+"""LTX-Video 0.9.x: text and image to video."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from models.card import Card, divisors
+from models.checkpoint import INDEX, Checkpoint
+from models.families.ltx.config import decode_options, is_distilled, read_grid, schedule_warnings
+from models.families.option_table import Option, read_options
+from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
+from models.scheduler_names import choices, own_shift
+from models.spec import Spec
+
+if TYPE_CHECKING:
+    from models.loading import Loader
+
+PIPELINES = ("LTXPipeline", "LTXImageToVideoPipeline", "LTXConditionPipeline")
+
+
+@dataclass
+class Ltx(Family):
+    options: Mapping[str, Any]
+    conditioned: bool  # from 0.9.5 on the reference is LTXConditionPipeline, which samples differently
+
+    def review(self, spec: Spec) -> list[str]:
+        return schedule_warnings(self.options, spec)
+
+    def load_text(self, loader: Loader) -> TextStage:
+        from models.families.padded_t5 import PaddedT5
+
+        return PaddedT5(loader, self.options["max_sequence_length"], masked=self.conditioned)
+
+    def load_denoiser(self, loader: Loader) -> DenoiseStage:
+        from models.families.ltx.denoise import LtxDenoiser
+
+        return LtxDenoiser(loader, self.options, self.conditioned)
+
+    def load_vae(self, loader: Loader) -> VaeStage:
+        from models.families.ltx.vae import LtxVae
+
+        return LtxVae(loader, self.options)
+
+
+def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
+    grid = read_grid(checkpoint, "ltx", "LTXVideoTransformer3DModel")
+    scheduler = checkpoint.config("scheduler")
+    conditioned = checkpoint.json(INDEX).get("_class_name") == "LTXConditionPipeline"
+    distilled = is_distilled(checkpoint, options)
+    table = {
+        "distilled": Option(bool, distilled),
+        "max_sequence_length": Option(int, 256 if conditioned else 128, 2, 4096),
+        "guidance_rescale": Option(float, 0.0, high=1),
+        **decode_options(checkpoint, *((0.05, 0.025) if distilled else (0.0, None))),
+    }
+    if conditioned:
+        table["image_cond_noise_scale"] = Option(float, 0.0 if distilled else 0.15, high=1)
+    defaults: dict[str, Any] = grid.nearest(width=704, height=480, num_frames=161) | {"fps": 25}
+    defaults |= {"steps": 8, "guidance_scale": 1.0} if distilled else {"steps": 50, "guidance_scale": 3.0}
+    settings = {"guidance_scale"}
+    # The later pipeline gives the model unshifted times, so a shift would only put the two out of step.
+    if not conditioned and (shift := own_shift(scheduler)) is not None:
+        settings.add("flow_shift")
+        defaults["flow_shift"] = shift
+    card = Card(
+        family="ltx",
+        tasks=("t2v", "i2v"),
+        grid=grid,
+        defaults=defaults,
+        settings=frozenset(settings),
+        schedulers=choices(scheduler, ()),
+        sequence_degrees=divisors(checkpoint.config("transformer")["num_attention_heads"]),
+    )
+    return Ltx(checkpoint, card, read_options("ltx", options, table), conditioned)

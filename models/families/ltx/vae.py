@@ -1,0 +1,56 @@
+"""The video VAE of LTX-Video, which LTX-2's resembles."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from diffusers.video_processor import VideoProcessor
+from PIL.Image import Image
+
+from models.families.protocol import Batch, VaeStage
+from models.loading import Loader
+from models.noise import Noise
+from models.spec import Spec
+from models.tensors import Tensors
+
+
+class LtxVae(VaeStage):
+    resample = "lanczos"
+
+    def __init__(self, loader: Loader, options: Mapping[str, Any]) -> None:
+        self._vae = loader.model("vae")
+        self._options, self._device, self._dtype = options, loader.device, loader.dtype
+        self._mean, self._std = (
+            values.to(self._device, torch.float32).view(1, -1, 1, 1, 1)
+            for values in (self._vae.latents_mean, self._vae.latents_std)
+        )
+
+    def encode_picture(self, spec: Spec, picture: Image, noise: Noise) -> Tensors:
+        resizer = VideoProcessor(vae_scale_factor=self._vae.spatial_compression_ratio, resample=self.resample)
+        frame = resizer.preprocess(picture, spec.height, spec.width).unsqueeze(2)
+        posterior = self._vae.encode(frame.to(self._device, self._dtype)).latent_dist
+        # The reference applies `scaling_factor` only when it decodes.
+        return {"mean": (posterior.mean - self._mean) / self._std, "std": posterior.std / self._std}
+
+    def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
+        inputs = self._decoder_input(latents["video"], batch.noise).to(self._dtype)
+        timestep = self._options.get("decode_timestep")
+        times = None if timestep is None else inputs.new_full((1,), timestep)
+        clips = []
+        for spec, item in zip(batch.specs, inputs.split(1), strict=True):
+            # The decoder of 0.9.1 adds noise from torch's global generator.
+            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+                torch.manual_seed(spec.noise_seed)
+                clips.append(self._vae.decode(item, times).sample)
+        yield torch.cat(clips)
+
+    def _decoder_input(self, video: torch.Tensor, noise: Noise) -> torch.Tensor:
+        return self._add_noise(self._denormalize(video), noise)
+
+    def _denormalize(self, video: torch.Tensor) -> torch.Tensor:
+        return video * self._std / self._vae.config.scaling_factor + self._mean
+
+    def _add_noise(self, video: torch.Tensor, noise: Noise) -> torch.Tensor:
+        scale = self._options.get("decode_noise_scale")
+        scale = self._options.get("decode_timestep") if scale is None else scale
+        return video.lerp(noise.draw(*video.shape[1:]).to(video), scale) if scale else video

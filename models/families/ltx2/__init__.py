@@ -1,0 +1,121 @@
+"""LTX-2: text and image to video with sound."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from models.card import Card, divisors
+from models.checkpoint import Checkpoint
+from models.errors import Refused, SetupError
+from models.families.ltx.config import decode_options, is_distilled, read_grid, schedule_warnings
+from models.families.option_table import Option, read_options
+from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
+from models.scheduler_names import choices, own_shift
+from models.spec import Spec
+
+if TYPE_CHECKING:
+    from models.loading import Loader
+
+PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline")
+GUIDED_BY = ("guidance_scale", "audio_guidance_scale")
+MAX_SECONDS = 120  # the sound's tokens grow with the duration, however few the frames
+STG_BLOCKS = "spatio_temporal_guidance_blocks"
+STG_BLOCK = 28
+
+
+@dataclass
+class Ltx2(Family):
+    options: Mapping[str, Any]
+
+    def review(self, spec: Spec) -> list[str]:
+        if (seconds := spec.num_frames / spec.fps) > MAX_SECONDS:
+            raise Refused(
+                f"{spec.num_frames} frames at fps {spec.fps:g} last {seconds:.0f} s, and the limit is "
+                f"{MAX_SECONDS} s; raise fps or lower num_frames",
+                "fps",
+            )
+        return schedule_warnings(self.options, spec)
+
+    def load_text(self, loader: Loader) -> TextStage:
+        from models.families.ltx2.text import Ltx2Text
+
+        return Ltx2Text(loader, self.options["max_sequence_length"])
+
+    def load_denoiser(self, loader: Loader) -> DenoiseStage:
+        from models.families.ltx2.denoise import Ltx2Denoiser
+
+        return Ltx2Denoiser(loader, self.options)
+
+    def load_vae(self, loader: Loader) -> VaeStage:
+        from models.families.ltx2.vae import Ltx2Vae
+
+        return Ltx2Vae(loader, self.options)
+
+
+def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
+    grid = read_grid(checkpoint, "ltx2", "LTX2VideoTransformer3DModel")
+    dit, scheduler = checkpoint.config("transformer"), checkpoint.config("scheduler")
+    shift = own_shift(scheduler)
+    # LTX-2.5 ships its distilled transformer as the main one, with a schedule that does not shift.
+    marked = bool(dit.get("use_keyframes_abs_pos_embedding")) and shift == 1
+    distilled = is_distilled(checkpoint, options, marked)
+    chosen = read_options("ltx2", options, _option_table(checkpoint, distilled))
+    _check_applicable(checkpoint, options, chosen)
+
+    defaults: dict[str, Any] = grid.nearest(width=768, height=512, num_frames=121) | {"fps": 24}
+    if distilled:
+        defaults |= {"steps": 8, "guidance_scale": 1.0, "audio_guidance_scale": 1.0}
+    else:
+        defaults |= {"steps": 30, "guidance_scale": 3.0, "audio_guidance_scale": 7.0}
+    if shift is not None:
+        defaults["flow_shift"] = shift
+    card = Card(
+        family="ltx2",
+        tasks=("t2v", "i2v"),
+        grid=grid,
+        defaults=defaults,
+        settings=frozenset(GUIDED_BY if shift is None else (*GUIDED_BY, "flow_shift")),
+        guided_by=GUIDED_BY,
+        schedulers=choices(scheduler, ()),
+        sequence_degrees=divisors(
+            math.gcd(dit["num_attention_heads"], dit.get("audio_num_attention_heads", 32))
+        ),
+        sample_rate=checkpoint.config("vocoder")["output_sampling_rate"],
+    )
+    return Ltx2(checkpoint, card, chosen)
+
+
+def _option_table(checkpoint: Checkpoint, distilled: bool) -> dict[str, Option]:
+    """Names, meanings and defaults are the stock pipeline's; a distilled model has all guidance off."""
+    dit = checkpoint.config("transformer")
+    gemma4 = checkpoint.config("text_encoder").get("model_type", "").startswith("gemma4")
+    table = {
+        "distilled": Option(bool, distilled),
+        "max_sequence_length": Option(int, 1024, 2, 4096),
+        "use_cross_timestep": Option(bool, True),
+        "image_crf": Option(int, 18 if gemma4 else 33, high=51),
+        **decode_options(checkpoint, 0.0, None),
+    }
+    for sense in ("", "audio_"):
+        table[f"{sense}modality_scale"] = Option(float, 1.0 if distilled else 3.0, low=1)
+        table[f"{sense}guidance_rescale"] = Option(float, 0.0 if distilled else 0.7, high=1)
+    if dit.get("perturbed_attn"):  # otherwise the perturbed pass equals the plain one
+        layers = dit["num_layers"]
+        table[STG_BLOCKS] = Option(list, [STG_BLOCK] if layers > STG_BLOCK else [], high=layers - 1)
+        table["stg_scale"] = table["audio_stg_scale"] = Option(float, 0.0 if distilled else 1.0)
+    return table
+
+
+def _check_applicable(checkpoint: Checkpoint, given: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
+    if (given.get("stg_scale") or given.get("audio_stg_scale")) and not chosen[STG_BLOCKS]:
+        raise SetupError(f"options: this transformer has no block {STG_BLOCK} to perturb; set {STG_BLOCKS}")
+    if STG_BLOCKS in given and not (chosen["stg_scale"] or chosen["audio_stg_scale"]):
+        raise SetupError(f"options: {STG_BLOCKS} has no effect unless stg_scale is above 0")
+    connectors = checkpoint.config("connectors")
+    for sense in ("video", "audio"):
+        registers = connectors.get(f"{sense}_connector_num_learnable_registers") or 1
+        if chosen["max_sequence_length"] % registers:
+            raise SetupError(f"options: max_sequence_length must be a multiple of {registers}")

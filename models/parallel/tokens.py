@@ -1,0 +1,37 @@
+"""One sequence's tokens, shared out among the sequence-parallel ranks."""
+
+import torch
+
+from models.parallel import ulysses
+from models.parallel.mesh import Axis
+
+
+class TokenSplit:
+    """With more ranks than tokens every rank keeps them all, since models cannot reshape an empty share."""
+
+    def __init__(self, axis: Axis, tokens: int) -> None:
+        self.axis = axis if tokens >= axis.size else Axis()
+        self.sizes = ulysses.shares(self.axis, tokens)
+
+    def take(self, x: torch.Tensor, dim: int = 1) -> torch.Tensor:
+        return ulysses.split(self.axis, x, dim)
+
+    def gather(self, x: torch.Tensor) -> torch.Tensor:
+        return ulysses.gather(self.axis, x, self.sizes)
+
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: ulysses.Kernel
+    ) -> torch.Tensor:
+        """Self-attention among the split tokens."""
+        return ulysses.attend(self.axis, q, k, v, self.sizes, kernel)
+
+    def answer(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: ulysses.Kernel
+    ) -> torch.Tensor:
+        """Attention from queries that every rank holds in full to the split tokens."""
+        axis = self.axis
+        if axis.size == 1:
+            return kernel(q, k, v)
+        k, v = ulysses.to_heads(axis, torch.cat([k, v]), self.sizes).chunk(2)
+        own_heads = kernel(ulysses.split(axis, q, dim=2), k, v).transpose(1, 2)
+        return ulysses.gather(axis, own_heads, ulysses.shares(axis, q.shape[2])).transpose(1, 2)
