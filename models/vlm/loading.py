@@ -1,0 +1,93 @@
+"""Load a checkpoint, and refuse one that would answer nonsense."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from models.errors import SetupError
+from models.options import DTYPES
+from models.vlm.packing import pack_linears
+
+
+def load(
+    source: str,
+    revision: str | None = None,
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    gpu: bool = False,
+) -> tuple[Any, Any]:
+    """The model and its processor. `auto` is the checkpoint's own dtype on a GPU and float32 on a CPU."""
+    device = "cuda" if gpu and torch.cuda.is_available() else "cpu"
+    options = {"revision": revision, "trust_remote_code": trust_remote_code}
+    try:
+        processor = AutoProcessor.from_pretrained(source, **options)
+        model, report = AutoModelForImageTextToText.from_pretrained(
+            source,
+            dtype=DTYPES.get(dtype, "auto" if device == "cuda" else "float32"),
+            device_map=device,
+            output_loading_info=True,
+            **options,
+        )
+    except Exception as error:  # the hub, the file formats and the allocator each have their own
+        raise SetupError(f"cannot load the VLM {source}: {str(error).strip()[:1000]}") from None
+    if problem := _bad_weights(report) or _unscaled(source, revision) or _unsupported(model, processor):
+        raise SetupError(f"cannot serve the VLM {source}: {problem}")
+    pack_linears(model)
+    return model.eval(), processor
+
+
+def _bad_weights(report: dict[str, Any]) -> str | None:
+    """transformers only logs these: it fills a missing weight at random, and drops an unused scale."""
+    if missing := sorted(report["missing_keys"]):
+        return f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}"
+    if scales := sorted(key for key in report["unexpected_keys"] if "scale" in key.rpartition(".")[2]):
+        return (
+            f"{len(scales)} quantised weights would be used without their scales, such as {scales[0]}; "
+            "check quantization_config in config.json, or use the unquantised checkpoint"
+        )
+    return None
+
+
+def _unscaled(source: str, revision: str | None) -> str | None:
+    """An FP8 weight with no scale is cast as it is, without a word."""
+
+    def find(name: str) -> str | None:
+        return cached_file(
+            source,
+            name,
+            revision=revision,
+            local_files_only=True,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+
+    index = find(SAFE_WEIGHTS_INDEX_NAME)
+    names = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
+    dtypes = {}
+    for path in filter(None, map(find, names)):
+        with safe_open(path, "pt") as file:
+            dtypes |= {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    scaled = {key.rpartition(".")[0] for key in dtypes if "scale" in key.rpartition(".")[2]}
+    for key, dtype in dtypes.items():
+        if dtype.startswith("F8") and key.rpartition(".")[0] not in scaled:
+            return f"the FP8 weight {key} has no scale"
+    return None
+
+
+def _unsupported(model: Any, processor: Any) -> str | None:
+    inputs = inspect.signature(model.forward).parameters
+    if model.config.is_encoder_decoder or {"cross_attention_mask", "image_attention_mask"} & inputs.keys():
+        return "it reads pictures by cross-attention; only decoder-only models are served"
+    if not hasattr(processor, "image_processor"):
+        return "it has no image processor"
+    if not processor.chat_template:
+        return "it has no chat template; use the instruction-tuned checkpoint"
+    if not hasattr(processor.tokenizer, "backend_tokenizer"):
+        return "its tokenizer has no `tokenizers` form (tokenizer.json)"
+    return None

@@ -1,0 +1,63 @@
+"""Pick one request's next token. Each has its own generator, so its neighbours change nothing."""
+
+import secrets
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from models.vlm.chat import Sampling
+
+_GREEDY_BELOW = 1e-5  # dividing by less overflows
+
+
+def with_defaults(asked: Sampling, recommended: Any) -> Sampling:
+    """Fill what was left out from the checkpoint's generation config, and draw a seed."""
+    neutral = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+    values: dict[str, Any] = {name: getattr(recommended, name) or value for name, value in neutral.items()}
+    if not recommended.do_sample and asked.top_p is None and asked.top_k is None and asked.min_p is None:
+        values["temperature"] = 0.0
+    values["seed"] = secrets.randbits(32)
+    return replace(asked, **{name: value for name, value in values.items() if getattr(asked, name) is None})
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, prompt: list[int], device: torch.device) -> None:
+        self._sampling, self._prompt = sampling, prompt
+        self._generator = torch.Generator(device).manual_seed(sampling.seed or 0)
+        self._warpers = []
+        if sampling.temperature and sampling.temperature >= _GREEDY_BELOW:
+            self._warpers.append(TemperatureLogitsWarper(float(sampling.temperature)))
+            if sampling.top_k:
+                self._warpers.append(TopKLogitsWarper(sampling.top_k))
+            if sampling.top_p is not None and sampling.top_p < 1:
+                self._warpers.append(TopPLogitsWarper(sampling.top_p))
+            if sampling.min_p:
+                self._warpers.append(MinPLogitsWarper(sampling.min_p))
+
+    def pick(self, logits: torch.Tensor, said: list[int]) -> int:
+        scores = self._penalised(logits[None].clone(), said)
+        if not self._warpers:
+            return int(scores.argmax())
+        for warper in self._warpers:
+            scores = warper(None, scores)
+        return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+
+    def _penalised(self, scores: torch.Tensor, said: list[int]) -> torch.Tensor:
+        sampling = self._sampling
+        if sampling.logit_bias:
+            scores[0, list(sampling.logit_bias)] += scores.new_tensor(list(sampling.logit_bias.values()))
+        if sampling.repetition_penalty not in (None, 1):
+            seen = torch.tensor([self._prompt + said], device=scores.device)
+            scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(seen, scores)
+        if said and (sampling.presence_penalty or sampling.frequency_penalty):
+            tokens, counts = torch.tensor(said, device=scores.device).unique(return_counts=True)
+            scores[0, tokens] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        return scores

@@ -1,0 +1,49 @@
+"""Short ways to write requests."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from models.vlm.chat import Chat, Message, Picture, Sampling, Video
+
+
+def noise(seed, width=56, height=56):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def picture(seed, width=56, height=56, detail="auto"):
+    return Picture(noise(seed, width, height), detail)
+
+
+def video(times, duration, seed=0):
+    return Video([noise(seed + i) for i in range(len(times))], times, duration)
+
+
+def user(*parts):
+    return [Message("user", list(parts))]
+
+
+def chat(*parts, tokens=8, **sampling):
+    return Chat(user(*parts), Sampling(**sampling), tokens, ignore_eos=True, top_logprobs=0, thinking=False)
+
+
+def answer(engine, request):
+    return asyncio.run(engine.complete(request))
+
+
+def together(engine, requests):
+    async def everything():
+        return await asyncio.gather(*map(engine.complete, requests), return_exceptions=True)
+
+    return asyncio.run(everything())
+
+
+def logprobs(reply):
+    return [token.logprob for token in reply.tokens]
+
+
+def assert_same(reply, other):
+    assert reply.content == other.content
+    assert logprobs(reply) == pytest.approx(logprobs(other), abs=1e-3)

@@ -1,0 +1,130 @@
+"""Faults are raised from a hook on a real model, which also shows each forward pass."""
+
+import asyncio
+import threading
+
+import pytest
+import torch
+
+from models.errors import GenerationError, OutOfMemory
+from tests.models.vlm.asking import answer, assert_same, chat, picture, together, user
+
+KIND = "qwen3_5"  # has both keys and values and a recurrent state to lose
+
+
+def requests(count=6):
+    return [chat(picture(i), "x" * i, tokens=30, temperature=1, seed=i) for i in range(count)]
+
+
+def watch(model, fault=lambda rows, width: None):
+    """The rows and width of every pass. `fault` runs after the first layer has updated its cache."""
+    passes = []
+    model.register_forward_pre_hook(
+        lambda _, __, inputs: passes.append(tuple(inputs["attention_mask"].shape)), with_kwargs=True
+    )
+    model.model.language_model.layers[0].register_forward_hook(lambda *_: fault(*passes[-1]))
+    return passes
+
+
+def assert_as_solo(start, replies):
+    engine, _ = start(KIND)
+    for reply, request in zip(replies, requests(len(replies)), strict=True):
+        assert_same(reply, answer(engine, request))
+
+
+def test_batches_are_bounded_by_count(start):
+    engine, model = start(KIND, max_batch=2)
+    passes = watch(model)
+    assert_as_solo(start, together(engine, requests()))
+    assert max(rows for rows, _ in passes) == 2
+
+
+def test_batches_are_bounded_by_tokens_as_they_grow(start):
+    engine, model = start(KIND, max_batch_tokens=150)
+    passes = watch(model)
+    assert_as_solo(start, together(engine, requests()))
+    assert max(rows for rows, _ in passes) > 1
+    assert max(rows * (width - 1) for rows, width in passes) <= 150
+
+
+@pytest.mark.parametrize("max_batch", [1, 16])
+def test_a_long_answer_holds_up_nobody_and_stops_when_dropped(start, max_batch):
+    engine, model = start(KIND, max_batch=max_batch)
+    passes = watch(model)
+
+    async def scenario():
+        long = engine.stream(chat("Hi", tokens=2000))
+        await anext(long)
+        await engine.complete(chat("Short", tokens=3))
+        await engine.score(user("Hi"), "Hello")
+        assert (await anext(long)).ending is None
+        await long.aclose()
+        await engine.complete(chat("Flush", tokens=3))
+        passes.clear()
+        await engine.complete(chat("Alone", tokens=5))
+
+    asyncio.run(scenario())
+    assert [rows for rows, _ in passes] == [1] * 5
+
+
+def test_cancelling_stops_a_prompt_being_read(start):
+    engine, model = start(KIND)
+    inside, cancelled, finished = threading.Event(), threading.Event(), []
+
+    def pause(*_):
+        inside.set()
+        cancelled.wait(30)
+
+    watch(model, pause)
+    model.register_forward_hook(lambda *_: finished.append(True))
+
+    async def scenario():
+        task = asyncio.create_task(engine.complete(chat("Hi")))
+        await asyncio.to_thread(inside.wait, 30)
+        task.cancel()
+        await asyncio.wait([task])
+        cancelled.set()
+        await engine.complete(chat("Next", tokens=1))
+
+    asyncio.run(scenario())
+    assert len(finished) == 1
+
+
+def test_out_of_memory_halves_the_batch_retries_and_remembers(start):
+    engine, model = start(KIND)
+
+    def fault(rows, _):
+        if rows > 3:
+            raise torch.OutOfMemoryError
+
+    passes = watch(model, fault)
+    assert_as_solo(start, together(engine, requests()))
+    assert engine.scheduler.max_batch in (2, 3)
+    passes.clear()
+    assert_as_solo(start, together(engine, requests()))
+    assert max(rows for rows, _ in passes) <= 3
+
+
+@pytest.mark.parametrize(
+    ("error", "seen"), [(torch.OutOfMemoryError, OutOfMemory), (KeyError, GenerationError)]
+)
+@pytest.mark.parametrize("prompt", [190, 300], ids=["while-answering", "while-reading"])
+def test_one_bad_request_fails_alone(start, error, seen, prompt):
+    engine, model = start(KIND)
+
+    def fault(_, width):
+        if width > 225:
+            raise error
+
+    watch(model, fault)
+    first, second, third = requests(3)
+    replies = together(engine, [first, chat("x" * prompt, tokens=60), second, third])
+    assert type(replies.pop(1)) is seen
+    assert_as_solo(start, replies)
+
+
+def test_nan_is_an_error(start):
+    engine, model = start(KIND)
+    model.get_input_embeddings().weight.data[:, 5] = torch.nan
+    with pytest.raises(GenerationError, match="NaN"):
+        answer(engine, chat("Hi"))
