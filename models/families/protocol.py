@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from models.card import Card
 from models.checkpoint import Checkpoint
@@ -28,10 +28,31 @@ if TYPE_CHECKING:
 class Family(ABC):
     checkpoint: Checkpoint
     card: Card
+    FLOAT32_COMPONENTS: ClassVar[tuple[str, ...]] = ()  # loaded so whatever the dtype
 
     def review(self, spec: Spec) -> list[str]:
         """Warnings about a request that fits the card. Raises `Refused` for what a card cannot express."""
         return []
+
+    def weight_bytes(self, stage: str, sequence_parallel: int, dtype: str) -> int | None:
+        """What one process of "text_encoder", "denoiser" or "vae_decoder" holds; None if unknown.
+
+        Every rank holds the whole denoiser, so a family that shards its weights overrides this.
+        """
+        from models.weights import component_bytes
+
+        sizes = [
+            component_bytes(self.checkpoint, name, "fp32" if name in self.FLOAT32_COMPONENTS else dtype)
+            for name in self.checkpoint.components()
+            if self.stage_of(name) == stage
+        ]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    def stage_of(self, component: str) -> str:
+        """The stage that loads a component of the checkpoint."""
+        if component.startswith(("text_encoder", "tokenizer", "connectors")):
+            return "text_encoder"
+        return "denoiser" if "transformer" in component or "unet" in component else "vae_decoder"
 
     @abstractmethod
     def load_text(self, loader: Loader) -> TextStage: ...

@@ -29,6 +29,7 @@ STG_BLOCK = 28
 @dataclass
 class Ltx2(Family):
     options: Mapping[str, Any]
+    FLOAT32_COMPONENTS = ("audio_vae", "vocoder")
 
     def review(self, spec: Spec) -> list[str]:
         if (seconds := spec.num_frames / spec.fps) > MAX_SECONDS:

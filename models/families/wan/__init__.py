@@ -22,6 +22,8 @@ TEXT_LENGTH = 512
 
 
 class Wan(Family):
+    FLOAT32_COMPONENTS = ("vae", "image_encoder")
+
     def review(self, spec: Spec) -> list[str]:
         if (spec.guidance_scale_2 or 0) > 1 and not self.card.guided(spec):
             raise Refused(
