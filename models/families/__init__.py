@@ -46,10 +46,7 @@ def _built_in(checkpoint: Checkpoint, name: str) -> ModuleType:
         module = importlib.import_module(f"{__name__}.{candidate}")
         if pipeline in module.PIPELINES:
             return module
-    raise SetupError(
-        f"no family serves {checkpoint.source}, a {pipeline}; "
-        f"set family to one of {', '.join(names)} or to your own MODULE:FUNCTION"
-    )
+    return importlib.import_module(f"{__name__}.generic")  # it refuses what it cannot run
 
 
 def _import_opener(path: str) -> Opener:

@@ -1,0 +1,125 @@
+"""FLUX's sampling. FLUX.2 differs only in the methods that its denoiser overrides."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+from torch.nn.functional import pixel_unshuffle
+
+from models.families.protocol import Batch, Sampler
+from models.families.still_tensors import stack_texts
+from models.families.stills import vae_stride
+from models.loading import Loader
+from models.noise import Noise
+from models.parallel import ulysses
+from models.rerouting import Rerouted
+from models.scheduler_names import own_config
+from models.schedulers import make_scheduler, take_step
+from models.spec import Spec
+from models.tensors import Tensors
+
+
+class FluxDenoiser:
+    cfg_field = "true_cfg_scale"
+
+    def __init__(self, loader: Loader) -> None:
+        self.transformer = loader.model("transformer")
+        self.channels: int = self.transformer.config.in_channels
+        self.cell = 2 * vae_stride(loader.checkpoint.config("vae"))
+        self.scheduler = own_config(loader.checkpoint)
+        self.device, self.dtype = loader.device, loader.dtype
+        self._axis = loader.mesh.sequence
+        self._attention = Rerouted(self.transformer, loader)
+
+    def start(self, batch: Batch) -> Sampler:
+        return FluxSampler(self, batch)
+
+    def draw(self, noise: Noise, rows: int, columns: int) -> torch.Tensor:
+        """[batch, channels, rows, columns] of tokens."""
+        return pixel_unshuffle(noise.draw(self.channels // 4, 2 * rows, 2 * columns), 2)
+
+    def shift(self, tokens: int, steps: int) -> float:
+        """Larger pictures spend more of their steps at high noise."""
+        stock = {"base_image_seq_len": 256, "max_image_seq_len": 4096, "base_shift": 0.5, "max_shift": 1.15}
+        return calculate_shift(tokens, *(self.scheduler.get(key, value) for key, value in stock.items()))
+
+    def positions(self, rows: int, columns: int, words: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The rotary coordinates of the picture's tokens and the text's."""
+        return coordinates(1, rows, columns), torch.zeros(words, 3)
+
+    def conditions(self, text: Tensors, spec: Spec) -> dict[str, Any]:
+        pooled, guidance = text["pooled"], None
+        if self.transformer.config.guidance_embeds:
+            guidance = torch.full([len(pooled)], spec.guidance_scale or 0.0, device=self.device)
+        return {"pooled_projections": pooled, "guidance": guidance}
+
+    def forward(
+        self, picture: torch.Tensor, text: torch.Tensor, positions: Sequence[torch.Tensor], **conditions: Any
+    ) -> torch.Tensor:
+        """A rank takes a share of both streams. Tokens carry their positions, so order does not matter."""
+        axis = self._axis
+        own, words = ulysses.shares(axis, picture.shape[1]), ulysses.shares(axis, text.shape[1])
+        self._attention.sizes = [a + b for a, b in zip(own, words, strict=True)]
+        flow = self.transformer(
+            hidden_states=ulysses.split(axis, picture.to(self.dtype)),
+            encoder_hidden_states=ulysses.split(axis, text),
+            img_ids=ulysses.split(axis, positions[0], 0),
+            txt_ids=ulysses.split(axis, positions[1], 0),
+            return_dict=False,
+            **conditions,
+        )[0]
+        return ulysses.gather(axis, flow, own)
+
+
+def coordinates(*sizes: int) -> torch.Tensor:
+    return torch.cartesian_prod(*(torch.arange(size, dtype=torch.float32) for size in sizes))
+
+
+class FluxSampler:
+    def __init__(self, model: FluxDenoiser, batch: Batch) -> None:
+        self._model, self._batch = model, batch
+        spec = batch.spec
+        self._grid = spec.height // model.cell, spec.width // model.cell
+        self.latents = model.draw(batch.noise, *self._grid).flatten(2).mT.contiguous().to(model.device)
+        self._texts = stack_texts(batch, model.dtype)
+        words = self._texts["cond"]["text"].shape[1]
+        self._positions = [ids.to(model.device) for ids in model.positions(*self._grid, words)]
+        self._scheduler = make_scheduler(model.scheduler, spec)
+        schedule: dict[str, Any] = {}
+        if not self._scheduler.config.get("use_flow_sigmas"):  # those solvers space their own steps
+            schedule["sigmas"] = np.linspace(1.0, 1 / spec.steps, spec.steps)
+        if self._scheduler.config.get("use_dynamic_shifting"):
+            schedule["mu"] = model.shift(self.latents.shape[1], spec.steps)
+        self._scheduler.set_timesteps(spec.steps, device=model.device, **schedule)
+        self._scheduler.set_begin_index(0)
+        self.steps = len(self._scheduler.timesteps)
+
+    def branches(self, step: int) -> Sequence[str]:
+        return tuple(self._texts)
+
+    def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
+        time = self._scheduler.timesteps[step].float().expand(len(self.latents)) / 1000
+        flows = []
+        for text in (self._texts[branch] for branch in branches):
+            conditions = self._model.conditions(text, self._batch.spec)
+            flow = self._model.forward(
+                self.latents, text["text"], self._positions, timestep=time, **conditions
+            )
+            flows.append({"flow": flow})
+        return flows
+
+    def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
+        flow = predictions["cond"]["flow"].float()
+        if "uncond" in predictions:
+            flow = (
+                predictions["uncond"]["flow"]
+                .float()
+                .lerp(flow, getattr(self._batch.spec, self._model.cfg_field))
+            )
+        timestep = self._scheduler.timesteps[step]
+        self.latents = take_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
+
+    def result(self) -> Tensors:
+        return {"image": self.latents.mT.unflatten(2, self._grid)}

@@ -1,0 +1,26 @@
+"""T5 gives FLUX.1 a row per token, and CLIP one pooled vector."""
+
+from collections.abc import Sequence
+
+from models.families.protocol import Encoding, Prompt
+from models.loading import Loader
+from models.tokens import to_length
+
+
+class FluxText:
+    def __init__(self, loader: Loader, length: int) -> None:
+        self._clip_tokenizer, self._clip = loader.processor("tokenizer"), loader.model("text_encoder")
+        self._t5_tokenizer, self._t5 = loader.processor("tokenizer_2"), loader.model("text_encoder_2")
+        self._length, self._device = length, loader.device
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
+        texts = [prompt.text for prompt in prompts]
+        clip_length = self._clip_tokenizer.model_max_length
+        short, short_cuts = to_length(self._clip_tokenizer, texts, clip_length, self._device)
+        long, long_cuts = to_length(self._t5_tokenizer, texts, self._length, self._device)
+        pooled = self._clip(short.input_ids).pooler_output
+        rows = self._t5(long.input_ids).last_hidden_state  # unmasked, so the padding cannot be left out
+        return [
+            Encoding({"text": rows[i], "pooled": pooled[i]}, long_cuts[i] or short_cuts[i])
+            for i in range(len(texts))
+        ]

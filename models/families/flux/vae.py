@@ -1,0 +1,21 @@
+"""FLUX.1's VAE."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.nn.functional import pixel_shuffle
+
+from models.families.protocol import Batch, VaeStage
+from models.families.still_tensors import decode_stills
+from models.loading import Loader
+from models.tensors import Tensors
+
+
+class FluxVae(VaeStage):
+    def __init__(self, loader: Loader) -> None:
+        self._vae, self._dtype = loader.model("vae"), loader.dtype
+
+    def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
+        config = self._vae.config
+        z = pixel_shuffle(latents["image"], 2) / config.scaling_factor + (config.shift_factor or 0)
+        yield decode_stills(self._vae, z.to(self._dtype), batch)

@@ -1,0 +1,75 @@
+"""FLUX.2 klein, distilled and base: text to image."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from models.checkpoint import INDEX, Checkpoint
+from models.errors import Refused, SetupError
+from models.families.flux import OPTIONS, read_card
+from models.families.option_table import Option, read_options
+from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
+from models.families.stills import require
+from models.spec import Spec
+
+if TYPE_CHECKING:
+    from models.loading import Loader
+
+PIPELINES = ("Flux2KleinPipeline",)
+# The encoder layers whose outputs, side by side, are the transformer's text. No file records them.
+TEXT_LAYERS = {"text_encoder_out_layers": Option(list, [9, 18, 27])}
+
+
+@dataclass
+class Klein(Family):
+    text_length: int
+    text_layers: tuple[int, ...]
+
+    def review(self, spec: Spec) -> list[str]:
+        if not self.card.guided_by and (spec.guidance_scale or 0) > 1:
+            raise Refused(
+                "this model is distilled to run at guidance_scale 1; omit it, or use a klein base model",
+                "guidance_scale",
+            )
+        return []
+
+    def load_text(self, loader: Loader) -> TextStage:
+        from models.families.flux2.stages import KleinText
+
+        return KleinText(loader, self.text_length, self.text_layers)
+
+    def load_denoiser(self, loader: Loader) -> DenoiseStage:
+        from models.families.flux2.stages import KleinDenoiser
+
+        return KleinDenoiser(loader)
+
+    def load_vae(self, loader: Loader) -> VaeStage:
+        from models.families.flux2.stages import KleinVae
+
+        return KleinVae(loader)
+
+
+def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
+    length, layers = read_options("flux2", options, OPTIONS | TEXT_LAYERS).values()
+    require(checkpoint, "flux2", "text_encoder", "tokenizer", "vae", transformer="Flux2Transformer2DModel")
+    if checkpoint.json(INDEX).get("is_distilled"):
+        card = read_card(checkpoint, "flux2", {"steps": 4, "guidance_scale": 1.0}, guided_by=())
+    else:
+        card = read_card(checkpoint, "flux2", {"steps": 50, "guidance_scale": 4.0}, ("guidance_scale",))
+    _check_layers(checkpoint, layers)
+    return Klein(checkpoint, card, length, tuple(layers))
+
+
+def _check_layers(checkpoint: Checkpoint, layers: list[int]) -> None:
+    encoder = checkpoint.config("text_encoder")
+    if "num_hidden_layers" not in encoder:
+        raise SetupError("the flux2 family needs klein's Qwen3 text encoder; try family: generic")
+    depth = encoder["num_hidden_layers"]
+    count = checkpoint.config("transformer")["joint_attention_dim"] // encoder["hidden_size"]
+    if len(layers) != count or max(layers) > depth:
+        raise SetupError(
+            f"options: text_encoder_out_layers is {layers!r}, but this checkpoint needs "
+            f"a list of {count} layer numbers from 0 to {depth}"
+        )

@@ -1,0 +1,75 @@
+"""FLUX.2 klein's three stages. It samples as FLUX.1 does."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
+from torch.nn.functional import pixel_shuffle
+
+from models.families.flux.denoise import FluxDenoiser, coordinates
+from models.families.protocol import Batch, Encoding, Prompt, VaeStage
+from models.families.still_tensors import decode_stills
+from models.loading import Loader
+from models.noise import Noise
+from models.spec import Spec
+from models.tensors import Tensors
+from models.tokens import to_length
+
+
+class KleinText:
+    def __init__(self, loader: Loader, length: int, layers: tuple[int, ...]) -> None:
+        self._tokenizer, self._encoder = loader.processor("tokenizer"), loader.model("text_encoder")
+        self._length, self._layers, self._device = length, layers, loader.device
+        # Later layers are never read. One more stays, because the last layer's output comes back normalised.
+        del self._encoder.base_model.layers[max(layers) + 1 :]
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
+        chats = [
+            self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt.text}],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+            )
+            for prompt in prompts
+        ]
+        tokens, cuts = to_length(self._tokenizer, chats, self._length, self._device)
+        states = self._encoder(
+            input_ids=tokens.input_ids,
+            attention_mask=tokens.attention_mask,
+            output_hidden_states=True,
+            use_cache=False,
+            logits_to_keep=1,  # unused, and 150,000 numbers a token
+        ).hidden_states
+        rows = torch.cat([states[layer] for layer in self._layers], dim=-1)
+        return [Encoding({"text": text}, cut) for text, cut in zip(rows, cuts, strict=True)]
+
+
+class KleinDenoiser(FluxDenoiser):
+    cfg_field = "guidance_scale"
+
+    def draw(self, noise: Noise, rows: int, columns: int) -> torch.Tensor:
+        return noise.draw(self.channels, rows, columns)
+
+    def shift(self, tokens: int, steps: int) -> float:
+        return compute_empirical_mu(tokens, steps)
+
+    def positions(self, rows: int, columns: int, words: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return coordinates(1, rows, columns, 1), coordinates(1, 1, 1, words)
+
+    def conditions(self, text: Tensors, spec: Spec) -> dict[str, Any]:
+        return {}
+
+
+class KleinVae(VaeStage):
+    def __init__(self, loader: Loader) -> None:
+        self._vae, self._dtype = loader.model("vae"), loader.dtype
+        # The latents' scale is kept as the statistics of a batch norm that is never called.
+        norm, epsilon = self._vae.bn, self._vae.config.batch_norm_eps
+        self._mean = norm.running_mean.to(loader.device, torch.float32).view(-1, 1, 1)
+        self._std = (norm.running_var.to(loader.device, torch.float32) + epsilon).sqrt().view(-1, 1, 1)
+
+    def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
+        z = pixel_shuffle(latents["image"] * self._std + self._mean, 2)
+        yield decode_stills(self._vae, z.to(self._dtype), batch)

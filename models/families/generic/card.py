@@ -1,0 +1,110 @@
+"""A card for a pipeline that we know only by its signature and its config files."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from models.card import Card
+from models.checkpoint import Checkpoint
+from models.families.generic.signature import Signature
+from models.families.stills import ONE_FRAME, vae_stride
+from models.grid import Grid, Range, multiples
+from models.scheduler_names import FLOW_SCHEDULERS, own_config, own_shift
+
+DENOISERS = ("transformer", "unet")
+FRAME_COUNTS = ("num_frames", "video_length", "frames")
+FRAME_RATES = ("fps", "frame_rate")
+# No config file records a frame rate. Most pipelines' examples do; these are the exceptions.
+KNOWN_RATES = {"Mochi": 30, "AnimateDiff": 8, "Latte": 8}
+
+
+def denoiser_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    found = checkpoint.components()
+    return next((checkpoint.config(name) for name in DENOISERS if name in found), {})
+
+
+def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature) -> Card:
+    found = checkpoint.components()
+    vae, denoiser = checkpoint.config("vae") if "vae" in found else {}, denoiser_config(checkpoint)
+    grid = _grid(call, vae, denoiser)
+    defaults = _size(call, grid, _space_stride(vae), denoiser) | ONE_FRAME
+    defaults["steps"] = call.defaults["num_inference_steps"] or 50
+    if frames := call.first(*FRAME_COUNTS):
+        defaults["num_frames"] = grid.num_frames.neighbours(call.defaults[frames] or 49)[0]
+        rates = [
+            *(call.defaults.get(name) for name in FRAME_RATES),
+            *call.numbers(r"export_to_video\(.*fps=(\d+)"),
+            *(rate for name, rate in KNOWN_RATES.items() if pipeline.startswith(name)),
+        ]
+        defaults["fps"] = next(filter(None, rates), 24)
+
+    settings = {name for name in ("guidance_scale", "guidance_scale_2", "true_cfg_scale") if name in call}
+    if "true_cfg_scale" in call and not denoiser.get("guidance_embeds", True):
+        settings.discard("guidance_scale")  # there it only feeds an embedding, which this model lacks
+    defaults |= {name: call.defaults[name] for name in settings if call.defaults[name] is not None}
+    if denoiser.get("guidance_embeds") and "guidance_scale" in settings:
+        defaults.setdefault("guidance_scale", 1.0)  # the embedding needs a number
+    scale = call.first("true_cfg_scale", "guidance_scale")
+    scheduler = own_config(checkpoint) if "scheduler" in found else None
+    if (
+        scheduler
+        and scheduler["_class_name"] in FLOW_SCHEDULERS
+        and (shift := own_shift(scheduler)) is not None
+    ):
+        settings.add("flow_shift")
+        defaults["flow_shift"] = shift
+    return Card(
+        family="generic",
+        tasks=("t2v",),
+        grid=grid,
+        defaults=defaults,
+        settings=frozenset(settings),
+        guided_by=(scale,) if scale and "negative_prompt" in call else (),
+        schedulers=(scheduler["_class_name"],) if scheduler else (),
+        cfg_degrees=(1,),
+        max_batch=1,  # a pipeline may pad prompts to the longest, and then an item would depend on the rest
+    )
+
+
+def _grid(call: Signature, vae: Mapping[str, Any], denoiser: Mapping[str, Any]) -> Grid:
+    patch = denoiser.get("patch_size") or denoiser.get("all_patch_size") or 1
+    patch = patch[-1] if isinstance(patch, list) else patch
+    # Some pipelines pack latent cells into tokens themselves, and some check for a fixed multiple.
+    packing = call.numbers(r"height % \(self\.vae_scale_factor \* (\d+)\)")
+    cell = _space_stride(vae) * math.lcm(patch, *packing)
+    step = math.lcm(cell, *call.numbers(r"height % (\d+) != 0"))
+    side = multiples(step, max(step, min(4096, cell * (denoiser.get("pos_embed_max_size") or 4096))))
+    if not call.first(*FRAME_COUNTS):
+        return Grid(side, side)
+    return Grid(side, side, Range(1, _time_stride(vae), 1025))
+
+
+def _size(call: Signature, grid: Grid, stride: int, denoiser: Mapping[str, Any]) -> dict[str, Any]:
+    own = denoiser.get("sample_size")
+    cells = call.numbers(r"self\.default_sample_size = (\d+)\n") or [own if isinstance(own, int) else 0]
+    size = {}
+    for name in ("width", "height"):
+        stated = [
+            call.defaults[name],
+            *call.numbers(rf"self\.default_{name} = (\d+)"),
+            cells[0] * stride,
+            1024,
+        ]
+        size[name] = getattr(grid, name).neighbours(next(filter(None, stated)))[0]
+    return size
+
+
+def _space_stride(vae: Mapping[str, Any]) -> int:
+    if stated := vae.get("spatial_compression_ratio") or vae.get("scale_factor_spatial"):
+        return stated
+    if "spatial_expansions" in vae:
+        return math.prod(vae["spatial_expansions"])
+    if "temperal_downsample" in vae:  # sic; it has an entry for each halving of the picture
+        return 2 ** len(vae["temperal_downsample"])
+    return vae_stride({"block_out_channels": vae.get("encoder_block_out_channels"), **vae})
+
+
+def _time_stride(vae: Mapping[str, Any]) -> int:
+    if stated := vae.get("temporal_compression_ratio") or vae.get("scale_factor_temporal"):
+        return int(stated)
+    return math.prod(vae.get("temporal_expansions", ())) * 2 ** sum(vae.get("temperal_downsample", ()))

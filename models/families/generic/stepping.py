@@ -1,0 +1,171 @@
+"""Turns a pipeline's own loop into a sampler: it runs on a thread that waits after every step."""
+
+import contextlib
+import functools
+import queue
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from models.errors import Stopped
+from models.families.protocol import Batch
+from models.loading import Loader
+from models.noise import Noise
+from models.rerouting import Rerouted
+from models.tensors import Tensors
+
+Work = Callable[["Stepper"], Tensors]
+
+
+class Loops:
+    """Starts steppers for one stage. `denoisers` are the models that the pipeline's loop calls."""
+
+    def __init__(self, loader: Loader, denoisers: Sequence[torch.nn.Module]) -> None:
+        self.loader = loader
+        self.routes = [Rerouted(model, loader) for model in denoisers]
+        self._running = threading.local()
+        for model in denoisers:
+            model.register_forward_pre_hook(self._before_pass, prepend=True)
+
+    def start(self, batch: Batch, work: Work, count: Callable[[], int]) -> "Stepper":
+        """`work` calls `stepped` after each step. `count` says how many, once the loop has been reached."""
+        if len(batch.specs) > 1:
+            raise ValueError("the generic family takes one item at a time; see its card's max_batch")
+
+        def run(stepper: Stepper) -> Tensors:
+            self._running.stepper = stepper
+            return work(stepper)
+
+        return Stepper(self, batch, run, count)
+
+    def _before_pass(self, *_: Any) -> None:
+        if stepper := getattr(self._running, "stepper", None):
+            stepper.reach_loop()
+
+
+class Stepper:
+    """The caller's thread and the pipeline's take turns, so they never run together."""
+
+    def __init__(self, loops: Loops, batch: Batch, work: Work, count: Callable[[], int]) -> None:
+        self.latents = torch.empty(1, 0)
+        self._loops, self._batch = loops, batch
+        self._draws = _Draws(batch.noise)
+        self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()  # whether to go on
+        self._reports: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._result: Tensors | None = None
+        self._steps_run = 0
+        for route in loops.routes:
+            route.used = False
+        self._thread = threading.Thread(target=self._run, args=(work,), name="pipeline", daemon=True)
+        self._thread.start()
+        self._wait()
+        self.steps = count()
+
+    def branches(self, step: int) -> Sequence[str]:
+        return ()  # the pipeline runs its own
+
+    def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
+        return []
+
+    def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
+        if self._thread.is_alive():
+            self._orders.put(True)
+            self._wait()
+
+    def result(self) -> Tensors:
+        while self._thread.is_alive():
+            self.advance(self._steps_run, {})
+        assert self._result is not None
+        loader = self._loops.loader
+        backend = loader.options.attention
+        if backend != "native" and not any(route.used for route in self._loops.routes):
+            self._batch.warn(0, f"none of this pipeline's attention can run on {backend}, so native ran")
+            backend = "native"
+        loader.effective |= {"steps_run": self._steps_run, "attention": backend}
+        return self._result
+
+    def close(self) -> None:
+        self._orders.put(False)
+        self._thread.join()
+
+    def reach_loop(self) -> None:
+        """Called on the pipeline's thread, like `stepped`. The text and the first noise are ready."""
+        if self._draws.hashed:
+            self._draws.hashed = False
+            self._pause()
+
+    def stepped(self, latents: torch.Tensor) -> None:
+        self.reach_loop()
+        self.latents = latents
+        self._steps_run += 1
+        self._pause()
+
+    def _pause(self) -> None:
+        self._reports.put(None)
+        if not self._orders.get():
+            raise Stopped
+
+    def _wait(self) -> None:
+        error = self._reports.get()
+        if error or self._result is not None:
+            self._thread.join()
+        if error:
+            raise error
+
+    def _run(self, work: Work) -> None:
+        device = self._loops.loader.device
+        on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+        try:
+            with torch.no_grad(), on_device, self._draws:
+                self._result = work(self)
+        except Stopped:
+            return
+        except BaseException as error:
+            self._reports.put(error)
+        else:
+            self._reports.put(None)
+
+
+class _Draws(TorchFunctionMode):
+    """Makes a pipeline's draws from the request's generator float32, and hashes those before its loop."""
+
+    def __init__(self, noise: Noise) -> None:
+        super().__init__()
+        self.hashed = True
+        self._noise = noise
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch.randn or kwargs.get("generator") is not self._noise.generators[0]:
+            return func(*args, **kwargs)
+        shape = kwargs.get("size") or (args if isinstance(args[0], int) else args[0])
+        draw = (
+            self._noise.draw(*shape)[0] if self.hashed else torch.randn(shape, generator=kwargs["generator"])
+        )
+        return draw.to(kwargs.get("device"), kwargs.get("dtype"))
+
+
+def after_each_step(scheduler: Any, stepper: Stepper) -> None:
+    """For a loop without a callback. The signature stays, because pipelines inspect it."""
+    step = scheduler.step
+
+    @functools.wraps(step)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        output = step(*args, **kwargs)
+        stepper.stepped(output[0])
+        return output
+
+    scheduler.step = watched
+
+
+def pin_device(pipeline: Any, device: torch.device) -> None:
+    """A pipeline looks where its modules are to place its inputs, but ours may be offloaded."""
+    cls = type(pipeline)
+    pipeline.__class__ = type(
+        cls.__name__, (cls,), {"_execution_device": device, "__module__": cls.__module__}
+    )

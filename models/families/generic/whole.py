@@ -1,0 +1,148 @@
+"""Runs a stock pipeline from prompt to pixels in the denoiser. The other stages only pass things on."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import diffusers
+import torch
+
+from models.checkpoint import INDEX
+from models.engines.text import cut_warning
+from models.errors import GenerationError, SetupError
+from models.families.generic import Generic
+from models.families.generic.card import DENOISERS, FRAME_COUNTS, FRAME_RATES
+from models.families.generic.cuts import CutWatch
+from models.families.generic.stepping import Loops, Stepper, after_each_step, pin_device
+from models.families.protocol import Batch, Encoding, Prompt, Sampler, VaeStage
+from models.families.sd.vae import FLAGGED
+from models.loading import Loader
+from models.scheduler_names import own_config
+from models.schedulers import make_scheduler
+from models.spec import Spec
+from models.tensors import Tensors, require_finite
+
+FRAMES_PER_CHUNK = 16
+
+
+class NoText:
+    def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
+        return [Encoding({}) for _ in prompts]
+
+
+class ReadyFrames(VaeStage):
+    def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
+        for pixels in latents["pixels"].split(FRAMES_PER_CHUNK, dim=1):
+            yield pixels.permute(0, 4, 1, 2, 3) / 127.5 - 1
+
+
+class WholePipeline:
+    def __init__(self, loader: Loader, family: Generic) -> None:
+        if loader.options.cache_negative:
+            raise SetupError(
+                f"cache_negative needs a text stage, but {family.pipeline} runs whole; remove it"
+            )
+        self._family = family
+        components = {name: loader.component(name) for name in loader.checkpoint.components()}
+        self._pipeline = _assemble(loader, family.pipeline, components)
+        self._scheduler = getattr(self._pipeline, "scheduler", None)
+        self._loops = Loops(loader, [m for name, m in loader.modules.items() if name.startswith(DENOISERS)])
+        length = {**family.call.defaults, **family.arguments}.get("max_sequence_length")
+        self._cuts = CutWatch(components.values(), length)
+        loader.effective |= family.arguments
+        if "safety_checker" in components:
+            loader.effective["safety_checker"] = True
+
+    def start(self, batch: Batch) -> Sampler:
+        family, spec = self._family, batch.spec
+        scheduler = copy.deepcopy(self._scheduler)
+        if spec.flow_shift not in (None, family.card.defaults.get("flow_shift")):
+            scheduler = make_scheduler(own_config(family.checkpoint), spec)
+        if scheduler is not None:
+            self._pipeline.scheduler = scheduler
+        unset = getattr(scheduler, "timesteps", None)
+        callback = family.call.first("callback_on_step_end", "callback")
+
+        def count() -> int:
+            timesteps: Any = getattr(scheduler, "timesteps", unset)
+            # The older callback skips a solver's inner steps.
+            return spec.steps if callback == "callback" or timesteps is unset else len(timesteps)
+
+        def work(stepper: Stepper) -> Tensors:
+            def on_step_end(_pipeline: Any, _step: int, _time: Any, tensors: Tensors) -> Tensors:
+                stepper.stepped(tensors["latents"])
+                return tensors
+
+            arguments = self._arguments(spec) | {"generator": batch.noise.generators[0]}
+            if callback == "callback_on_step_end":
+                arguments[callback] = on_step_end
+            elif callback:
+                arguments[callback] = lambda _step, _time, latents: stepper.stepped(latents)
+            elif scheduler is not None:
+                after_each_step(scheduler, stepper)
+            self._cuts.clear()
+            output = self._pipeline(**arguments)
+            self._report(batch, output)
+            return {"pixels": self._pixels(spec, output[0])}
+
+        return self._loops.start(batch, work, count)
+
+    def _arguments(self, spec: Spec) -> dict[str, Any]:
+        call = self._family.call
+        values: dict[str | None, Any] = {
+            "prompt": spec.prompt,
+            "negative_prompt": spec.negative_prompt,
+            "width": spec.width,
+            "height": spec.height,
+            "num_inference_steps": spec.steps,
+            "output_type": "np",
+            call.first(*FRAME_COUNTS): spec.num_frames,
+            call.first(*FRAME_RATES): int(spec.fps) if spec.fps == int(spec.fps) else spec.fps,
+            **{name: getattr(spec, name) for name in self._family.card.settings},
+        }
+        sent = {name: value for name, value in values.items() if name and name in call and value is not None}
+        return {**self._family.arguments, **sent}
+
+    def _report(self, batch: Batch, output: Any) -> None:
+        spec = batch.spec
+        negative = spec.negative_prompt if self._family.card.guided(spec) else None
+        if cut := self._cuts.cut(spec.prompt, negative):
+            batch.warn(0, cut_warning(Prompt(spec.prompt, False, spec.task), cut))
+        if negative and (cut := self._cuts.cut(negative, spec.prompt)):
+            batch.warn(0, cut_warning(Prompt(negative, True, spec.task), cut))
+        if any(any(getattr(output, name, None) or ()) for name in ("nsfw_content_detected", "nsfw_detected")):
+            batch.warn(0, FLAGGED)
+
+    def _pixels(self, spec: Spec, pictures: Any) -> torch.Tensor:
+        """8 bits already, because a clip in floats is too large to send on."""
+        frames = torch.as_tensor(pictures)
+        frames = frames.unsqueeze(1) if frames.ndim == 4 else frames
+        wanted = (1, spec.num_frames, spec.height, spec.width, 3)
+        if frames.shape != wanted:
+            raise GenerationError(
+                f"{self._family.pipeline} made (frames, height, width, channels) {tuple(frames.shape[1:])} "
+                f"where {wanted[1:]} were asked for; ask for a size that it supports"
+            )
+        require_finite(self._family.pipeline, frames)
+        return frames.float().clamp_(0, 1).mul_(255).round_().to(torch.uint8)
+
+
+def _assemble(loader: Loader, name: str, components: dict[str, Any]) -> Any:
+    index = loader.checkpoint.json(INDEX)
+    try:
+        cls = getattr(diffusers, name)
+        arguments = {}
+        for key, parameter in list(inspect.signature(cls.__init__).parameters.items())[1:]:
+            if key in components:
+                arguments[key] = components[key]
+            elif key in index:  # a setting, or [null, null] for a component that is left out
+                arguments[key] = None if index[key] == [None, None] else index[key]
+            elif key in cls._optional_components and parameter.default is parameter.empty:
+                arguments[key] = None
+        pipeline = cls(**arguments)
+    except Exception as error:
+        raise SetupError(f"cannot build a {name} from {loader.checkpoint.source}: {error}") from error
+    pipeline.set_progress_bar_config(disable=True)
+    pin_device(pipeline, loader.device)
+    return pipeline

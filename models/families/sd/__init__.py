@@ -1,0 +1,118 @@
+"""Stable Diffusion 1, 2 and XL, with their turbo and latent-consistency forms: text to image."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+from models.card import Card
+from models.checkpoint import Checkpoint
+from models.errors import Refused, SetupError
+from models.families.option_table import Option, read_options
+from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
+from models.families.stills import ONE_FRAME, require, vae_stride
+from models.grid import Grid, multiples
+from models.scheduler_names import choices, own_config
+from models.spec import Spec
+
+if TYPE_CHECKING:
+    from models.loading import Loader
+
+PIPELINES = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
+EULERS = ("EulerDiscreteScheduler", "EulerAncestralDiscreteScheduler")
+SCHEDULERS = (
+    *EULERS,
+    "DPMSolverMultistepScheduler",
+    "UniPCMultistepScheduler",
+    "DDIMScheduler",
+    "LCMScheduler",
+)
+
+
+@dataclass
+class StableDiffusion(Family):
+    xl: bool
+    scheduler: Mapping[str, Any]
+    safety_checker: bool
+
+    def review(self, spec: Spec) -> list[str]:
+        name = spec.scheduler or self.scheduler["_class_name"]
+        if name in ("LCMScheduler", "TCDScheduler"):
+            most = self.scheduler.get("original_inference_steps", 50)
+        else:  # with more, the schedulers run off their table of noise levels
+            most = self.scheduler.get("num_train_timesteps", 1000) - 1
+        if spec.steps > most:
+            raise Refused(f"steps must be at most {most} with {name}, not {spec.steps}", "steps")
+        return []
+
+    def load_text(self, loader: Loader) -> TextStage:
+        from models.families.sd.text import SdText, SdxlText
+
+        return SdxlText(loader) if self.xl else SdText(loader)
+
+    def load_denoiser(self, loader: Loader) -> DenoiseStage:
+        from models.families.sd.denoise import SdDenoiser
+
+        return SdDenoiser(loader, self.xl, self.scheduler)
+
+    def load_vae(self, loader: Loader) -> VaeStage:
+        from models.families.sd.vae import SdVae
+
+        return SdVae(loader, self.xl, self.safety_checker)
+
+
+def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
+    require(checkpoint, "sd", "vae", unet="UNet2DConditionModel")
+    unet, vae, scheduler = checkpoint.config("unet"), checkpoint.config("vae"), own_config(checkpoint)
+    xl = unet.get("addition_embed_type") == "text_time"
+    require(checkpoint, "sd", *(("text_encoder_2", "tokenizer_2") if xl else ("text_encoder", "tokenizer")))
+    if unet.get("in_channels", 4) != vae.get("latent_channels", 4):
+        raise SetupError(f"{checkpoint.source} edits pictures; give a text-to-image checkpoint")
+    if not xl:  # the stock pipeline corrects old files in the same way
+        scheduler |= {"steps_offset": 1, "clip_sample": False}
+    embeds_guidance = unet.get("time_cond_proj_dim") is not None
+    table = {
+        "turbo": Option(bool, not embeds_guidance and _looks_turbo(checkpoint, scheduler)),
+        "safety_checker": Option(bool, "safety_checker" in checkpoint.components()),
+    }
+    turbo, check = read_options("sd", options, table).values()
+    if check:
+        require(checkpoint, "sd", "safety_checker", "feature_extractor")
+
+    if turbo:
+        preset = {"steps": 2, "guidance_scale": 0.0}
+    elif embeds_guidance:
+        preset = {"steps": 4, "guidance_scale": 8.0}
+    else:
+        preset = {"steps": 50, "guidance_scale": 5.0 if xl else 7.5}
+    stride = vae_stride(vae)
+    side = multiples(math.lcm(8, stride))
+    cells = unet.get("sample_size") or (128 if xl else 64)
+    height, width = (
+        side.neighbours(n * stride)[0] for n in (cells if isinstance(cells, list) else [cells] * 2)
+    )
+    card = Card(
+        family="sd",
+        tasks=("t2v",),
+        grid=Grid(side, side),
+        defaults={"width": width, "height": height, **ONE_FRAME, **preset},
+        guided_by=() if embeds_guidance else ("guidance_scale",),
+        # An EDM model takes another kind of time, which the usual schedulers do not give.
+        schedulers=choices(scheduler, () if scheduler["_class_name"].startswith("EDM") else SCHEDULERS),
+        cfg_degrees=(1,) if embeds_guidance else (1, 2),
+        dtype="fp16",
+    )
+    return StableDiffusion(checkpoint, card, xl, scheduler, check)
+
+
+def _looks_turbo(checkpoint: Checkpoint, scheduler: Mapping[str, Any]) -> bool:
+    """No file says so outright, but few-step models start from pure noise with an Euler scheduler."""
+    few_steps = (
+        scheduler["_class_name"] in EULERS
+        and scheduler.get("timestep_spacing") == "trailing"
+        and scheduler.get("prediction_type", "epsilon") == "epsilon"
+    )
+    return few_steps or "turbo" in PurePath(checkpoint.source).name.lower()

@@ -1,0 +1,91 @@
+"""Sampling with a UNet."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import diffusers
+import torch
+
+from models.checkpoint import INDEX
+from models.families.protocol import Batch, Sampler
+from models.families.still_tensors import stack_texts
+from models.families.stills import vae_stride
+from models.loading import Loader
+from models.rerouting import Rerouted
+from models.schedulers import make_scheduler, take_step
+from models.tensors import Tensors
+
+
+class SdDenoiser:
+    def __init__(self, loader: Loader, xl: bool, scheduler: Mapping[str, Any]) -> None:
+        self.unet = loader.model("unet")
+        Rerouted(self.unet, loader)
+        self.xl, self.scheduler = xl, scheduler
+        self.stride = vae_stride(loader.checkpoint.config("vae"))
+        self.no_negative_is_zeros = xl and loader.checkpoint.json(INDEX).get(
+            "force_zeros_for_empty_prompt", True
+        )
+        self.device, self.dtype = loader.device, loader.dtype
+
+    def start(self, batch: Batch) -> Sampler:
+        return SdSampler(self, batch)
+
+
+class SdSampler:
+    def __init__(self, model: SdDenoiser, batch: Batch) -> None:
+        self._model, self._batch = model, batch
+        spec = batch.spec
+        self._scheduler = make_scheduler(model.scheduler, spec)
+        self._scheduler.set_timesteps(spec.steps, device=model.device)
+        self.steps = len(self._scheduler.timesteps)
+        shape = model.unet.config.in_channels, spec.height // model.stride, spec.width // model.stride
+        self.latents = batch.noise.draw(*shape).to(model.device) * self._scheduler.init_noise_sigma
+        if model.xl and hasattr(self._scheduler, "set_begin_index"):  # SD's stock pipeline does not
+            self._scheduler.set_begin_index(0)
+        self._texts = stack_texts(batch, model.dtype)
+        if model.no_negative_is_zeros and "uncond" in self._texts:
+            omitted = [item for item, s in enumerate(batch.specs) if s.negative_prompt is None]
+            for tensor in self._texts["uncond"].values():
+                tensor[omitted] = 0
+        self._conditions: dict[tuple[str, ...], dict[str, Any]] = {}
+
+    def branches(self, step: int) -> Sequence[str]:
+        return tuple(self._texts)
+
+    def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
+        key, timestep = tuple(branches), self._scheduler.timesteps[step]
+        if key not in self._conditions:
+            self._conditions[key] = self._condition(key)
+        x = self.latents
+        if hasattr(self._scheduler, "scale_model_input"):
+            x = self._scheduler.scale_model_input(x, timestep)
+        x = torch.cat([x.to(self._model.dtype)] * len(key))
+        output = self._model.unet(x, timestep, return_dict=False, **self._conditions[key])[0]
+        return [{"noise": noise} for noise in output.chunk(len(key))]
+
+    def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
+        noise = predictions["cond"]["noise"].float()
+        if "uncond" in predictions:
+            noise = predictions["uncond"]["noise"].float().lerp(noise, self._batch.spec.guidance_scale or 0.0)
+        timestep = self._scheduler.timesteps[step]
+        self.latents = take_step(self._scheduler, noise, timestep, self.latents, self._batch.noise)
+
+    def result(self) -> Tensors:
+        return {"image": self.latents}
+
+    def _condition(self, branches: tuple[str, ...]) -> dict[str, Any]:
+        spec = self._batch.spec
+        text = {name: torch.cat([self._texts[b][name] for b in branches]) for name in self._texts["cond"]}
+        rows = text["text"]
+        conditions: dict[str, Any] = {"encoder_hidden_states": rows}
+        if self._model.xl:  # the original size, the crop's corner and the target size
+            sizes = torch.tensor([spec.height, spec.width, 0, 0, spec.height, spec.width], device=rows.device)
+            conditions["added_cond_kwargs"] = {
+                "text_embeds": text["pooled"],
+                "time_ids": sizes.float().repeat(len(rows), 1),
+            }
+        if width := self._model.unet.config.time_cond_proj_dim:  # guidance was distilled into an input
+            scale = torch.full([len(rows)], (spec.guidance_scale or 0.0) - 1)
+            embedding = diffusers.StableDiffusionPipeline.get_guidance_scale_embedding(None, scale, width)
+            conditions["timestep_cond"] = embedding.to(rows)
+        return conditions

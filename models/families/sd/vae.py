@@ -1,0 +1,49 @@
+"""Stable Diffusion's VAE, and the safety checker that some checkpoints come with."""
+
+from collections.abc import Iterator
+
+import torch
+from diffusers.image_processor import VaeImageProcessor
+
+from models.families.protocol import Batch, VaeStage
+from models.families.still_tensors import decode_stills
+from models.loading import Loader
+from models.tensors import Tensors, require_finite
+
+FLAGGED = "the checkpoint's safety checker flagged the image, so it is black; try another prompt or seed"
+
+
+class SdVae(VaeStage):
+    def __init__(self, loader: Loader, xl: bool, check: bool) -> None:
+        overflows = (
+            xl and loader.dtype == torch.float16 and loader.checkpoint.config("vae").get("force_upcast", True)
+        )
+        self._dtype = torch.float32 if overflows else loader.dtype
+        self._vae, self._xl = loader.model("vae", self._dtype), xl
+        self._checker = None
+        if check:
+            self._checker = loader.processor("feature_extractor"), loader.model("safety_checker", self._dtype)
+        if "safety_checker" in loader.checkpoint.components():
+            loader.effective["safety_checker"] = check
+
+    def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
+        config = self._vae.config
+        z = latents["image"] / config.scaling_factor
+        if self._xl and config.get("latents_mean") and config.get("latents_std"):
+            z = z * z.new_tensor(config.latents_std).view(-1, 1, 1)
+            z = z + z.new_tensor(config.latents_mean).view(-1, 1, 1)
+        clips = decode_stills(self._vae, z.to(self._dtype), batch)
+        for item in self._flagged(clips[:, :, 0]):
+            clips[item] = -1
+            batch.warn(item, FLAGGED)
+        yield clips
+
+    def _flagged(self, images: torch.Tensor) -> list[int]:
+        if self._checker is None:
+            return []
+        require_finite("the VAE", images)  # or blacking out could hide the fault
+        extractor, checker = self._checker
+        pictures = VaeImageProcessor().postprocess(images, output_type="pil")
+        pixels = extractor(pictures, return_tensors="pt").pixel_values.to(images)
+        _, flags = checker(clip_input=pixels, images=images)
+        return [item for item, flag in enumerate(flags) if flag]
