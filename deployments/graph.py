@@ -1,4 +1,4 @@
-"""Builds the Serve application: a chain of three deployments per model, behind one ingress."""
+"""Builds the Serve application: a chain of three deployments per model, and the VLMs, behind one ingress."""
 
 import logging
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from deployments.placement import CPU_SHARE, Placement, Plan, plan
 from deployments.settings.service import Settings
 from deployments.text_encoder import TextEncoder
 from deployments.vae_decoder import VaeDecoder
+from deployments.vlm import Vlm
+from deployments.vlm_catalog import VlmModel, open_vlms
 
 logger = logging.getLogger("ray.serve")
 
@@ -23,7 +25,8 @@ logger = logging.getLogger("ray.serve")
 def build_application(settings: Settings) -> Application:
     nodes = None if settings.wait_for_resources else hardware.cluster_nodes()
     models = open_models(settings.models, nodes)
-    shares = plan([(model.settings, model.card) for model in models], nodes)
+    shares = plan([(model.settings, model.card) for model in models], nodes, len(settings.vlm))
+    vlms = open_vlms(settings.vlm, nodes, shares, [model.name for model in models])
     real_gpus = nodes is None or any(node.gpu_gib is not None for node in nodes)
     served, chains = [], {}
     for model, placed in zip(models, shares.models, strict=True):
@@ -33,7 +36,8 @@ def build_application(settings: Settings) -> Application:
             logger.warning(model.reason)
         served.append(model)
         chains[model.name] = _chain(model, _suffix(model, models), placed, shares, real_gpus)
-    return Ingress.options(ray_actor_options={"num_cpus": CPU_SHARE}).bind(settings, served, chains)
+    ingress = Ingress.options(ray_actor_options={"num_cpus": CPU_SHARE})
+    return ingress.bind(settings, served, chains, vlms, _vlms(vlms, shares))
 
 
 def actor_options(gpus: float, shares: Plan) -> dict[str, Any]:
@@ -41,6 +45,18 @@ def actor_options(gpus: float, shares: Plan) -> dict[str, Any]:
     if gpus and shares.reserved_nodes:
         options["label_selector"] = {"ray.io/node-id": f"!in({','.join(shares.reserved_nodes)})"}
     return options
+
+
+def _vlms(vlms: Sequence[VlmModel], shares: Plan) -> list[Application]:
+    if not vlms:  # Serve refuses a config block for a deployment that is not there
+        return [Vlm.options(ray_actor_options={"num_cpus": 0}).bind(None)]
+    return [
+        Vlm.options(
+            name=Vlm.name + (deployment_suffix(vlm.name) if len(vlms) > 1 else ""),
+            ray_actor_options=actor_options(vlm.gpus, shares),
+        ).bind(vlm)
+        for vlm in vlms
+    ]
 
 
 def _suffix(model: Model, models: Sequence[Model]) -> str:

@@ -28,6 +28,7 @@ class Plan:
     models: list[Placement]
     small_share: float = 0  # what `auto` gives each stage other than a denoiser
     reserved_nodes: tuple[str, ...] = ()  # the denoisers need all their GPUs, so other stages keep off
+    free: tuple[float, ...] = ()  # what the chains leave of each GPU
 
 
 def check_layout(model: ModelSettings, card: Card) -> None:
@@ -74,8 +75,8 @@ def plan(
         _placement(model, max(rank, SHARED_RANK) if rank and _ranks(model) > 1 else rank, small, largest)
         for model, _ in models
     ]
-    _check_total([model for model, _ in models], placements, sum(node.gpus for node in nodes))
-    return Plan(placements, small, reserved)
+    free = _check_total([model for model, _ in models], placements, sum(node.gpus for node in nodes))
+    return Plan(placements, small, reserved, tuple(free))
 
 
 def _ranks(model: ModelSettings) -> int:
@@ -124,17 +125,25 @@ def _too_large(model: ModelSettings, card: Card, gpus: dict[str, int]) -> str:
     )
 
 
-def _check_total(models: Sequence[ModelSettings], placements: Sequence[Placement], gpus: int) -> None:
+def _check_total(models: Sequence[ModelSettings], placements: Sequence[Placement], gpus: int) -> list[float]:
     shares = []
     for model, placed in zip(models, placements, strict=True):
         shares += [placed.text_encoder, placed.vae_decoder, *[placed.denoiser] * _ranks(model)]
     free = [1.0] * gpus
     for share in sorted(filter(None, shares), reverse=True):
-        index = next((i for i, left in enumerate(free) if left >= share - 1e-9), None)
-        if index is None:
+        if not take_share(free, share):
             raise SetupError(
                 f"gpus: the shares {', '.join(f'{s:g}' for s in shares if s)} do not fit on the cluster's "
                 f"{gpus} GPUs; lower them or cfg_parallel x sequence_parallel, use auto, or set "
                 "wait_for_resources"
             )
-        free[index] -= share
+    return free
+
+
+def take_share(free: list[float], share: float) -> bool:
+    """From the first GPU that has it."""
+    for index, left in enumerate(free):
+        if left >= share - 1e-9:
+            free[index] -= share
+            return True
+    return False

@@ -8,6 +8,7 @@ from models.spec import MAX_SEED
 
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_STEPS = 1000
+MAX_BEST_OF = 16
 MAX_OUTPUT_SIDE = 4096
 
 Name = Annotated[str, Field(max_length=200)]
@@ -43,6 +44,8 @@ class ClipFields(BaseModel):
     output_height: OutputSide | None = None
     lora: dict[Name, Annotated[float, Field(ge=-10, le=10)]] | None = Field(None, max_length=16)
     acceleration: Literal["exact"] | None = None
+    enhance_prompt: bool | None = Field(None, description="The VLM rewrites the prompt first")
+    best_of: int | None = Field(None, ge=1, le=MAX_BEST_OF, description="The VLM picks among this many seeds")
     step_dump: bool | None = None
     model_revision: Name | None = Field(None, description="Refused unless it is what is loaded")
     dtype: Name | None = Field(None, description="Refused unless it is what is loaded")

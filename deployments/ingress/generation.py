@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from deployments.catalog import Model
+from deployments.ingress.admission import Admission
+from deployments.ingress.assist import Assistant
 from deployments.ingress.chain import Chain
 from deployments.ingress.errors import ApiError
 from deployments.ingress.media.inline import decode_inline
@@ -18,15 +20,15 @@ from deployments.ingress.resolve import Order, resolve
 from deployments.ingress.retries import with_retries
 from models.errors import Refused
 
-RETRY_AFTER_S = 5
-
 
 class Generation:
-    def __init__(self, models: Sequence[Model], chains: Mapping[str, Chain], max_queue: int) -> None:
+    def __init__(
+        self, models: Sequence[Model], chains: Mapping[str, Chain], max_queue: int, assistant: Assistant
+    ) -> None:
         self.models = {model.name: model for model in models}
         self.chains = chains
-        self._max_queue = max_queue
-        self._admitted = 0
+        self.assistant = assistant
+        self.admitted = Admission(max_queue).slot
 
     def model(self, name: str | None) -> Model:
         if name is None:
@@ -39,6 +41,7 @@ class Generation:
     async def order(self, sent: Mapping[str, Any]) -> Order:
         """`sent` has the validated fields that were not omitted."""
         order = resolve(self.model(sent.get("model")), sent)
+        self.assistant.check(order)
         if "image" not in sent:
             return order
         try:
@@ -47,21 +50,11 @@ class Generation:
             raise Refused(f"image: {error}", "image") from None
         return replace(order, picture=picture)
 
-    @contextlib.contextmanager
-    def admitted(self) -> Iterator[None]:
-        """Serve cannot bound the queue: a call that waits for an earlier stage does not count in it."""
-        if self._admitted >= self._max_queue:
-            message = f"the queue is full with {self._max_queue} requests; try again shortly"
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": str(RETRY_AFTER_S)})
-        self._admitted += 1
-        try:
-            yield
-        finally:
-            self._admitted -= 1
-
     async def clip(self, order: Order, scratch: Path) -> Clip:
         """Generates into a new folder under `scratch`, which the caller removes."""
+        return await self.assistant.clip(order, lambda each: self._one_clip(each, scratch))
 
+    async def _one_clip(self, order: Order, scratch: Path) -> Clip:
         async def attempt() -> Clip:
             pictures = [order.picture] if order.picture else []
             with contextlib.closing(Recorder(order, Path(tempfile.mkdtemp(dir=scratch)))) as recorder:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fastapi import APIRouter
@@ -17,7 +17,9 @@ SERVING = ("ok", "idle")  # idle: scaled to zero, and starts with the next reque
 class Stages:
     """The state of this application's deployments."""
 
-    def __init__(self) -> None:
+    def __init__(self, failures: Mapping[str, str]) -> None:
+        """`failures` is kept up to date with the deployments that run but could not load their model."""
+        self._failures = failures
         self._application = serve.get_replica_context().app_name
         self._asking = asyncio.Lock()
         self._known: dict[str, dict[str, Any]] = {}
@@ -29,6 +31,8 @@ class Stages:
                 application = (await asyncio.to_thread(serve.status)).applications.get(self._application)
                 deployments = application.deployments if application else {}
                 self._known = {name: _describe(details) for name, details in deployments.items()}
+                for name, error in self._failures.items():
+                    self._known[name] = {"status": "failed", "replicas": 0, "error": error}
                 self._asked = time.monotonic()
         return {name: self._known.get(name, {"status": "loading", "replicas": 0}) for name in names}
 

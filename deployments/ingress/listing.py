@@ -10,7 +10,7 @@ from fastapi import APIRouter
 from deployments.catalog import Model
 from deployments.ingress.body import MAX_BODY_BYTES
 from deployments.ingress.errors import ApiError
-from deployments.ingress.fields import MAX_PROMPT_CHARACTERS, MAX_STEPS
+from deployments.ingress.fields import MAX_BEST_OF, MAX_PROMPT_CHARACTERS, MAX_STEPS
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -31,6 +31,7 @@ def describe(model: Model) -> dict[str, Any]:
         "loras": list(model.settings.loras),
         "limits": {
             "steps": MAX_STEPS,
+            "best_of": MAX_BEST_OF,
             "pixels": model.max_pixels,
             "prompt_characters": MAX_PROMPT_CHARACTERS,
             "body_bytes": MAX_BODY_BYTES,

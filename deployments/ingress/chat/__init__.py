@@ -1,0 +1,1 @@
+"""The routes that talk to a vision-language model."""

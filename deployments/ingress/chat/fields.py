@@ -1,0 +1,174 @@
+"""The fields of a chat or score request, with their limits."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from models.vlm.chat import Chat, Detail, Message, Sampling
+
+MAX_MESSAGES = 1024
+MAX_TEXT_CHARACTERS = 1_000_000  # in all; checked before anything is tokenised
+MAX_MEDIA = 32  # pictures and videos
+
+
+def _text_or(wrap: Any) -> BeforeValidator:
+    """Lets a bare string stand for a longer form."""
+    return BeforeValidator(lambda value: wrap(value) if isinstance(value, str) else value)
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_omitted(cls, sent: Any) -> Any:
+        return {k: v for k, v in sent.items() if v is not None} if isinstance(sent, dict) else sent
+
+
+class ImageUrl(_Fields):
+    url: str
+    detail: Detail = "auto"
+
+
+class VideoUrl(ImageUrl):
+    fps: float | None = Field(None, gt=0, le=60, description="Frames to sample a second")
+
+
+class Part(_Fields):
+    type: Literal["text", "image_url", "video_url"]
+    text: str | None = None
+    image_url: Annotated[ImageUrl | None, _text_or(lambda url: {"url": url})] = None
+    video_url: Annotated[VideoUrl | None, _text_or(lambda url: {"url": url})] = None
+
+    @model_validator(mode="after")
+    def _matches_its_type(self) -> Self:
+        if self.model_fields_set != {"type", self.type}:
+            raise ValueError(f"a part of type {self.type} has the field {self.type}, and no other")
+        return self
+
+
+class Turn(_Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[
+        list[Part],
+        Field(min_length=1, max_length=1024),
+        _text_or(lambda text: [{"type": "text", "text": text}]),
+    ]
+    # Clients send an answer back as they got it. Chat templates leave earlier reasoning out.
+    reasoning_content: str | None = None
+    annotations: list[Any] = Field([], max_length=0)
+    tool_calls: list[Any] = Field([], max_length=0)
+
+
+class Conversation(_Fields):
+    model: str | None = Field(None, max_length=200)
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    # These cannot change the result.
+    user: str | None = None
+    store: bool | None = None
+    metadata: dict[str, Any] | None = None
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        parts = [part for turn in self.messages for part in turn.content]
+        if (characters := sum(len(part.text or "") for part in parts)) > MAX_TEXT_CHARACTERS:
+            raise ValueError(f"the messages have {characters} characters; the limit is {MAX_TEXT_CHARACTERS}")
+        if (media := sum(part.type != "text" for part in parts)) > MAX_MEDIA:
+            raise ValueError(f"the messages have {media} pictures and videos; the limit is {MAX_MEDIA}")
+        return self
+
+
+class ScoreFields(Conversation):
+    target: str = Field(min_length=1, max_length=MAX_TEXT_CHARACTERS)
+
+
+class StreamOptions(_Fields):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class TemplateOptions(_Fields):
+    enable_thinking: bool | None = None
+
+
+class ResponseFormat(_Fields):
+    type: Literal["text"]
+
+
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+StopString = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class ChatFields(Conversation):
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    stop: Annotated[list[StopString], Field(max_length=16), _text_or(lambda text: [text])] = Field([])
+    ignore_eos: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, le=2**31, description="0 and -1 keep every token")
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+
+    # Three spellings of one switch.
+    enable_thinking: bool | None = None
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    reasoning_effort: Literal["none"] | None = None
+
+    # Accepted only with the value that asks for nothing.
+    n: int = Field(1, ge=1, le=1)
+    response_format: ResponseFormat | None = None
+    modalities: list[Literal["text"]] | None = None
+    tools: list[Any] = Field([], max_length=0)
+    tool_choice: Literal["none"] | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ValueError("max_tokens and max_completion_tokens differ; send one")
+        if len(self._thinking) > 1:
+            raise ValueError("enable_thinking, chat_template_kwargs and reasoning_effort disagree; send one")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs: true")
+        if self.stream_options and not self.stream:
+            raise ValueError("stream_options needs stream: true")
+        return self
+
+    @property
+    def _thinking(self) -> set[bool | None]:
+        effort = False if self.reasoning_effort else None
+        return {self.enable_thinking, self.chat_template_kwargs.enable_thinking, effort} - {None}
+
+    def chat(self, messages: list[Message]) -> Chat:
+        sampling = Sampling(
+            self.temperature,
+            self.top_p,
+            self.top_k and max(self.top_k, 0),
+            self.min_p,
+            self.repetition_penalty,
+            self.presence_penalty,
+            self.frequency_penalty,
+            {int(token): bias for token, bias in self.logit_bias.items()},
+            self.seed,
+        )
+        return Chat(
+            messages,
+            sampling,
+            max_tokens=self.max_tokens or self.max_completion_tokens,
+            stop=tuple(self.stop),
+            ignore_eos=self.ignore_eos,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
+            thinking=next(iter(self._thinking), None),
+        )

@@ -1,0 +1,83 @@
+"""The Vlm deployment."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+from ray import serve
+
+from deployments.vlm_catalog import VlmModel
+from models.errors import SetupError
+from models.options import cores
+from models.vlm.chat import Chat, Message, Reply, Score
+
+if TYPE_CHECKING:
+    from models.vlm.engine import Engine
+
+
+def _load(vlm: VlmModel) -> "Engine":
+    # Here, so that the builder does not load torch.
+    from models.vlm.engine import Engine
+    from models.vlm.loading import load
+
+    settings = vlm.settings
+    model, processor = load(
+        vlm.source, settings.revision, settings.dtype, settings.trust_remote_code, vlm.gpus > 0
+    )
+    threads = settings.threads or cores()
+    return Engine(
+        model, processor, settings.max_context, settings.max_batch, settings.max_batch_tokens, threads
+    )
+
+
+@serve.deployment(
+    max_ongoing_requests=64,  # the engine does its own batching and queueing
+    autoscaling_config={"min_replicas": 0, "max_replicas": 1, "target_ongoing_requests": 16},
+    health_check_period_s=2,
+)
+class Vlm:
+    def __init__(self, vlm: VlmModel | None) -> None:
+        """None keeps the name `Vlm` valid in a config that has `vlm: null`; it is never called."""
+        self._vlm, self._engine = vlm, None
+        self._failure: SetupError | None = None
+        self._loading = asyncio.Lock()
+        if vlm:
+            # A constructor that raised would stop the deployment for good over a passing outage of the hub.
+            try:
+                self._engine = _load(vlm)
+            except SetupError as error:
+                logging.getLogger("ray.serve").error("%s", error)
+                self._failure = error
+
+    async def check_health(self) -> None:
+        if self._engine and not self._engine.alive:
+            raise RuntimeError("the model's thread has ended, or its GPU no longer answers")
+
+    async def stream(self, chat: Chat) -> AsyncIterator[Reply]:
+        async with aclosing((await self._ready()).stream(chat)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def complete(self, chat: Chat) -> Reply:
+        return await (await self._ready()).complete(chat)
+
+    async def score(self, messages: list[Message], target: str) -> Score:
+        return await (await self._ready()).score(messages, target)
+
+    async def judge(self, messages: list[Message]) -> float:
+        return await (await self._ready()).judge(messages)
+
+    async def _ready(self) -> "Engine":
+        """Shielded, so that a caller who leaves does not leave a second load running."""
+        return self._engine or await asyncio.shield(self._load_again())
+
+    async def _load_again(self) -> "Engine":
+        async with self._loading:
+            if failure := self._failure:  # the request that started this replica has waited enough
+                self._failure = None
+                raise failure
+            assert self._vlm is not None
+            self._engine = self._engine or await asyncio.to_thread(_load, self._vlm)
+            return self._engine
