@@ -1,8 +1,9 @@
-"""Starts a private service on this machine, and leaves no process behind."""
+"""Starts a service on this machine, and leaves no process behind."""
 
 import contextlib
 import copy
 import json
+import os
 import shutil
 import signal
 import socket
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,12 +20,17 @@ import psutil
 import yaml
 
 from reelserve.loopback import loopback_env
+from reelserve.packages import own_packages_env
 
 STOP_TIMEOUT_S = 15
 
 
 class StartupError(RuntimeError):
     """The service did not come up. The message has the cause."""
+
+    def __init__(self, cause: str, log: str = "") -> None:
+        super().__init__(f"{cause}\n{log[-3000:]}".strip())
+        self.cause, self.log = cause, log
 
 
 def serve_config(args: Mapping[str, Any], deployments: list[dict[str, Any]] | None = None) -> dict[str, Any]:
@@ -42,15 +48,24 @@ class Service:
     """A Serve config running on loopback, on a free port. As a context manager it waits until healthy.
 
     `ray_options` go to `ray.init`; the dashboard is off unless they have `include_dashboard`.
+    `listen` moves the HTTP server alone: Ray stays on loopback. `from_home` names what Ray's stand-in
+    home shares with the user's.
     """
 
     def __init__(
-        self, config: Mapping[str, Any], env: Mapping[str, str] | None = None, **ray_options: Any
+        self,
+        config: Mapping[str, Any],
+        env: Mapping[str, str] | None = None,
+        *,
+        listen: tuple[str, int] | None = None,
+        from_home: Sequence[str] = (),
+        **ray_options: Any,
     ) -> None:
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
+        host, port = listen or ("127.0.0.1", free_port())
         self._config = copy.deepcopy(dict(config))
-        self._config["http_options"] = {**config.get("http_options", {}), "host": "127.0.0.1", "port": port}
+        self._config["http_options"] = {**config.get("http_options", {}), "host": host, "port": port}
+        self.url = _url(self._config)
+        self._from_home = from_home
         self._env = dict(env or {})
         self._ray_options = ray_options
 
@@ -61,10 +76,13 @@ class Service:
         own_cluster = {"address": "local", "include_dashboard": False, "_temp_dir": str(self.folder)}
         options = ({} if "address" in self._ray_options else own_cluster) | self._ray_options
         arguments = [str(self.folder / "config.yaml"), str(self.folder / "failure"), json.dumps(options)]
+        env = loopback_env(self.folder / "home") | self._env
+        for name in self._from_home:
+            (self.folder / "home" / name).symlink_to(Path.home() / name)
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "reelserve.host", *arguments],
-                env=loopback_env(self.folder / "home") | self._env,
+                [sys.executable, "-P", "-m", "reelserve.host", *arguments],
+                env=own_packages_env(env),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -74,20 +92,32 @@ class Service:
     def log(self) -> str:
         return (self.folder / "log").read_text(errors="replace")
 
-    def wait_until_healthy(self, timeout_s: float = 3600) -> dict[str, Any]:
-        """Returns the answer of /health. The default allows for downloading a model."""
+    def wait_until_healthy(
+        self, timeout_s: float = 3600, waiting: Callable[[dict[str, Any]], None] = lambda health: None
+    ) -> dict[str, Any]:
+        """Returns the answer of /health. `waiting` gets the earlier answers, or {} while there is none."""
         deadline, failure = time.monotonic() + timeout_s, self.folder / "failure"
-        with httpx.Client(base_url=self.url, trust_env=False) as client:
+        # A certificate names the service's public address, not the one we ask it at.
+        with httpx.Client(base_url=self.url, trust_env=False, verify=False) as client:
             while time.monotonic() < deadline:
                 if failure.exists() and (cause := failure.read_text()):
                     raise StartupError(cause)
-                if self.process.poll() is not None:
-                    raise StartupError(f"the service ended:\n{self.log()[-3000:]}")
-                with contextlib.suppress(httpx.TransportError):
-                    if (answer := client.get("/health")).status_code == 200:
-                        return answer.json()
+                self.check_running()
+                health = {}
+                with contextlib.suppress(httpx.TransportError, json.JSONDecodeError):
+                    answer = client.get("/health")
+                    health = answer.json()
+                    if answer.status_code == 200:
+                        return health
+                waiting(health)
                 time.sleep(0.5)
-        raise StartupError(f"the service was not healthy after {timeout_s:g} s:\n{self.log()[-3000:]}")
+        raise StartupError(f"the service was not healthy after {timeout_s:g} s", self.log())
+
+    def check_running(self) -> None:
+        if (code := self.process.poll()) is not None:
+            log = self.log()
+            last = log.strip().rpartition("\n")[2] if code > 0 else f"signal {-code}"
+            raise StartupError(f"the service ended: {last}", log)
 
     def processes(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -101,6 +131,7 @@ class Service:
             self.process.wait(STOP_TIMEOUT_S)
         self.process.kill()
         self.process.wait()
+        children = list({*children, *_in_session(self.process.pid)})
         for child in children:
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
@@ -118,3 +149,22 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def _url(config: Mapping[str, Any]) -> str:
+    http = config["http_options"]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(http["host"], http["host"])
+    scheme = "https" if http.get("ssl_certfile") else "http"
+    ours = [app for app in config["applications"] if app["import_path"].startswith("reelserve.")]
+    prefix = (ours or config["applications"])[0].get("route_prefix") or "/"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{http['port']}{prefix.rstrip('/')}"
+
+
+def _in_session(leader: int) -> list[psutil.Process]:
+    """Unlike its children, these include what began during the stop or has lost its parent."""
+    members = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getsid(pid) == leader:
+                members.append(psutil.Process(pid))
+    return members
