@@ -5,6 +5,8 @@ import torch
 from models.parallel import ulysses
 from models.parallel.mesh import Axis
 
+_attend = torch.compiler.disable(ulysses.attend)  # collectives stay out of compiled graphs
+
 
 class TokenSplit:
     """With more ranks than tokens every rank keeps them all, since models cannot reshape an empty share."""
@@ -20,18 +22,29 @@ class TokenSplit:
         return ulysses.gather(self.axis, x, self.sizes)
 
     def attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: ulysses.Kernel
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        kernel: ulysses.Kernel,
+        sizes: list[int] | None = None,
     ) -> torch.Tensor:
-        """Self-attention among the split tokens."""
-        return ulysses.attend(self.axis, q, k, v, self.sizes, kernel)
+        """Self-attention among the split tokens. Give `sizes` if ranks hold other tokens beside them."""
+        if self.axis.size == 1:
+            return kernel(q, k, v)
+        return _attend(self.axis, q, k, v, sizes or self.sizes, kernel)
 
     def answer(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: ulysses.Kernel
     ) -> torch.Tensor:
         """Attention from queries that every rank holds in full to the split tokens."""
+        return kernel(q, k, v) if self.axis.size == 1 else self._answer(q, k, v, kernel)
+
+    @torch.compiler.disable
+    def _answer(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: ulysses.Kernel
+    ) -> torch.Tensor:
         axis = self.axis
-        if axis.size == 1:
-            return kernel(q, k, v)
         k, v = ulysses.to_heads(axis, torch.cat([k, v]), self.sizes).chunk(2)
         own_heads = kernel(ulysses.split(axis, q, dim=2), k, v).transpose(1, 2)
         return ulysses.gather(axis, own_heads, ulysses.shares(axis, q.shape[2])).transpose(1, 2)

@@ -66,7 +66,8 @@ class Ranks:
     def _start(self):
         context = multiprocessing.get_context("forkserver")
         # Imported once instead of once per rank.
-        context.set_forkserver_preload(["models.local", "diffusers.pipelines.wan.pipeline_wan"])
+        families = ["diffusers.pipelines.wan.pipeline_wan", "models.families.ltx2.denoise"]
+        context.set_forkserver_preload(["models.local", *families])
         with socket.create_server(("127.0.0.1", 0)) as listener:
             for rank in range(WORLD):
                 ours, theirs = context.Pipe()

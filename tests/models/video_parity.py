@@ -55,3 +55,13 @@ def assert_matches_stock(want, folder, specs, pictures, ranks=None, layouts=(), 
             assert np.abs(output.sound[..., :shared] - sound[..., :shared]).max() < 1e-5
             assert not output.sound[..., shared:].any()
     return outputs[0]
+
+
+def assert_tiles_match_stock(stock_pipeline, ours, specs, tiles, **arguments):
+    """`ours` was loaded with `vae_tiling`; `tiles` are sizes small enough to divide a tiny clip."""
+    whole = stock_batch(stock_pipeline, specs, [], **arguments)[1]
+    for vae in (stock_pipeline.vae, ours.vae.loader.modules["vae"]):
+        vae.enable_tiling(**tiles)
+    steps, frames, _ = stock_batch(stock_pipeline, specs, [], **arguments)
+    assert np.abs(frames - whole).max() > 0.01, "no tile had a seam"
+    assert_matches(ours.generate(specs), steps, frames)

@@ -41,6 +41,7 @@ class CogVideoX(Family):
     def load_denoiser(self, loader: Loader) -> DenoiseStage:
         from models.families.cogvideox.denoise import CogVideoXDenoiser
 
+        loader.effective["options"] = dict(self.options)
         return CogVideoXDenoiser(loader, self.options["use_dynamic_cfg"])
 
     def load_vae(self, loader: Loader) -> VaeStage:

@@ -40,7 +40,7 @@ class JointAttention:
         if image_rotary_emb is not None:
             for rows in (q, k):
                 rows[:, text:] = apply_rotary_emb(rows[:, text:], image_rotary_emb, sequence_dim=1)
-        out = ulysses.attend(self.split.axis, q, k, v, self._sizes, self._attention.local)
+        out = self.split.attend(q, k, v, self._attention.local, self._sizes)
         out = attn.to_out[0](out.flatten(2))
         return out[:, text:], out[:, :text]
 

@@ -36,6 +36,7 @@ class Ltx(Family):
     def load_denoiser(self, loader: Loader) -> DenoiseStage:
         from models.families.ltx.denoise import LtxDenoiser
 
+        loader.effective["options"] = dict(self.options)
         return LtxDenoiser(loader, self.options, self.conditioned)
 
     def load_vae(self, loader: Loader) -> VaeStage:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from models.loading import Loader
 
 PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline")
+# A checkpoint may also list a prompt enhancer, a duration head and upsamplers.
+LOADED = ("tokenizer", "text_encoder", "connectors", "transformer", "vae", "audio_vae", "vocoder")
 GUIDED_BY = ("guidance_scale", "audio_guidance_scale")
 MAX_SECONDS = 120  # the sound's tokens grow with the duration, however few the frames
 STG_BLOCKS = "spatio_temporal_guidance_blocks"
@@ -40,6 +42,9 @@ class Ltx2(Family):
             )
         return schedule_warnings(self.options, spec)
 
+    def stage_of(self, component: str) -> str:
+        return super().stage_of(component) if component in LOADED else "none"
+
     def load_text(self, loader: Loader) -> TextStage:
         from models.families.ltx2.text import Ltx2Text
 
@@ -48,6 +53,7 @@ class Ltx2(Family):
     def load_denoiser(self, loader: Loader) -> DenoiseStage:
         from models.families.ltx2.denoise import Ltx2Denoiser
 
+        loader.effective["options"] = dict(self.options)
         return Ltx2Denoiser(loader, self.options)
 
     def load_vae(self, loader: Loader) -> VaeStage:

@@ -8,7 +8,14 @@ from diffusers import CogVideoXDPMScheduler, DiffusionPipeline
 
 from models.errors import SetupError
 from tests.models.parity import load
-from tests.models.video_parity import TWO_RANKS, assert_matches_stock, family_of, requests, stock_batch
+from tests.models.video_parity import (
+    TWO_RANKS,
+    assert_matches_stock,
+    assert_tiles_match_stock,
+    family_of,
+    requests,
+    stock_batch,
+)
 from tests.tiny.cogvideox import FORMS, SCHEDULE, save_cogvideox
 
 SIZE = {"width": 48, "height": 16, "num_frames": 9}  # 3 x 1 x 3 = 9 tokens
@@ -71,3 +78,18 @@ def test_noise_hash_cut_prompt_and_own_weights_in_bf16(folder):
 def test_a_table_of_positions_fixes_the_text_length(folder):
     with pytest.raises(SetupError, match="from 15 to 15"):
         family_of(folder("2b"), max_sequence_length=226)
+
+
+def test_tiled_decode(folder):
+    theirs, ours = DiffusionPipeline.from_pretrained(folder("5b")), load(folder("5b"), vae_tiling=True)
+    specs, _ = requests(width=160, height=16, num_frames=1, steps=1)
+    assert_tiles_match_stock(theirs, ours, specs, {"tile_sample_min_width": 80})
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("form", ["5b-i2v", "1.5-i2v"])
+def test_gpu_matches_stock_on_the_cpu(folder, form, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    case = folder(form), *requests("i2v", **SIZE)
+    assert_matches_stock(stock(*case), *case, device="cuda")

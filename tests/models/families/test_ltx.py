@@ -8,7 +8,14 @@ from diffusers import LTXConditionPipeline, LTXImageToVideoPipeline, LTXPipeline
 
 from models.errors import SetupError
 from tests.models.parity import load
-from tests.models.video_parity import TWO_RANKS, assert_matches_stock, family_of, requests, stock_batch
+from tests.models.video_parity import (
+    TWO_RANKS,
+    assert_matches_stock,
+    assert_tiles_match_stock,
+    family_of,
+    requests,
+    stock_batch,
+)
 from tests.tiny.ltx import save_ltx
 
 SIZE = {"width": 96, "height": 32, "num_frames": 9}  # 3 x 1 x 3 = 9 tokens
@@ -54,7 +61,8 @@ def test_distilled_preset_is_the_model_cards_call(folder):
         decode_noise_scale=0.025,
         image_cond_noise_scale=0.0,
     )
-    assert_matches_stock(want, *case, family={"distilled": True})
+    output = assert_matches_stock(want, *case, family={"distilled": True})
+    assert output.trace.effective["options"]["distilled"] is True
 
 
 @pytest.mark.parametrize(("form", "limit", "frames_drawn"), [("0.9.0", 128, (1, 3)), ("0.9.5", 256, (3, 1))])
@@ -91,3 +99,24 @@ def test_one_step_in_bf16_gives_a_picture_from_each_stages_own_weights(folder):
 def test_bad_or_inert_options_are_refused(folder, options, message):
     with pytest.raises(SetupError, match=message):
         family_of(folder("0.9.0"), **options)
+
+
+def test_branches_run_apart_on_long_sequences(folder, monkeypatch):
+    monkeypatch.setattr("models.families.text_guidance.MAX_TOKENS_TO_BATCH_BRANCHES", 4)
+    case = folder("0.9.0"), *requests(**SIZE)
+    assert_matches_stock(stock(*case), *case)
+
+
+def test_tiled_decode(folder):
+    theirs, ours = LTXPipeline.from_pretrained(folder("0.9.0")), load(folder("0.9.0"), vae_tiling=True)
+    tiles = {"tile_sample_min_width": 64, "tile_sample_stride_width": 32}
+    assert_tiles_match_stock(theirs, ours, requests(**SIZE, fps=25)[0], tiles)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("form", ["0.9.0", "0.9.5"])
+def test_gpu_matches_stock_on_the_cpu(folder, form, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    case = folder(form), *requests("i2v", **SIZE)
+    assert_matches_stock(stock(*case), *case, device="cuda")

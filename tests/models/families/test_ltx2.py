@@ -2,12 +2,20 @@ import functools
 
 import numpy as np
 import pytest
+import torch
 from diffusers import LTX2ImageToVideoPipeline, LTX2Pipeline
 from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
 
 from models.errors import Refused, SetupError
 from tests.models.parity import load, picture
-from tests.models.video_parity import TWO_RANKS, assert_matches_stock, family_of, requests, stock_batch
+from tests.models.video_parity import (
+    TWO_RANKS,
+    assert_matches_stock,
+    assert_tiles_match_stock,
+    family_of,
+    requests,
+    stock_batch,
+)
 from tests.tiny.ltx2 import SAMPLE_RATE, save_ltx2
 
 # 3 x 1 x 3 = 9 tokens of video, and 10 of sound.
@@ -106,3 +114,19 @@ def test_a_long_duration_is_refused(folder):
 def test_bad_or_inert_options_are_refused(folder, form, options, message):
     with pytest.raises(SetupError, match=message):
         family_of(folder(form), **options)
+
+
+def test_tiled_decode(folder):
+    theirs = LTX2Pipeline.from_pretrained(folder("2.0"))
+    ours = load(folder("2.0"), family=SHORT, vae_tiling=True)
+    tiles = {"tile_sample_min_width": 64, "tile_sample_stride_width": 32}
+    assert_tiles_match_stock(theirs, ours, requests(**CLIP, fps=24, steps=2)[0], tiles, **SHORT)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("form", OPTIONS)
+def test_gpu_matches_stock_on_the_cpu(folder, form, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    case = folder(form), *requests("i2v", **CLIP)
+    assert_matches_stock(stock(*case, **OPTIONS[form]), *case, device="cuda", family=OPTIONS[form])
