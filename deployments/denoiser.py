@@ -1,7 +1,9 @@
 """The Denoiser deployment: a torch-free coordinator that takes its ranks through each step together."""
 
 import asyncio
-import contextvars
+import enum
+import math
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,10 +25,17 @@ class Finished:
     report: Denoised
 
 
-Events = asyncio.Queue[Step | Finished | Exception]
+class Turn(enum.Enum):
+    WAITING = enum.auto()  # behind another request in this replica
+    STARTED = enum.auto()
 
 
-@serve.deployment(**STAGE_OPTIONS)
+PREVIEW_EVERY_S = 0.25
+Events = asyncio.Queue[Turn | Step | Finished | Exception]
+
+
+# A replica that is scaled away gets time to finish the clips it has.
+@serve.deployment(**STAGE_OPTIONS, graceful_shutdown_timeout_s=900)
 class Denoiser:
     async def __init__(  # type: ignore[misc]
         self, family: Family, options: LoadOptions, cfg: int, sequence: int
@@ -45,18 +54,18 @@ class Denoiser:
         return self._group.sites
 
     async def denoise(
-        self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None
-    ) -> AsyncIterator[Step | Finished]:
+        self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None, previews: bool = False
+    ) -> AsyncIterator[Turn | Step | Finished]:
         # The run is a task of its own, so that a cancel lands between steps and never inside one.
         events: Events = asyncio.Queue()
         gone = asyncio.Event()
-        run = asyncio.create_task(
-            self._run((specs, text, pictures), events, gone), context=contextvars.Context()
-        )
+        if self._runs or self._group.lost:
+            events.put_nowait(Turn.WAITING)
+        run = asyncio.create_task(self._run((specs, text, pictures), previews, events, gone))
         self._runs.add(run)
         run.add_done_callback(self._runs.discard)
         try:
-            while isinstance(event := await events.get(), Step):
+            while isinstance(event := await events.get(), Turn | Step):
                 yield event
             if isinstance(event, Exception):
                 raise event
@@ -64,14 +73,20 @@ class Denoiser:
         finally:
             gone.set()
 
-    async def _run(self, batch: tuple[Any, ...], events: Events, gone: asyncio.Event) -> None:
+    async def _run(self, batch: tuple[Any, ...], previews: bool, events: Events, gone: asyncio.Event) -> None:
         async with self._turn:
             if gone.is_set():
                 return
+            if self._group.lost:
+                return events.put_nowait(GroupLost(self._group.lost))
+            events.put_nowait(Turn.STARTED)
+            previewed = -math.inf
             try:
                 steps = (await self._group.call("start", *batch))[0]
                 while steps and not gone.is_set():
-                    step = (await self._group.call("step"))[0]
+                    preview = previews and (steps == 1 or time.monotonic() - previewed > PREVIEW_EVERY_S)
+                    previewed = time.monotonic() if preview else previewed
+                    step = (await self._group.call("step", preview))[0]
                     events.put_nowait(step)
                     steps = step.total - step.index - 1
                 if not gone.is_set():

@@ -1,5 +1,6 @@
 """One rank of a denoiser replica."""
 
+import asyncio
 import os
 import socket
 from dataclasses import dataclass
@@ -44,6 +45,10 @@ class Rank:
     async def site(self) -> Site:
         return self._site
 
+    async def live(self) -> None:
+        """Never returns, so its caller hears of this process's death at once."""
+        await asyncio.Event().wait()
+
     async def listen(self) -> tuple[str, int]:
         host = ray.util.get_node_ip_address()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -56,8 +61,8 @@ class Rank:
     async def start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
         return await self._worker.run(self._engine.start, specs, text, pictures)
 
-    async def step(self) -> Step:
-        return await self._worker.run(self._engine.step)
+    async def step(self, preview: bool) -> Step:
+        return await self._worker.run(self._engine.step_and_preview if preview else self._engine.step)
 
     @ray.method(num_returns=2)
     async def finish(self) -> tuple[Latents, Denoised]:

@@ -73,7 +73,7 @@ class RankGroup:
             await asyncio.wait(pending, timeout=GRACE_S)
         errors = [call.exception() if call.done() else None for call in calls]
         if not all(isinstance(e, RayTaskError) and type(e.cause) is type(cause) for e in errors):
-            self._collapse(f"a rank failed: {cause or type(first).__name__}")
+            self._collapse(f"a rank failed: {cause}" if cause else "a rank died")
             if not isinstance(cause, GenerationError | Refused):
                 raise GroupLost(self.lost)
         assert cause is not None
@@ -81,9 +81,11 @@ class RankGroup:
 
     async def _watch(self) -> None:
         """Finds a rank that dies while idle, or freezes, long before a collective would time out."""
+        lives = asyncio.gather(*(rank.live.remote() for rank in self.ranks))
         while not self.lost:
-            await asyncio.sleep(HEARTBEAT_S)
             try:
+                if (await asyncio.wait([lives], timeout=HEARTBEAT_S))[0]:
+                    lives.result()
                 async with asyncio.timeout(HEARTBEAT_TIMEOUT_S):
                     await asyncio.gather(*(rank.site.remote() for rank in self.ranks))
             except TimeoutError:

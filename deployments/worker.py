@@ -16,7 +16,7 @@ STAGE_OPTIONS: dict[str, Any] = {
     # One running and one ready to run. The rest wait in the caller, free to go to a new replica.
     "max_ongoing_requests": 2,
     "max_constructor_retry_count": 2,
-    "health_check_period_s": 2,
+    "health_check_period_s": 0.5,  # how soon /health learns of a death
 }
 
 

@@ -79,6 +79,7 @@ class Step:
     total: int
     ms: float
     latents: Array | None  # only for a step dump
+    preview: np.ndarray | None = None  # uint8 [height, width, 3]
 
 
 @dataclass(frozen=True)

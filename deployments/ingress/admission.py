@@ -11,15 +11,20 @@ RETRY_AFTER_S = 5
 class Admission:
     def __init__(self, max_queue: int) -> None:
         self._max_queue = max_queue
-        self._admitted = 0
+        self.admitted = 0
+
+    @property
+    def full(self) -> bool:
+        return self.admitted >= self._max_queue
 
     @contextlib.contextmanager
-    def slot(self) -> Iterator[None]:
-        if self._admitted >= self._max_queue:
+    def slot(self, accepted: bool = False) -> Iterator[None]:
+        """A job that has been `accepted` already is never refused."""
+        if self.full and not accepted:
             message = f"the queue is full with {self._max_queue} requests; try again shortly"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": str(RETRY_AFTER_S)})
-        self._admitted += 1
+        self.admitted += 1
         try:
             yield
         finally:
-            self._admitted -= 1
+            self.admitted -= 1

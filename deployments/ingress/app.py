@@ -1,19 +1,25 @@
 """The Ingress deployment: puts the routes together."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.catalog import Model
-from deployments.ingress import clips, health, listing
+from deployments.ingress import clips, health, images, listing
+from deployments.ingress.access import Keys, bound_host
 from deployments.ingress.assist import Assistant
 from deployments.ingress.chain import Chain
 from deployments.ingress.chat import routes as chat
 from deployments.ingress.chat.vlms import Vlms
 from deployments.ingress.errors import add_error_handlers
+from deployments.ingress.gate import Gate
 from deployments.ingress.generation import Generation
+from deployments.ingress.jobs import routes as videos
+from deployments.ingress.jobs.runner import open_runner
 from deployments.ingress.store import Store
 from deployments.settings.service import Settings
 from deployments.vlm_catalog import VlmModel
@@ -31,21 +37,30 @@ class Ingress:
         vlm_models: Sequence[VlmModel],
         vlm_handles: Sequence[DeploymentHandle],
     ) -> None:
-        chains = {name: Chain(*stages) for name, stages in handles.items()}
         vlms = Vlms(vlm_models, vlm_handles)
-        generation = Generation(models, chains, settings.max_queue, Assistant(vlms))
         stages = health.Stages(vlms.failures)
+        chains = {model.name: Chain(model, stages, *handles[model.name]) for model in models}
+        generation = Generation(models, chains, settings.max_queue, Assistant(vlms))
+        store, keys = Store(settings), Keys(settings.api_keys_env)
+        runner = open_runner(settings, generation, store)
         needed = [name for chain in chains.values() for name in chain.deployments]
-        about = {"models": [{"name": model.name, "reason": model.reason} for model in models]}
+        about: dict[str, Any] = {"models": [{"name": model.name, "reason": model.reason} for model in models]}
         about["vlms"] = [{"name": model.name, "reason": model.reason} for model in vlm_models]
+        about |= {"jobs": runner.health, "api_keys": keys.required}
+        if warning := keys.warning(bound_host()):
+            logging.getLogger("ray.serve").warning(warning)
+            about["warning"] = warning
 
         # The interactive docs load scripts from other sites, so only the schema is served.
         self._app = FastAPI(title="reelserve", docs_url=None, redoc_url=None)
         add_error_handlers(self._app)
+        self._app.add_middleware(Gate, keys=keys, deadline_s=settings.deadline_s)
         self._app.include_router(health.router(stages, needed, vlms.deployments, about))
         self._app.include_router(listing.router([*map(listing.describe, models), *vlms.descriptions]))
         self._app.include_router(chat.router(vlms, settings))
-        self._app.include_router(clips.router(generation, Store(settings), settings.answer))
+        self._app.include_router(clips.router(generation, store, settings.answer))
+        self._app.include_router(images.router(generation, store))
+        self._app.include_router(videos.router(runner))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

@@ -31,7 +31,11 @@ async def read_body(request: Request) -> bytes:
 
 async def read_json(request: Request, model: type[Body]) -> Body:
     """The declared content type is not checked: `curl -d` gets it wrong."""
-    body = (await read_body(request)).removeprefix(b"\xef\xbb\xbf")
+    return await parse_json(await read_body(request), model)
+
+
+async def parse_json(body: bytes, model: type[Body]) -> Body:
+    body = body.removeprefix(b"\xef\xbb\xbf")
     try:
         if len(body) <= _PARSE_ON_THE_LOOP_BYTES:
             return model.model_validate_json(body)

@@ -5,11 +5,13 @@ import base64
 import time
 from typing import Any
 
-from fastapi import APIRouter, Request
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
 
 from deployments.ingress.body import documented, read_json
+from deployments.ingress.errors import route_prefix
 from deployments.ingress.fields import ClipFields
+from deployments.ingress.gate import caller_of
 from deployments.ingress.generation import Generation
 from deployments.ingress.media.mp4 import check_even
 from deployments.ingress.recorder import Clip
@@ -19,14 +21,14 @@ from deployments.ingress.store import STEPS, VIDEO, Store
 def router(generation: Generation, store: Store, answer: str) -> APIRouter:
     routes = APIRouter()
 
-    def keep(clip: Clip, root: str) -> dict[str, Any]:
+    def keep(clip: Clip, owner: str, root: str) -> dict[str, Any]:
         inline = base64.b64encode(clip.video.read_bytes()).decode() if answer == "b64" else None
-        clip_id = store.add(clip.video, clip.steps, clip.sha256)
+        clip_id = store.add(clip.video, clip.steps, clip.sha256, owner)
         return {
             "id": clip_id,
             "format": "mp4",
             "video_url": f"{root}/v1/clips/{clip_id}/content",
-            **({"video_b64": inline} if inline else {"video_path": store.location(clip_id)}),
+            **({"video_b64": inline} if inline else {"video_path": store.location(clip_id, owner)}),
             "video_sha256": clip.sha256,
             "video_bytes": clip.size,
         }
@@ -40,18 +42,20 @@ def router(generation: Generation, store: Store, answer: str) -> APIRouter:
         received = time.time()
         with generation.admitted(), store.scratch() as scratch:
             clip = await generation.clip(order, scratch)
-            stored = await asyncio.to_thread(keep, clip, request.scope.get("root_path", "").rstrip("/"))
+            stored = await asyncio.to_thread(
+                keep, clip, caller_of(request).owner, route_prefix(request.scope)
+            )
         return JSONResponse(stored | clip.report.body(received))
 
     @routes.get("/v1/clips/{clip_id}/content")
     @routes.head("/v1/clips/{clip_id}/content", include_in_schema=False)
-    async def clip_content(clip_id: str) -> FileResponse:
+    async def clip_content(request: Request, clip_id: str) -> Response:
         """The MP4. Honours `Range`."""
-        return FileResponse(store.path(clip_id, VIDEO), media_type="video/mp4")
+        return await asyncio.to_thread(store.response, clip_id, caller_of(request).owner, VIDEO, request)
 
     @routes.get("/v1/clips/{clip_id}/steps")
-    async def clip_steps(clip_id: str) -> FileResponse:
+    async def clip_steps(request: Request, clip_id: str) -> Response:
         """The latents after each step, as safetensors, if the request had `step_dump`."""
-        return FileResponse(store.path(clip_id, STEPS), media_type="application/octet-stream")
+        return await asyncio.to_thread(store.response, clip_id, caller_of(request).owner, STEPS, request)
 
     return routes

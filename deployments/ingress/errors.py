@@ -1,5 +1,6 @@
 """Turns failures into HTTP answers. None carries a traceback."""
 
+import errno
 import logging
 
 from fastapi import FastAPI, Request
@@ -7,6 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from ray.exceptions import RayTaskError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from models.errors import GenerationError, Refused, SetupError
 
@@ -50,6 +53,12 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(error.status_code, error.detail, headers=dict(error.headers or {}))
         case GenerationError() | SetupError():
             return ApiError(500, str(error))
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
+            return ApiError(
+                500, f"there is no room on the service's disk: {error.strerror}", code="disk_full"
+            )
+        case ClientDisconnect():
+            return ApiError(400, "the client left before the body had arrived")
     logger.error("A request failed", exc_info=error)
     summary = str(error).strip().partition("\n")[0][:300]
     return ApiError(500, f"the service failed: {type(error).__name__}: {summary}")
@@ -57,21 +66,35 @@ def as_api_error(error: BaseException) -> ApiError:
 
 def openai_error(error: ApiError) -> dict[str, object]:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    return {"error": {"message": _printable(error), "type": kind, "param": error.param, "code": error.code}}
+    return {"error": {"message": printable(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def route_prefix(scope: Scope) -> str:
+    return scope.get("root_path", "").rstrip("/")
+
+
+def route_path(scope: Scope) -> str:
+    """The path that routes are matched against."""
+    prefix, path = route_prefix(scope), scope["path"]
+    return path.removeprefix(prefix) if path.startswith(f"{prefix}/") else path
+
+
+def error_response(scope: Scope, error: ApiError) -> JSONResponse:
+    own = route_path(scope).startswith(_OWN_SHAPE)
+    return JSONResponse(
+        {"error": printable(error)} if own else openai_error(error), error.status, error.headers
+    )
 
 
 def add_error_handlers(app: FastAPI) -> None:
     async def answer(request: Request, raised: Exception) -> JSONResponse:
-        error = as_api_error(raised)
-        own = request.url.path.startswith(_OWN_SHAPE)
-        body = {"error": _printable(error)} if own else openai_error(error)
-        return JSONResponse(body, error.status, error.headers)
+        return error_response(request.scope, as_api_error(raised))
 
     # Starlette raises again after the handler for Exception, so the expected kinds are listed too.
     expected = ApiError, Refused, GenerationError, RayTaskError, RequestValidationError, HTTPException
-    for kind in (*expected, Exception):
+    for kind in (*expected, ClientDisconnect, Exception):
         app.add_exception_handler(kind, answer)
 
 
-def _printable(error: ApiError) -> str:
+def printable(error: ApiError) -> str:
     return str(error).encode(errors="replace").decode()

@@ -28,7 +28,8 @@ class Generation:
         self.models = {model.name: model for model in models}
         self.chains = chains
         self.assistant = assistant
-        self.admitted = Admission(max_queue).slot
+        self.admission = Admission(max_queue)
+        self.admitted = self.admission.slot
 
     def model(self, name: str | None) -> Model:
         if name is None:

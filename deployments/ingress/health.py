@@ -1,9 +1,12 @@
 """`GET /health`, from what Serve's controller knows of each deployment."""
 
 import asyncio
+import logging
+import math
 import re
 import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import APIRouter
@@ -11,6 +14,8 @@ from fastapi.responses import JSONResponse
 from ray import serve
 
 FRESH_S = 0.25
+STALE_S = 1  # a younger answer is used if the controller is slow to give a new one
+QUICK_S, PATIENT_S = 0.1, 3
 SERVING = ("ok", "idle")  # idle: scaled to zero, and starts with the next request
 
 
@@ -21,20 +26,34 @@ class Stages:
         """`failures` is kept up to date with the deployments that run but could not load their model."""
         self._failures = failures
         self._application = serve.get_replica_context().app_name
-        self._asking = asyncio.Lock()
+        self._asking: asyncio.Task[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "health")  # its own, so that uploads cannot hold it up
         self._known: dict[str, dict[str, Any]] = {}
-        self._asked = -FRESH_S
+        self._asked = -math.inf
 
     async def states(self, names: Iterable[str], max_age_s: float = FRESH_S) -> dict[str, dict[str, Any]]:
-        async with self._asking:
-            if time.monotonic() - self._asked > max_age_s:
-                application = (await asyncio.to_thread(serve.status)).applications.get(self._application)
-                deployments = application.deployments if application else {}
-                self._known = {name: _describe(details) for name, details in deployments.items()}
-                for name, error in self._failures.items():
-                    self._known[name] = {"status": "failed", "replicas": 0, "error": error}
-                self._asked = time.monotonic()
-        return {name: self._known.get(name, {"status": "loading", "replicas": 0}) for name in names}
+        if (age := time.monotonic() - self._asked) > max_age_s:
+            if self._asking is None or self._asking.done():
+                self._asking = asyncio.create_task(self._ask())
+            await asyncio.wait([self._asking], timeout=QUICK_S if age < STALE_S else PATIENT_S)
+        known = self._known | {
+            name: {"status": "failed", "replicas": 0, "error": error}
+            for name, error in self._failures.items()
+        }
+        return {name: known.get(name, {"status": "loading", "replicas": 0}) for name in names}
+
+    def replicas(self, name: str) -> int:
+        return self._known.get(name, {}).get("replicas", 0)
+
+    async def _ask(self) -> None:
+        try:
+            status = await asyncio.wrap_future(self._thread.submit(serve.status))
+        except Exception as error:  # replicas serve on while the controller restarts
+            return logging.getLogger("ray.serve").warning("Serve's controller did not answer: %s", error)
+        application = status.applications.get(self._application)
+        deployments = application.deployments if application else {}
+        self._known = {name: _describe(details) for name, details in deployments.items()}
+        self._asked = time.monotonic()
 
 
 def router(stages: Stages, needed: list[str], optional: list[str], about: dict[str, Any]) -> APIRouter:

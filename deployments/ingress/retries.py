@@ -1,34 +1,66 @@
 """Runs a request again when a process under it dies. Serve does not."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from ray.exceptions import RayError, TaskCancelledError
+from ray.exceptions import OwnerDiedError, RayError, TaskCancelledError
 from ray.serve.exceptions import DeploymentUnavailableError
 
+from deployments import metrics
 from deployments.ingress.errors import ApiError, cause_of
 from deployments.rank_group import GroupLost
+
+logger = logging.getLogger("ray.serve")
 
 T = TypeVar("T")
 ATTEMPTS = 3
 PAUSE_S = 1  # for Serve to stop routing to the dead replica
 
+# Last attempts take turns, so that a request that crashes its stage cannot use up another's.
+_last_chance = asyncio.Lock()
+
+
+class Displaced(Exception):
+    """The replica died while this request waited its turn there, so the request is not to blame."""
+
+
+class StageFailed(ApiError):
+    def __init__(self, reason: str = "/health says why") -> None:
+        super().__init__(503, f"a stage of this model cannot start: {reason}", code="stage_failed")
+
+
+def crash_reason(error: BaseException) -> str | None:
+    """None if the error is the request's own, which another attempt would repeat."""
+    cause = cause_of(error)
+    if isinstance(cause, GroupLost):
+        return str(cause)
+    if isinstance(cause, RayError) and not isinstance(cause, TaskCancelledError):
+        return f"a stage died ({type(cause).__name__})"
+    return None
+
 
 async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
-    for number in range(1, ATTEMPTS + 1):
+    crashes = 0
+    while True:
         try:
-            return await attempt()
+            async with _last_chance if crashes == ATTEMPTS - 1 else contextlib.nullcontext():
+                return await attempt()
         except DeploymentUnavailableError:
-            raise ApiError(503, "a stage of this model cannot start; /health says why") from None
+            raise StageFailed from None
         except Exception as error:
-            cause = cause_of(error)
-            if not isinstance(cause, GroupLost | RayError) or isinstance(cause, TaskCancelledError):
+            # An owner dies with the latents of requests that it had finished.
+            if isinstance(cause_of(error), Displaced | OwnerDiedError):
+                cause = "displaced"
+            elif reason := crash_reason(error):
+                cause, crashes = "rank" if isinstance(cause_of(error), GroupLost) else "replica", crashes + 1
+                logger.warning("Attempt %d of %d failed: %s", crashes, ATTEMPTS, reason)
+            else:
                 raise
-            reason = str(cause) if isinstance(cause, GroupLost) else f"a stage died ({type(cause).__name__})"
-        logging.getLogger("ray.serve").warning("Attempt %d of %d failed: %s", number, ATTEMPTS, reason)
+        if crashes == ATTEMPTS:
+            message = f"the request crashed {ATTEMPTS} times, last because {reason}"
+            raise ApiError(500, f"{message}; it may need too much memory", code="crashed")
+        metrics.RETRIES.record(cause=cause)
         await asyncio.sleep(PAUSE_S)
-    raise ApiError(
-        500, f"the request crashed {ATTEMPTS} times, last because {reason}; it may need too much memory"
-    )

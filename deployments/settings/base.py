@@ -21,6 +21,11 @@ def expand_home(path: str) -> str:
     return str(Path(path).expanduser()) if path.startswith("~") else path
 
 
+def _absolute(path: str) -> str:
+    return str(Path(expand_home(path)).absolute())
+
+
 Auto = Annotated[T | None, BeforeValidator(lambda value: None if value == "auto" else value)]
 Source = Annotated[str, AfterValidator(expand_home)]
-Folder = Annotated[str, AfterValidator(lambda path: str(Path(expand_home(path)).absolute()))]
+Folder = Annotated[str, AfterValidator(_absolute)]
+Location = Annotated[str, AfterValidator(lambda where: where if "://" in where else _absolute(where))]

@@ -5,11 +5,13 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError, field_validator
 
-from deployments.settings.base import Folder, Section
+from deployments.settings.base import Folder, Location, Section
 from deployments.settings.model import ModelSettings
 from deployments.settings.vlm import MediaSettings, VlmSettings
 from deployments.validation import explain
 from models.errors import SetupError
+
+DEFAULT_KEYS_ENV = "REELSERVE_API_KEYS"
 
 
 class Settings(Section):
@@ -22,6 +24,13 @@ class Settings(Section):
     step_dump_dir: Folder | None = None
     keep: int = Field(256, ge=0)
     max_queue: int = Field(64, ge=1)
+    deadline_s: float = Field(3600, gt=0)
+    api_keys_env: str = Field(DEFAULT_KEYS_ENV, min_length=1)
+    database: str | None = Field(None, min_length=1)
+    storage: Location | None = None
+    storage_options: dict[str, Any] = {}
+    expire_after_s: float | None = Field(None, gt=0, le=1e10)
+    lease_s: float = Field(10, ge=2, le=3600)
 
     @field_validator("vlm", mode="before")
     @classmethod

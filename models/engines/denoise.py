@@ -2,16 +2,22 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from models.attention import check_backend
+from models.acceleration import PRESETS, Shortcuts
+from models.attention import choose_backend
+from models.determinism import set_deterministic
 from models.engines.base import Engine
 from models.families.protocol import Batch, DenoiseStage, Family, Sampler
+from models.fitting.compiling import compile_blocks
+from models.fitting.lora import Adapters
+from models.fitting.quant import quantise
 from models.noise import Noise
 from models.options import LoadOptions
 from models.parallel.branches import deal
 from models.parallel.mesh import Mesh
+from models.preview import Previewer
 from models.spec import Spec
 from models.tensors import pack, pack_all, require_finite, unpack_all
 from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Notes, Span, Step, Trace
@@ -24,14 +30,27 @@ class _Run:
     notes: list[Notes]
     trace: Trace
     started: float
+    shortcuts: Shortcuts
     steps_run: int = 0
+    previewer: Previewer | None = None
 
 
 class DenoiseEngine(Engine[DenoiseStage]):
     def __init__(self, family: Family, options: LoadOptions, mesh: Mesh = Mesh()) -> None:  # noqa: B008
+        set_deterministic(options.deterministic)  # first, because it rules out some attention kernels
+        options = replace(options, attention=choose_backend(options, family.card))
         super().__init__("denoiser", family, family.load_denoiser, options, mesh)
-        check_backend(self.loader)
+        self._compiled = options.compile is not False and compile_blocks(self.loader, self._warm_up)
         self._run: _Run | None = None
+
+    def adapt(self) -> None:
+        self._adapters = Adapters(self.loader)
+        quantise(self.loader)
+
+    def _warm_up(self) -> None:
+        spec = Spec("", task=self.card.tasks[0], **self.card.defaults)
+        with self.running():
+            self.stage.warm_up(spec)  # type: ignore[attr-defined]
 
     def start(self, specs: Sequence[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
         """Returns the number of steps to take."""
@@ -46,17 +65,29 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 [unpack_all(arrays, self.device) for arrays in text.negatives],
                 [unpack_all(arrays, self.device) for arrays in (pictures.pictures if pictures else ())],
             )
+            self._adapters.select(batch.spec.lora)
             sampler = self.stage.start(batch)
         trace = text.trace | pictures.trace if pictures else text.trace
-        self._run = _Run(batch, sampler, text.notes, trace, started)
+        shortcuts = Shortcuts(PRESETS[batch.spec.acceleration], sampler.steps)
+        self._run = _Run(batch, sampler, text.notes, trace, started, shortcuts)
         return sampler.steps
+
+    def step_and_preview(self) -> Step:
+        """Previews need the starting noise, so the first step must be taken this way."""
+        run = self._current()
+        with self.running():
+            run.previewer = run.previewer or Previewer(run.batch.spec, run.sampler.latents)
+            step = self.step()
+            picture = run.previewer.picture(run.sampler.latents)
+        return step if picture is None else replace(step, preview=picture.numpy())
 
     def step(self) -> Step:
         run, start = self._current(), time.perf_counter()
         sampler, index = run.sampler, run.steps_run
         with self.running():
-            predictions = deal(self.loader.mesh.cfg, sampler.branches(index), partial(sampler.predict, index))
-            sampler.advance(index, predictions)
+            compute = partial(deal, self.loader.mesh.cfg, predict=partial(sampler.predict, index))
+            phase = sampler.phase(index) if hasattr(sampler, "phase") else None
+            sampler.advance(index, run.shortcuts.predict(index, sampler.branches(index), phase, compute))
             require_finite(f"denoising step {index + 1}", sampler.latents)
         run.steps_run += 1
         dump = pack(sampler.latents.float()) if run.batch.spec.step_dump else None
@@ -78,14 +109,18 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 "device": self.device.type,
                 "dtype": self.loader.options.dtype,
                 "attention": self.loader.options.attention,
+                "compile": self._compiled,
+                "offload": self.loader.options.offload,
+                "quant": self.loader.options.quant,
                 "cfg_parallel": mesh.cfg.size,
                 "sequence_parallel": mesh.sequence.size,
+                **run.shortcuts.skipped(),
                 **self.loader.effective,
             },
         )
         self.abandon()
-        added = run.batch.warnings
-        notes = [Notes(n.warnings + added.get(item, []), n.cache) for item, n in enumerate(run.notes)]
+        added, reused = run.batch.warnings, ["denoise_steps"] if run.shortcuts.skipped() else []
+        notes = [Notes(n.warnings + added.get(item, []), n.cache + reused) for item, n in enumerate(run.notes)]
         return latents, Denoised(noise.sha256(), notes, run.trace | trace)
 
     def abandon(self) -> None:
@@ -93,6 +128,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
         if self._run and (close := getattr(self._run.sampler, "close", None)):
             close()
         self._run = None
+        self.residence.release()
 
     def _current(self) -> _Run:
         if self._run is None:

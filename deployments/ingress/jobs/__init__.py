@@ -1,0 +1,1 @@
+"""`/v1/videos`: jobs that outlive the process that accepted them."""

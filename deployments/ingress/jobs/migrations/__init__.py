@@ -1,0 +1,1 @@
+"""The database's history, for Alembic. A released migration never changes."""
