@@ -78,6 +78,46 @@ def _qwen_image():
     )
 
 
+def _z_image():
+    transformer = diffusers.ZImageTransformer2DModel(
+        in_channels=4,
+        dim=16,
+        n_layers=1,
+        n_refiner_layers=1,
+        n_heads=2,
+        n_kv_heads=2,
+        cap_feat_dim=16,
+        axes_dims=[4, 2, 2],
+    )
+    for padding in (transformer.x_pad_token, transformer.cap_pad_token):  # they start uninitialised
+        padding.data.normal_()
+    return diffusers.ZImagePipeline(
+        scheduler=FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae=vae(scaling_factor=0.4, shift_factor=0.1),
+        text_encoder=transformers.Qwen3Model(transformers.Qwen3Config(head_dim=8, **LANGUAGE)),
+        tokenizer=tokenizer(chat_template="a {{ messages[0].content }}"),
+        transformer=transformer,
+    )
+
+
+def _flux2():
+    deep = {"num_hidden_layers": 31, "head_dim": 4, "num_attention_heads": 1, "num_key_value_heads": 1}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = transformers.Mistral3Config(
+        text_config=LANGUAGE | deep | {"model_type": "mistral"},
+        vision_config=vision | {"model_type": "pixtral"},
+    )
+    return diffusers.Flux2Pipeline(
+        scheduler=FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        vae=vae(diffusers.AutoencoderKLFlux2),
+        text_encoder=transformers.Mistral3ForConditionalGeneration(text),
+        tokenizer=tokenizer(chat_template="a {{ messages[-1].content[0].text }}"),
+        transformer=diffusers.Flux2Transformer2DModel(
+            in_channels=16, num_single_layers=1, joint_attention_dim=48, axes_dims_rope=(2, 2, 2, 2), **DIT
+        ),
+    )
+
+
 def _pixart():
     return diffusers.PixArtSigmaPipeline(
         scheduler=diffusers.EulerAncestralDiscreteScheduler(),
@@ -163,6 +203,8 @@ FORMS = {
     "sd3": _sd3,
     "sd3-without-t5": lambda: _sd3(with_t5=False),
     "qwen-image": _qwen_image,
+    "z-image": _z_image,
+    "flux2": _flux2,
     "pixart": _pixart,
     "sana": _sana,
     "mochi": _mochi,

@@ -11,6 +11,7 @@ from torch.nn.functional import pixel_unshuffle
 from models.families.protocol import Batch, Sampler
 from models.families.still_tensors import stack_texts
 from models.families.stills import vae_stride
+from models.families.text_guidance import guide
 from models.loading import Loader
 from models.noise import Noise
 from models.parallel import ulysses
@@ -111,13 +112,8 @@ class FluxSampler:
         return flows
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
-        flow = predictions["cond"]["flow"].float()
-        if "uncond" in predictions:
-            flow = (
-                predictions["uncond"]["flow"]
-                .float()
-                .lerp(flow, getattr(self._batch.spec, self._model.cfg_field))
-            )
+        scale = getattr(self._batch.spec, self._model.cfg_field)
+        flow = guide({name: branch["flow"].float() for name, branch in predictions.items()}, scale)
         timestep = self._scheduler.timesteps[step]
         self.latents = take_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
 

@@ -23,6 +23,8 @@ PIPELINES = ()  # it serves what no other family claims
 BLOCKS = {
     "StableDiffusion3Pipeline": "StableDiffusion3AutoBlocks",
     "QwenImagePipeline": "QwenImageAutoBlocks",
+    "ZImagePipeline": "ZImageAutoBlocks",
+    "Flux2Pipeline": "Flux2AutoBlocks",
 }
 NEEDED = ("prompt", "width", "height", "num_inference_steps", "generator", "output_type")
 # These need a picture or a video, though their signatures give it a default.
@@ -101,8 +103,9 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
             f"text alone; give a text-to-image or text-to-video checkpoint, {advice}"
         )
     arguments, denoiser = _arguments(options, call), denoiser_config(checkpoint)
-    # The blocks take other arguments than the stock call, and feed no guidance embedding.
-    blocks = None if arguments or denoiser.get("guidance_embeds") else BLOCKS.get(str(pipeline))
+    # The blocks take other arguments than the stock call, and Qwen-Image's feed no guidance embedding.
+    distilled_qwen = pipeline == "QwenImagePipeline" and denoiser.get("guidance_embeds")
+    blocks = None if arguments or distilled_qwen else BLOCKS.get(str(pipeline))
     if call.defaults.get("use_resolution_binning"):  # its tables cover the released sizes only
         sizes = call.numbers(r"sample_size == (\d+)")
         arguments.setdefault("use_resolution_binning", not sizes or denoiser.get("sample_size") in sizes)

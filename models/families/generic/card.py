@@ -44,7 +44,9 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature) -> Card:
     defaults |= {name: call.defaults[name] for name in settings if call.defaults[name] is not None}
     if denoiser.get("guidance_embeds") and "guidance_scale" in settings:
         defaults.setdefault("guidance_scale", 1.0)  # the embedding needs a number
-    scale = call.first("true_cfg_scale", "guidance_scale")
+    # Some count guidance from 0. Those with a guider and no scale always guide, as `steps` is never 0.
+    scale = call.first("true_cfg_scale", "guidance_scale") or ("steps" if "guider" in found else None)
+    from_zero = scale == "steps" or "return self._guidance_scale > 0\n" in call.source
     scheduler = own_config(checkpoint) if "scheduler" in found else None
     if (
         scheduler
@@ -60,8 +62,10 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature) -> Card:
         defaults=defaults,
         settings=frozenset(settings),
         guided_by=(scale,) if scale and "negative_prompt" in call else (),
+        guided_above=0 if from_zero else 1,
         schedulers=(scheduler["_class_name"],) if scheduler else (),
         cfg_degrees=(1,),
+        accelerates=False,
         max_batch=1,  # a pipeline may pad prompts to the longest, and then an item would depend on the rest
     )
 

@@ -13,7 +13,8 @@ class CutWatch:
         """`length` is the pipeline's `max_sequence_length`, which some apply to the embeddings instead."""
         self._length = length
         self._cuts: list[tuple[str, int, int]] = []
-        self._tokenizers = [part for part in components if isinstance(part, PreTrainedTokenizerBase)]
+        parts = [getattr(part, "tokenizer", part) for part in components]  # a processor has one inside
+        self._tokenizers = [part for part in parts if isinstance(part, PreTrainedTokenizerBase)]
         for tokenizer in self._tokenizers:
             self._watch(tokenizer)
 

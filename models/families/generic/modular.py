@@ -6,6 +6,7 @@ from typing import Any
 import diffusers
 import torch
 from diffusers.guiders import ClassifierFreeGuidance
+from diffusers.image_processor import VaeImageProcessor
 
 from models.families.generic import Generic
 from models.families.generic.cuts import CutWatch
@@ -27,14 +28,14 @@ def _stage(loader: Loader, family: Generic, block: str, own: tuple[str, ...]) ->
             setattr(pipeline, name, loader.component(name))
         elif name in ("transformer", "vae"):  # without these the blocks assume the released sizes
             setattr(pipeline, name, loader.outline(name))
-    pin_device(pipeline, loader.device)
+    pin_device(pipeline, loader)
     return pipeline
 
 
 class BlockText:
     def __init__(self, loader: Loader, family: Generic) -> None:
         self._block = _stage(loader, family, "text_encoder", ("text_encoder", "tokenizer"))
-        self._block.guider = ClassifierFreeGuidance(enabled=False)  # a negative prompt is encoded like any
+        self._block.guider = ClassifierFreeGuidance(1.0)  # a negative prompt is encoded like any
         self._length = family.call.defaults["max_sequence_length"]
         self._cuts = CutWatch(self._block.components.values(), self._length)
 
@@ -43,7 +44,10 @@ class BlockText:
         for prompt in prompts:
             self._cuts.clear()
             state = self._block(prompt=prompt.text, max_sequence_length=self._length).values
-            tensors = {k: v for k, v in state.items() if torch.is_tensor(v) and not k.startswith("negative_")}
+            values = {name: value for name, value in state.items() if not name.startswith("negative_")}
+            if isinstance(values["prompt_embeds"], list):
+                values["prompt_embeds"] = torch.stack(values["prompt_embeds"])
+            tensors = {name: value for name, value in values.items() if torch.is_tensor(value)}
             encodings.append(Encoding(tensors, self._cuts.cut(prompt.text)))
         return encodings
 
@@ -52,24 +56,26 @@ class BlockDenoiser:
     def __init__(self, loader: Loader, family: Generic) -> None:
         self._block = _stage(loader, family, "denoise", ("transformer",))
         self._loops = Loops(loader, [self._block.transformer])
-        self._scheduler = own_config(loader.checkpoint)
-        self._scale = family.card.guided_by[0]
+        self._scheduler, self._card = own_config(loader.checkpoint), family.card
+        self._takes_lists = family.pipeline == "ZImagePipeline"
+        # Z-Image's blocks read the grid from this, and otherwise assume the released one.
+        self._block.image_processor = VaeImageProcessor(vae_scale_factor=family.card.grid.width.step)
 
     def start(self, batch: Batch) -> Sampler:
         spec, block = batch.spec, self._block
-        # As in the stock pipelines, true_cfg_scale acts only with a negative prompt.
-        guided = bool(batch.negatives) and (
-            self._scale == "guidance_scale" or spec.negative_prompt is not None
-        )
-        block.guider = ClassifierFreeGuidance(getattr(spec, self._scale) if guided else 1.0)
         block.scheduler = scheduler = make_scheduler(self._scheduler, spec)
-        negatives = {f"negative_{name}": t for name, t in batch.negatives[0].items()} if guided else {}
+        inputs: dict[str, Any] = dict(batch.prompts[0])
+        if self._guide(batch):
+            inputs |= {f"negative_{name}": tensor for name, tensor in batch.negatives[0].items()}
+        if self._takes_lists:
+            inputs = {name: list(tensor) for name, tensor in inputs.items()}
+        if not self._card.guided_by:  # the scale is the model's input
+            inputs["guidance_scale"] = spec.guidance_scale
 
         def work(stepper: Stepper) -> Tensors:
             after_each_step(scheduler, stepper)
             latents = block(
-                **batch.prompts[0],
-                **negatives,
+                **inputs,
                 width=spec.width,
                 height=spec.height,
                 num_inference_steps=spec.steps,
@@ -79,6 +85,17 @@ class BlockDenoiser:
             return {"image": latents}
 
         return self._loops.start(batch, work, lambda: len(scheduler.timesteps))
+
+    def _guide(self, batch: Batch) -> bool:
+        """Sets the blocks' guider, and says whether it needs the negative prompt."""
+        spec, card = batch.spec, self._card
+        # As in the stock pipelines, true_cfg_scale acts only with a negative prompt.
+        if not batch.negatives or ("true_cfg_scale" in card.guided_by and spec.negative_prompt is None):
+            self._block.guider = ClassifierFreeGuidance(1.0)
+            return False
+        scale = getattr(spec, card.guided_by[0])
+        self._block.guider = ClassifierFreeGuidance(scale, use_original_formulation=card.guided_above == 0)
+        return True
 
 
 class BlockVae(VaeStage):

@@ -5,12 +5,13 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from models.errors import Stopped
+from models.errors import GenerationError, Refused, Stopped
 from models.families.protocol import Batch
 from models.loading import Loader
 from models.noise import Noise
@@ -99,7 +100,7 @@ class Stepper:
 
     def stepped(self, latents: torch.Tensor) -> None:
         self.reach_loop()
-        self.latents = latents
+        self.latents = latents.float()
         self._steps_run += 1
         self._pause()
 
@@ -112,6 +113,10 @@ class Stepper:
         error = self._reports.get()
         if error or self._result is not None:
             self._thread.join()
+        if isinstance(error, ValueError) and self._draws.hashed:  # pipelines check their inputs first
+            raise Refused(f"the pipeline refuses this request: {error}") from error
+        if isinstance(error, ValueError | AssertionError | LookupError):  # unlike these, a device fault lasts
+            raise GenerationError(f"the pipeline failed: {error!r}") from error
         if error:
             raise error
 
@@ -163,9 +168,11 @@ def after_each_step(scheduler: Any, stepper: Stepper) -> None:
     scheduler.step = watched
 
 
-def pin_device(pipeline: Any, device: torch.device) -> None:
-    """A pipeline looks where its modules are to place its inputs, but ours may be offloaded."""
+def pin_device(pipeline: Any, loader: Loader) -> None:
+    """A pipeline puts inputs where its modules are, but offloaded ones reach the device only when called."""
     cls = type(pipeline)
-    pipeline.__class__ = type(
-        cls.__name__, (cls,), {"_execution_device": device, "__module__": cls.__module__}
-    )
+    members = {"_execution_device": loader.device, "__module__": cls.__module__}
+    pipeline.__class__ = type(cls.__name__, (cls,), members)
+    if loader.options.offload != "none":
+        for module in loader.modules.values():  # where diffusers looks up a module's device
+            vars(module)["_hf_hook"] = SimpleNamespace(execution_device=loader.device)

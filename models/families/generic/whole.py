@@ -144,5 +144,5 @@ def _assemble(loader: Loader, name: str, components: dict[str, Any]) -> Any:
     except Exception as error:
         raise SetupError(f"cannot build a {name} from {loader.checkpoint.source}: {error}") from error
     pipeline.set_progress_bar_config(disable=True)
-    pin_device(pipeline, loader.device)
+    pin_device(pipeline, loader)
     return pipeline

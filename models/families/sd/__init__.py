@@ -44,8 +44,9 @@ class StableDiffusion(Family):
             most = self.scheduler.get("original_inference_steps", 50)
         else:  # with more, the schedulers run off their table of noise levels
             most = self.scheduler.get("num_train_timesteps", 1000) - 1
-        if spec.steps > most:
-            raise Refused(f"steps must be at most {most} with {name}, not {spec.steps}", "steps")
+        least = 4 if name == "PNDMScheduler" and not self.scheduler.get("skip_prk_steps") else 1
+        if not least <= spec.steps <= most:
+            raise Refused(f"steps must be from {least} to {most} with {name}, not {spec.steps}", "steps")
         return []
 
     def load_text(self, loader: Loader) -> TextStage:
@@ -75,7 +76,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         scheduler |= {"steps_offset": 1, "clip_sample": False}
     embeds_guidance = unet.get("time_cond_proj_dim") is not None
     table = {
-        "turbo": Option(bool, not embeds_guidance and _looks_turbo(checkpoint, scheduler)),
+        "turbo": Option(bool, not embeds_guidance and _looks_turbo(checkpoint, scheduler, unet)),
         "safety_checker": Option(bool, "safety_checker" in checkpoint.components()),
     }
     turbo, check = read_options("sd", options, table).values()
@@ -108,11 +109,12 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     return StableDiffusion(checkpoint, card, xl, scheduler, check)
 
 
-def _looks_turbo(checkpoint: Checkpoint, scheduler: Mapping[str, Any]) -> bool:
-    """No file says so outright, but few-step models start from pure noise with an Euler scheduler."""
+def _looks_turbo(checkpoint: Checkpoint, scheduler: Mapping[str, Any], unet: Mapping[str, Any]) -> bool:
+    """No file says so, but turbo models make 512 pixels, from pure noise, with an Euler scheduler."""
     few_steps = (
         scheduler["_class_name"] in EULERS
         and scheduler.get("timestep_spacing") == "trailing"
         and scheduler.get("prediction_type", "epsilon") == "epsilon"
+        and unet.get("sample_size") in range(65)
     )
     return few_steps or "turbo" in PurePath(checkpoint.source).name.lower()

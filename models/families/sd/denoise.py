@@ -10,6 +10,7 @@ from models.checkpoint import INDEX
 from models.families.protocol import Batch, Sampler
 from models.families.still_tensors import stack_texts
 from models.families.stills import vae_stride
+from models.families.text_guidance import guide
 from models.loading import Loader
 from models.rerouting import Rerouted
 from models.schedulers import make_scheduler, take_step
@@ -64,9 +65,8 @@ class SdSampler:
         return [{"noise": noise} for noise in output.chunk(len(key))]
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
-        noise = predictions["cond"]["noise"].float()
-        if "uncond" in predictions:
-            noise = predictions["uncond"]["noise"].float().lerp(noise, self._batch.spec.guidance_scale or 0.0)
+        scale = self._batch.spec.guidance_scale
+        noise = guide({name: branch["noise"].float() for name, branch in predictions.items()}, scale)
         timestep = self._scheduler.timesteps[step]
         self.latents = take_step(self._scheduler, noise, timestep, self.latents, self._batch.noise)
 

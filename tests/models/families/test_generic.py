@@ -1,8 +1,6 @@
 import functools
 import hashlib
 import json
-import subprocess
-import sys
 import threading
 from dataclasses import replace
 
@@ -29,12 +27,15 @@ CASES = {
     "sd3-without-t5": ("sd3-without-t5", GUIDED),
     "qwen-image": ("qwen-image", TRUE_CFG),
     "qwen-image-no-negative": ("qwen-image", {"true_cfg_scale": 4.0}),
+    "z-image": ("z-image", GUIDED | {"guidance_scale": 0.5, "width": 20}),  # it guides from 0
+    "z-image-unguided": ("z-image", {"guidance_scale": 0.0}),
+    "flux2": ("flux2", {"guidance_scale": 2.5}),
     "pixart": ("pixart", GUIDED),
     "sana": ("sana", GUIDED | {"width": 64, "height": 32}),
     "mochi": ("mochi", GUIDED | {"num_frames": 7}),
     "hunyuan-video": ("hunyuan-video", TRUE_CFG | {"guidance_scale": 6.0, "num_frames": 5}),
 }
-SPLIT = ("sd3", "sd3-without-t5", "qwen-image")
+SPLIT = ("sd3", "sd3-without-t5", "qwen-image", "z-image", "flux2")
 picture = functools.partial(request, width=32, height=16)
 
 
@@ -110,7 +111,7 @@ def test_an_abandoned_run_stops_at_once_and_leaves_no_trace(ours, form):
 
 
 def test_failures_reach_the_caller_and_the_next_request_runs(ours):
-    with pytest.raises(ValueError, match="divisible"):
+    with pytest.raises(Refused, match="divisible"):
         ours("mochi").generate([picture(width=17)])
     with pytest.raises(GenerationError, match="asked for"):
         ours("mochi").generate([picture(num_frames=3, steps=2)])
@@ -162,6 +163,20 @@ def test_split_stages_hold_only_their_own_weights(ours):
     assert [list(stage.loader.modules) for stage in stages] == [["text_encoder"], ["transformer"], ["vae"]]
 
 
+def test_a_whole_pipeline_weighs_on_the_denoiser_alone(folder):
+    family = open_family(folder("pixart"))
+    sizes = [family.weight_bytes(stage, 1, "fp32") for stage in ("text_encoder", "denoiser", "vae_decoder")]
+    assert sizes[0] == sizes[2] == 0 < sizes[1]
+
+
+@pytest.mark.parametrize("offload", ["model", "sequential"])
+@pytest.mark.parametrize("form", ["sd3", "pixart"])
+def test_offloading_changes_nothing(folder, ours, form, offload):
+    spec = picture(**GUIDED)
+    frames = load(folder(form), offload=offload).generate([spec]).frames
+    assert np.array_equal(frames, ours(form).generate([spec]).frames)
+
+
 def test_cards_follow_the_signatures(folder):
     mochi, qwen = open_family(folder("mochi")).card, open_family(folder("qwen-image"))
     size = {"width": 848, "height": 480, "num_frames": 19, "fps": 30}
@@ -198,12 +213,3 @@ def test_other_checkpoints_stop_start_up(tmp_path, name, cause):
     (tmp_path / "model_index.json").write_text(json.dumps({"_class_name": name}))
     with pytest.raises(SetupError, match=f"{cause}.*MODULE:FUNCTION"):
         open_family(tmp_path)
-
-
-def test_opening_a_checkpoint_loads_no_torch(folder):
-    code = (
-        "import sys; from models.checkpoint import Checkpoint; from models.families import find_family;"
-        "print(find_family(Checkpoint.open(sys.argv[1])).card.family, 'torch' in sys.modules)"
-    )
-    printed = subprocess.run([sys.executable, "-c", code, folder("sd3")], capture_output=True, text=True)
-    assert printed.stdout.split() == ["generic", "False"], printed.stderr

@@ -114,7 +114,7 @@ def test_presets(folder, form, options, preset):
 def test_more_steps_than_the_scheduler_has_are_refused(folder, form, most):
     family = open_family(folder(form))
     assert family.review(image(steps=most)) == []
-    with pytest.raises(Refused, match=f"at most {most}"):
+    with pytest.raises(Refused, match=f"from 1 to {most}"):
         family.review(image(steps=most + 1))
 
 
