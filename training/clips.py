@@ -49,7 +49,7 @@ def every_subject() -> list[Scene]:
 
 
 def lattice_scenes() -> list[Scene]:
-    """What a prompt alone should give. Paths lie whole latent cells apart, so eight steps can settle on one."""
+    """What a prompt alone should give. Paths lie whole latent cells apart, so a few steps settle on one."""
     paths = itertools.product(COLOURS, SHAPES, DIRECTIONS, BACKGROUNDS, (12, 20), (20, 28, 36, 44))
     return [Scene(*path) for path in paths]
 
