@@ -1,0 +1,134 @@
+"""MAGI-2 Preview: text, and optionally a picture, to video with sound. diffusers does not have it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from models.card import Card, divisors
+from models.checkpoint import INDEX, PINNED, Checkpoint
+from models.errors import Refused
+from models.families import check_options
+from models.families.magi2 import config as files
+from models.families.magi2.config import FPS, SAMPLE_RATE, TIME, Config, is_release
+from models.families.magi2.constants import NEGATIVE_PROMPT
+from models.families.magi2.windows import RELEASED_CORES, check_video_config, windows
+from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
+from models.grid import Grid, Range
+from models.spec import Spec
+
+if TYPE_CHECKING:
+    from models.loading import Loader
+
+PIPELINES = ()
+GUIDANCE = {"guidance_scale": 5.0, "audio_guidance_scale": 7.0}
+# From the released files' sizes, so that planning needs no download. Both are upper bounds.
+RELEASED_TEXT_PARAMETERS, RELEASED_VAE_BYTES = 28 * 10**9, 3 * 10**9
+
+
+@dataclass
+class Magi2(Family):
+    config: Config
+    cores: Mapping[str, Any]  # the sizes of the video decoder's windows
+
+    def review(self, spec: Spec) -> list[str]:
+        if spec.fps != FPS:
+            raise Refused(f"fps must be {FPS}, the rate that the sound is made for, not {spec.fps:g}", "fps")
+        for name in () if self.card.guided(spec) else GUIDANCE:
+            if getattr(spec, name) != 1:
+                raise Refused(
+                    f"{name} below 1 needs the other scale above 1; 1 in both turns guidance off", name
+                )
+        return []
+
+    def weight_bytes(self, stage: str, sequence_parallel: int, dtype: str) -> int | None:
+        from models.weights import component_bytes
+
+        checkpoint, itemsize = self.checkpoint, 4 if dtype == "fp32" else 2
+        if stage == "denoiser":
+            return self.config.arch.weight_bytes(sequence_parallel, itemsize)
+        if not checkpoint.local:
+            return RELEASED_TEXT_PARAMETERS * itemsize if stage == "text_encoder" else RELEASED_VAE_BYTES
+        if stage == "text_encoder":
+            return component_bytes(checkpoint, files.TEXT_ENCODER, dtype)
+        names = files.IMAGE_VAE, files.VIDEO_WEIGHTS, files.AUDIO_WEIGHTS  # only a part of each is loaded
+        return min(RELEASED_VAE_BYTES, sum(files.require(checkpoint, name).stat().st_size for name in names))
+
+    def decode_parts(self, spec: Spec) -> int:
+        return len(windows(self.config.video_latents, self.cores))
+
+    def load_text(self, loader: Loader) -> TextStage:
+        from models.families.magi2.text import Magi2Text
+
+        return Magi2Text(loader, self.config)
+
+    def load_denoiser(self, loader: Loader) -> DenoiseStage:
+        from models.families.magi2.denoise import Magi2Denoiser
+
+        return Magi2Denoiser(loader, self.config)
+
+    def load_vae(self, loader: Loader) -> VaeStage:
+        from models.families.magi2.vae import Magi2Vae
+
+        return Magi2Vae(loader, self.checkpoint.json(files.VIDEO_CONFIG))
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    """Any of its own folders will do, so that an incomplete download is told what it lacks."""
+    if not checkpoint.local:
+        return is_release(checkpoint)
+    own = any(
+        Path(checkpoint.source, name).parent.is_dir() for name in (files.SHARD_INDEX, files.VIDEO_CONFIG)
+    )
+    return own and checkpoint.file(INDEX) is None
+
+
+def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
+    check_options("magi2", options)
+    if checkpoint.local:
+        files.check_folder(checkpoint)
+    elif not (is_release(checkpoint) and checkpoint.revision == PINNED[files.HUB_ID.lower()]):
+        # Like any hub model, held to one commit, which is the name of its folder in the cache.
+        checkpoint = replace(
+            checkpoint, revision=files.require(checkpoint, files.SHARD_INDEX).parents[1].name
+        )
+    config, cores = files.read_config(checkpoint), RELEASED_CORES
+    if not is_release(checkpoint):
+        check_video_config(cores := checkpoint.json(files.VIDEO_CONFIG))
+    return Magi2(checkpoint, _card(config), config, cores)
+
+
+def _card(config: Config) -> Card:
+    widths, heights = zip(*config.resolutions.values(), strict=True)
+    frames = config.num_frames
+    return Card(
+        family="magi2",
+        tasks=("t2v", "i2v"),
+        grid=Grid(_covering(widths), _covering(heights), Range(frames, TIME, frames)),
+        resolutions=config.resolutions,
+        defaults={
+            "width": widths[0],
+            "height": heights[0],
+            "num_frames": frames,
+            "fps": FPS,
+            "steps": config.steps,
+            "flow_shift": 7.0,
+            "negative_prompt": NEGATIVE_PROMPT,
+            **GUIDANCE,
+        },
+        settings=frozenset({*GUIDANCE, "flow_shift"}),
+        guided_by=tuple(GUIDANCE),
+        schedulers=("UniPCMultistepScheduler",),
+        sequence_degrees=divisors(config.arch.heads),
+        sample_rate=SAMPLE_RATE,
+        decode_axis="time",
+        fixed_weights=True,
+        max_batch=1,
+    )
+
+
+def _covering(sides: tuple[int, ...]) -> Range:
+    return Range(min(sides), math.gcd(*sides), max(sides))

@@ -1,0 +1,47 @@
+"""A layer's attention branch."""
+
+import torch
+from torch import nn
+
+from models.families.magi2 import sinks
+from models.families.magi2.arch import Arch
+from models.families.magi2.layers import Linear, Norm, weight
+from models.families.magi2.sequence import Packed
+from models.parallel import ulysses
+
+Rotation = tuple[torch.Tensor, torch.Tensor]  # sines and cosines, [tokens, angles]
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, arch: Arch, slabs: int, dtype: torch.dtype, backend: str) -> None:
+        super().__init__()
+        self._heads, self._backend = (arch.heads, arch.head_dim), backend
+        width = arch.hidden_size
+        self.pre_norm = Norm(slabs, width)
+        self.q_norm, self.k_norm = Norm(slabs, arch.head_dim), Norm(slabs, arch.head_dim)
+        self.sinks = weight(1, arch.heads)
+        self.linear_qkv = Linear(slabs, 3 * width, width, dtype=dtype)
+        self.linear_g = Linear(slabs, arch.heads, width, dtype=dtype)
+        self.linear_proj = Linear(slabs, width, width, dtype=dtype)
+
+    def forward(self, x: torch.Tensor, tokens: Packed, rotation: Rotation) -> torch.Tensor:
+        x = self.pre_norm(x, tokens).to(x.dtype)
+        q, k, v = self.linear_qkv(x, tokens).unflatten(1, (3, *self._heads)).unbind(1)
+        q = _rotate(self.q_norm(q, tokens), *rotation).to(x.dtype)
+        k = _rotate(self.k_norm(k, tokens), *rotation).to(x.dtype)
+        own_sinks = ulysses.split(tokens.axis, self.sinks)[0]
+
+        def within_samples(*qkv: torch.Tensor) -> torch.Tensor:
+            samples = zip(*(part.split(tokens.lengths, dim=1) for part in qkv), strict=True)
+            return torch.cat([sinks.attend(q, k, v, own_sinks, self._backend) for q, k, v in samples], dim=1)
+
+        out = ulysses.attend(tokens.axis, q[None], k[None], v[None], tokens.sizes, within_samples)[0]
+        gates = self.linear_g(x, tokens).sigmoid()
+        return self.linear_proj((out * gates[..., None]).flatten(1), tokens)
+
+
+def _rotate(x: torch.Tensor, sin: torch.Tensor, cos: torch.Tensor) -> torch.Tensor:
+    """Channels j and j + angles are a pair. Those beyond the pairs stay as they are."""
+    angles, sin, cos = sin.shape[1], sin[:, None], cos[:, None]
+    u, v, rest = x.tensor_split([angles, 2 * angles], dim=2)
+    return torch.cat([u * cos - v * sin, v * cos + u * sin, rest], dim=2)

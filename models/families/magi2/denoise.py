@@ -1,0 +1,98 @@
+"""MAGI-2's sampling: video and sound share a schedule, each with a solver and a guidance scale of its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import UniPCMultistepScheduler
+
+from models.families.magi2 import sinks
+from models.families.magi2.config import SPACE, Config
+from models.families.magi2.sequence import Sample
+from models.families.magi2.streaming import place
+from models.families.magi2.transformer import Transformer
+from models.families.magi2.weights import load_transformer
+from models.families.protocol import Batch, Sampler
+from models.families.text_guidance import guide, text_branches
+from models.loading import Loader
+from models.tensors import Tensors
+
+
+class Magi2Denoiser:
+    def __init__(self, loader: Loader, config: Config) -> None:
+        sinks.check_backend(loader.options.attention, config.arch.head_dim, loader.device, loader.dtype)
+        self.transformer = load_transformer(loader, config.arch)
+        place(loader, "transformer", self.transformer, self.transformer.layers)
+        self._config, self._device = config, loader.device
+
+    def start(self, batch: Batch) -> Sampler:
+        config, spec = self._config, batch.spec
+        grid = config.video_latents, spec.height // SPACE, spec.width // SPACE
+        video = batch.noise.draw(config.arch.video_in_channels, *grid).to(self._device)
+        audio = batch.noise.draw(config.audio_latents, config.arch.audio_in_channels).to(self._device)
+        return Magi2Sampler(self.transformer, batch, {"video": video, "audio": audio})
+
+
+class Magi2Sampler:
+    def __init__(self, transformer: Transformer, batch: Batch, noise: Tensors) -> None:
+        spec = batch.spec
+        self.steps = spec.steps
+        self._transformer, self._batch, self._latents = transformer, batch, noise
+        self._scales = {"video": spec.guidance_scale, "audio": spec.audio_guidance_scale}
+        self._solvers = {name: make_solver(spec.steps, spec.flow_shift or 1.0) for name in noise}
+        self._timesteps: list[int] = self._solvers["video"].timesteps.tolist()
+
+    @property
+    def latents(self) -> torch.Tensor:
+        return self._latents["video"]
+
+    def branches(self, step: int) -> Sequence[str]:
+        return text_branches(self._batch)
+
+    def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
+        """An item's branches share a pass, so streamed layers are fetched once for both."""
+        by_item = [
+            self._transformer([self._sample(step, item, branch) for branch in branches])
+            for item in range(len(self.latents))
+        ]
+        return [
+            {name: torch.stack([item[name] for item in items]) for name in self._latents}
+            for items in zip(*by_item, strict=True)
+        ]
+
+    def guided(self, predictions: Mapping[str, Tensors]) -> Tensors:
+        return {
+            name: guide({branch: both[name] for branch, both in predictions.items()}, scale)
+            for name, scale in self._scales.items()
+        }
+
+    def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
+        self._latents = {
+            name: self._solvers[name].step(velocity, self._timesteps[step], self._latents[name]).prev_sample
+            for name, velocity in self.guided(predictions).items()
+        }
+
+    def result(self) -> Tensors:
+        return self._latents
+
+    def _sample(self, step: int, item: int, branch: str) -> Sample:
+        batch, prompt = self._batch, self._batch.prompts[item]
+        return Sample(
+            self._latents["video"][item],
+            self._latents["audio"][item],
+            (batch.negatives[item] if branch == "uncond" else prompt)["text"],
+            self._timesteps[step],
+            batch.pictures[item]["image"][0] if batch.pictures else None,
+            prompt.get("figure"),  # the positive prompt's, in both branches
+        )
+
+
+def make_solver(steps: int, shift: float) -> Any:
+    solver = UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift
+    )
+    # Given only a step count, diffusers would use another grid.
+    solver.set_timesteps(sigmas=np.linspace(float(np.float32(0.999)), 0, steps + 1)[:-1])
+    solver.set_begin_index(0)  # long schedules repeat their first timestep, which defeats lookup by value
+    return solver

@@ -1,0 +1,84 @@
+"""The input picture: fitted as in training, then encoded by the first half of Wan 2.2's VAE."""
+
+import re
+
+import numpy as np
+import torch
+from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanEncoder3d, patchify
+from PIL import Image
+
+from models.checkpoint import Checkpoint
+from models.errors import Refused
+from models.families.magi2.config import IMAGE_VAE
+from models.families.magi2.constants import LATENT_MEAN
+from models.families.magi2.weights import check_names, fill, read_pickle
+
+GRID = 32
+_WIDTH_FROM = "encoder.conv_in.weight"
+# diffusers' own converter misses a third of this layout.
+_RENAMES = {
+    r"^conv1\.": "quant_conv.",
+    r"^encoder\.conv1\.": "encoder.conv_in.",
+    r"downsamples\.(\d+)\.downsamples\.([01])\.": r"down_blocks.\1.resnets.\2.",
+    r"downsamples\.(\d+)\.downsamples\.2\.": r"down_blocks.\1.downsampler.",
+    r"middle\.0\.": "mid_block.resnets.0.",
+    r"middle\.1\.": "mid_block.attentions.0.",
+    r"middle\.2\.": "mid_block.resnets.1.",
+    r"head\.0\.": "norm_out.",
+    r"head\.2\.": "conv_out.",
+    r"residual\.0\.": "norm1.",
+    r"residual\.2\.": "conv1.",
+    r"residual\.3\.": "norm2.",
+    r"residual\.6\.": "conv2.",
+    r"\.shortcut\.": ".conv_shortcut.",
+}
+
+
+def fit(picture: Image.Image, side: int) -> torch.Tensor:
+    """[1, 3, 1, height, width] from -1 to 1. The picture keeps its own shape; `side` is for its longer one."""
+    w, h = picture.size
+    canvas = (side, h * side // w) if w > h else (w * side // h, side)
+    if min(canvas) < GRID:
+        raise Refused(
+            f"image is {w}x{h}, too narrow: at this size the limit is {side / GRID:g} to 1",
+            "image",
+        )
+    scale = min(canvas[0] / w, canvas[1] / h)
+    size = max(1, round(w * scale)), max(1, round(h * scale))
+    sheet = Image.new("RGB", canvas, "white")
+    corner = (canvas[0] - size[0]) // 2, (canvas[1] - size[1]) // 2
+    sheet.paste(picture.resize(size, Image.Resampling.LANCZOS), corner)
+    sheet = sheet.resize((canvas[0] // GRID * GRID, canvas[1] // GRID * GRID), Image.Resampling.LANCZOS)
+    pixels = torch.from_numpy(np.array(sheet)).permute(2, 0, 1)[None, :, None]
+    return pixels.float() / 255 * 2 - 1
+
+
+class PictureEncoder(torch.nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        moments = 2 * len(LATENT_MEAN)
+        self.encoder = WanEncoder3d(
+            12, width, moments, temperal_downsample=[False, True, True], is_residual=True
+        )
+        self.quant_conv = WanCausalConv3d(moments, moments, 1)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        """The posterior's mean. An empty feature cache tells the encoder that this is a first frame."""
+        cache = [None] * sum(isinstance(module, WanCausalConv3d) for module in self.encoder.modules())
+        return self.quant_conv(self.encoder(patchify(pixels, 2), feat_cache=cache, feat_idx=[0])).chunk(2, 1)[
+            0
+        ]
+
+
+def load_picture_encoder(checkpoint: Checkpoint) -> PictureEncoder:
+    state, where = {}, f"{IMAGE_VAE} in {checkpoint.source} (in diffusers' names)"
+    for name, tensor in read_pickle(checkpoint, IMAGE_VAE).items():
+        if not name.startswith(("decoder.", "conv2.")):
+            for pattern, replacement in _RENAMES.items():
+                name = re.sub(pattern, replacement, name)
+            state[name] = tensor
+    check_names(where, [_WIDTH_FROM], state.keys() & {_WIDTH_FROM})
+    with torch.device("meta"):
+        encoder = PictureEncoder(len(state[_WIDTH_FROM]))
+    fill(encoder, state, where, torch.float32)
+    return encoder

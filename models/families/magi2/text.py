@@ -1,0 +1,78 @@
+"""Qwen3.5 as the text encoder."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tokenizers import Regex, pre_tokenizers
+from transformers import AutoTokenizer, Qwen3_5TextModel
+
+from models.errors import SetupError
+from models.families.magi2.config import TEXT_ENCODER, Config
+from models.families.magi2.prompt import FIGURE, normalise, with_figure
+from models.families.magi2.streaming import place
+from models.families.magi2.weights import check_names
+from models.families.protocol import Encoding, Prompt
+from models.loading import Loader
+
+# Chinese, Japanese and Korean characters, which MAGI-2 was trained to see one at a time.
+_CJK = "[\u1100-\u11ff\u2e80-\ua4cf\ua840-\ud7af\uf900-\ufaff\ufe30-\ufe4f\uff65-\uffdc\U00020000-\U0002ffff]"
+UNUSED_LAYERS = 2  # the features are the output of the third layer from the end
+
+
+class Magi2Text:
+    def __init__(self, loader: Loader, config: Config) -> None:
+        self._device, self._limit, self._width = (
+            loader.device,
+            config.text_length,
+            config.arch.text_in_channels,
+        )
+        self._tokenizer = _load(loader, AutoTokenizer)
+        backend = self._tokenizer.backend_tokenizer
+        stages = pre_tokenizers.Split(Regex(_CJK), "isolated"), backend.pre_tokenizer
+        backend.pre_tokenizer = pre_tokenizers.Sequence([stage for stage in stages if stage is not None])
+
+        encoder, info = _load(loader, Qwen3_5TextModel, dtype=loader.dtype, output_loading_info=True)
+        where = f"{TEXT_ENCODER} in {loader.checkpoint.source}"
+        check_names(where, info["missing_keys"], ())
+        if (width := encoder.config.hidden_size) != self._width:
+            raise SetupError(
+                f"{where} is {width} wide, but the transformer's text_in_channels is {self._width}"
+            )
+        encoder.layers, encoder.norm = encoder.layers[:-UNUSED_LAYERS], torch.nn.Identity()
+        place(loader, TEXT_ENCODER, encoder, encoder.layers)
+        self._encoder = encoder
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
+        return [self._encode(prompt) for prompt in prompts]
+
+    def _encode(self, prompt: Prompt) -> Encoding:
+        pictured = prompt.task == "i2v" and not prompt.negative
+        text = normalise(with_figure(prompt.text) if pictured else prompt.text)
+        count = len(self._tokenizer(text, verbose=False).input_ids)
+        tokens = self._tokenizer(text, truncation=True, max_length=self._limit, return_offsets_mapping=True)
+        if count:
+            ids = torch.tensor([tokens.input_ids], device=self._device)
+            rows = self._encoder(ids, use_cache=False).last_hidden_state[0]
+        else:  # an empty negative prompt
+            rows = torch.zeros(0, self._width, device=self._device)
+        tensors = {"text": rows}
+        if pictured:
+            tensors["figure"] = _figure(rows, tokens.offset_mapping, text.find(FIGURE))
+        return Encoding(tensors, (count, self._limit) if count > self._limit else None)
+
+
+def _figure(rows: torch.Tensor, spans: Sequence[tuple[int, int]], at: int) -> torch.Tensor:
+    """The mean of the tokens that spell the picture's name; zeros if they were cut off."""
+    named = [i for i, (start, end) in enumerate(spans) if at >= 0 and start < at + len(FIGURE) and end > at]
+    return rows[named].float().sum(0, keepdim=True) / max(1, len(named))
+
+
+def _load(loader: Loader, cls: Any, **kwargs: Any) -> Any:
+    source, revision = loader.checkpoint.source, loader.checkpoint.revision
+    try:
+        return cls.from_pretrained(
+            source, subfolder=TEXT_ENCODER, revision=revision, trust_remote_code=False, **kwargs
+        )
+    except Exception as error:
+        raise SetupError(f"cannot load {TEXT_ENCODER} from {source}: {error}") from error

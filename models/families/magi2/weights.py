@@ -1,0 +1,94 @@
+"""Reads weights into modules built on the meta device. Every name and shape must match."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from itertools import groupby
+
+import torch
+from safetensors import safe_open
+
+from models.checkpoint import Checkpoint
+from models.errors import SetupError
+from models.families.magi2.arch import Arch
+from models.families.magi2.config import SHARD_INDEX, require, shard_names, some
+from models.families.magi2.transformer import Transformer
+from models.loading import Loader
+from models.tensors import Tensors
+
+
+def load_transformer(loader: Loader, arch: Arch) -> Transformer:
+    """Reads only this rank's experts, a tensor at a time and straight to where it will live.
+
+    Tensors that stay on the host in their stored dtype remain mapped from the file, and are never copied.
+    """
+    checkpoint = loader.checkpoint
+    device = loader.device if loader.options.offload == "none" else torch.device("cpu")
+    with torch.device("meta"):
+        model = Transformer(arch, loader.mesh.sequence, loader.dtype, loader.options.attention)
+    wanted, shards = model.state_dict(), shard_names(checkpoint)
+    check_names(f"{SHARD_INDEX} in {checkpoint.source}", wanted, shards)
+    own = slice(model.own_moe_heads.start * arch.experts, model.own_moe_heads.stop * arch.experts)
+    state = {}
+    for shard, group in groupby(sorted(shards, key=shards.__getitem__), shards.__getitem__):
+        names, where = list(group), f"{shard} in {checkpoint.source}"
+        with _reading(where), safe_open(require(checkpoint, shard), "pt") as file:
+            check_names(where, names, set(names) & set(file.keys()))
+            for name in names:
+                stored, like, sharded = file.get_slice(name), wanted[name], ".moe_mlp." in name
+                rows = arch.moe_heads * arch.experts if sharded else len(like)
+                _check_shape(where, name, stored.get_shape(), [rows, *like.shape[1:]])
+                if like.numel():
+                    state[name] = stored[own if sharded else slice(None)].to(device, like.dtype)
+                else:
+                    state[name] = torch.empty_like(like, device=device)
+    model.load_state_dict(state, assign=True)
+    return model
+
+
+def read_pickle(checkpoint: Checkpoint, name: str) -> dict:
+    """Tensors and plain values only: a pickle that would run code is refused."""
+    path = require(checkpoint, name)
+    with _reading(f"{name} in {checkpoint.source}"):
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+
+
+def read_prefixed(checkpoint: Checkpoint, name: str, prefix: str) -> Tensors:
+    """The tensors of a safetensors file under `prefix`, named without it."""
+    with _reading(f"{name} in {checkpoint.source}"), safe_open(require(checkpoint, name), "pt") as file:
+        keys = file.keys()
+        return {key.removeprefix(prefix): file.get_tensor(key) for key in keys if key.startswith(prefix)}
+
+
+def fill(module: torch.nn.Module, state: Mapping[str, torch.Tensor], where: str, dtype: torch.dtype) -> None:
+    wanted = module.state_dict()
+    check_names(where, wanted, state)
+    for name, like in wanted.items():
+        _check_shape(where, name, list(state[name].shape), list(like.shape))
+    module.load_state_dict({name: tensor.to(dtype) for name, tensor in state.items()}, assign=True)
+
+
+def check_names(where: str, wanted: Collection[str], found: Collection[str]) -> None:
+    missing, extra = sorted(set(wanted) - set(found)), sorted(set(found) - set(wanted))
+    faults = [f"lacks the tensors {some(missing)}"] if missing else []
+    faults += [f"has the unexpected tensors {some(extra)}"] if extra else []
+    if faults:
+        raise SetupError(f"{where} {' and '.join(faults)}")
+
+
+def _check_shape(where: str, name: str, found: list[int], wanted: list[int]) -> None:
+    if found != wanted:
+        raise SetupError(f"{name} of {where} has the shape {found}, but the configuration needs {wanted}")
+
+
+@contextlib.contextmanager
+def _reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError:
+        raise
+    except torch.OutOfMemoryError:
+        raise SetupError(
+            f"the GPU ran out of memory at {where}; raise sequence_parallel or set offload: sequential"
+        ) from None
+    except Exception as error:  # each format has classes of its own
+        raise SetupError(f"cannot read {where} as plain tensors: {str(error)[:600]}") from error
