@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
+from deployments.compatibility import check_settings, compile_obstacle
 from deployments.hardware import Node
 from deployments.settings.model import ModelSettings
 from models import demo
@@ -14,7 +15,7 @@ from models.checkpoint import Checkpoint
 from models.errors import SetupError
 from models.families import find_family
 from models.families.protocol import Family
-from models.options import LoadOptions
+from models.options import LoadOptions, Lora
 
 AUTO_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 # Estimates: 14 GiB of weights, and the activations of an 832x480 clip.
@@ -43,12 +44,19 @@ class Model:
     def load_options(self, on_gpu: bool) -> LoadOptions:
         settings = self.settings
         auto_dtype = self.card.dtype if on_gpu else "fp32"
+        auto_compile = None if on_gpu and compile_obstacle(settings, self.card) is None else False
         return LoadOptions(
             device="cuda" if on_gpu else "cpu",
             dtype=auto_dtype if settings.dtype == "auto" else settings.dtype,
             threads=settings.threads,
-            attention="native" if settings.attention == "auto" else settings.attention,
+            attention=settings.attention,
+            compile=auto_compile if settings.compile is None else settings.compile,
             cache_negative=settings.cache_negative,
+            deterministic=settings.deterministic,
+            offload=settings.offload,
+            quant=settings.quant,
+            loras={name: Lora(**lora.model_dump()) for name, lora in settings.loras.items()},
+            vae_tiling=settings.vae_tiling,
         )
 
 
@@ -75,14 +83,19 @@ def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> Model:
             family = demo.open_family(checkpoint, settings.options)
         else:
             family = find_family(checkpoint, settings.family, settings.options)
+    except TypeError as error:
+        raise SetupError(f"family {settings.family} cannot open {source}: {error}") from error
     except KeyError as error:
         raise SetupError(
             f"the config files of {source} lack the key {json.dumps(str(error.args[0]))}"
         ) from error
-    if settings.cache_negative and not family.card.guided_by:
-        raise SetupError(f"cache_negative: {source} takes no negative prompt; valid: false")
-    if negative := settings.defaults.get("negative_prompt"):  # it is the one that `cache_negative` keeps
-        family.card = replace(family.card, defaults={**family.card.defaults, "negative_prompt": negative})
+    check_settings(settings, family.card)
+    # The stages see only the card: it says which negative prompt to keep, and at what size to warm up.
+    shared = ("negative_prompt", "width", "height", "num_frames")
+    chosen = {key: settings.defaults[key] for key in shared if settings.defaults.get(key) is not None}
+    family.card = replace(family.card, defaults={**family.card.defaults, **chosen})
+    if settings.deterministic:  # otherwise the last bits depend on who else is in the batch
+        family.card = replace(family.card, max_batch=1)
     name = settings.name or PurePath(source).name or PurePath(checkpoint.source).name
     return Model(name, family, settings, reason)
 

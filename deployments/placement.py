@@ -46,7 +46,7 @@ def plan(
     """`nodes` is None if they are still to come. `other_stages` counts deployments outside the chains."""
     for model, card in models:
         check_layout(model, card)
-    small_stages = 2 * len(models) + other_stages
+    small_stages = sum(1 + model.vae_parallel for model, _ in models) + other_stages
     if nodes is None:
         small = _share(1, math.ceil(small_stages / len(models)))
         return Plan([_placement(model, 1, small) for model, _ in models], small)
@@ -128,7 +128,8 @@ def _too_large(model: ModelSettings, card: Card, gpus: dict[str, int]) -> str:
 def _check_total(models: Sequence[ModelSettings], placements: Sequence[Placement], gpus: int) -> list[float]:
     shares = []
     for model, placed in zip(models, placements, strict=True):
-        shares += [placed.text_encoder, placed.vae_decoder, *[placed.denoiser] * _ranks(model)]
+        shares += [placed.text_encoder, *[placed.denoiser] * _ranks(model)]
+        shares += [placed.vae_decoder] * model.vae_parallel
     free = [1.0] * gpus
     for share in sorted(filter(None, shares), reverse=True):
         if not take_share(free, share):

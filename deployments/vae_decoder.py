@@ -34,12 +34,14 @@ class VaeDecoder:
         async with self._turn:
             return await self._worker.run(self._engine.encode, specs, pictures)
 
-    async def decode(self, specs: list[Spec], latents: Latents) -> AsyncIterator[Sound | Frames]:
+    async def decode(
+        self, specs: list[Spec], latents: Latents, part: int = 0, parts: int = 1
+    ) -> AsyncIterator[Sound | Frames]:
         """Streams, so that muxing overlaps decoding and a cancel takes effect between chunks."""
         async with self._turn:
-            parts = self._engine.decode(specs, latents)
+            chunks = self._engine.decode(specs, latents, part, parts)
             try:
-                while (part := await self._worker.run(next, parts, None)) is not None:
-                    yield part
+                while (chunk := await self._worker.run(next, chunks, None)) is not None:
+                    yield chunk
             finally:
-                self._worker.run_later(parts.close)
+                self._worker.run_later(chunks.close)

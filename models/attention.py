@@ -3,9 +3,13 @@
 import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, attention_backend, dispatch_attention_fn
 
+from models.card import Card
 from models.errors import SetupError
-from models.loading import Loader
+from models.loading import Loader, device_for
+from models.options import DTYPES, LoadOptions
 from models.parallel import ulysses
+
+_exchanged = torch.compiler.disable(ulysses.attend)  # collectives stay out of compiled graphs
 
 
 class Attention:
@@ -26,19 +30,36 @@ class Attention:
 
     def across(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sizes: list[int]) -> torch.Tensor:
         """Self-attention over a sequence of which rank r holds `sizes[r]` tokens."""
-        return ulysses.attend(self.axis, q, k, v, sizes, self.local)
+        if self.axis.size == 1:
+            return self.local(q, k, v)
+        return _exchanged(self.axis, q, k, v, sizes, self.local)
 
 
-def check_backend(loader: Loader) -> None:
-    """Run the kernel once, so that one that cannot work here stops start-up instead of a request."""
-    name = loader.options.attention
+def choose_backend(options: LoadOptions, card: Card) -> str:
+    """Runs the kernel once, so that one that cannot work here stops start-up instead of a request."""
+    name, device = options.attention, device_for(options)
+    dtype = getattr(torch, DTYPES[options.dtype])
+    if name == "auto":
+        # Families without sequence parallelism use diffusers' processors, with any head size or mask.
+        plain = device.type == "cpu" or dtype == torch.float32 or card.sequence_degrees == (1,)
+        hopper = not plain and torch.cuda.get_device_capability(device) >= (9, 0)
+        candidates = () if plain else ("_flash_3", "_native_cudnn", "flash") if hopper else ("flash",)
+        return next((c for c in candidates if _fault(c, device, dtype, exact=True) is None), "native")
     valid = [backend.value for backend in AttentionBackendName]
     if name not in valid:
         raise SetupError(f"attention {name!r} is unknown; valid: auto, {', '.join(valid)}")
-    probe = torch.zeros(1, 128, 2, 64, device=loader.device, dtype=loader.dtype)
+    if fault := _fault(name, device, dtype, exact=False):
+        raise SetupError(f"attention {name!r} does not run on this {device.type} in {options.dtype}: {fault}")
+    return name
+
+
+def _fault(name: str, device: torch.device, dtype: torch.dtype, *, exact: bool) -> str | None:
+    q, k, v = torch.randn(3, 1, 200, 2, 64, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     try:
         with attention_backend(name):
-            dispatch_attention_fn(probe, probe, probe)
+            got = dispatch_attention_fn(q, k, v)
+        if exact:
+            torch.testing.assert_close(got, dispatch_attention_fn(q, k, v), atol=0.02, rtol=0.02)
     except Exception as error:
-        where = f"{loader.device.type} in {loader.options.dtype}"
-        raise SetupError(f"attention {name!r} does not run on this {where}: {error}; use auto") from error
+        return f"{error}; use auto"
+    return None

@@ -12,7 +12,7 @@ from models.parallel.mesh import Mesh
 
 
 class Loader:
-    """Handed to a family's loaders. Modules come back on the CPU; `place` then moves them.
+    """Handed to a family's loaders. Modules come back on the CPU; the engine then places them.
 
     So a stage puts its inputs on `device` and never asks a module where it is.
     """
@@ -22,8 +22,7 @@ class Loader:
         self.options = options
         self.mesh = mesh
         self.dtype: torch.dtype = getattr(torch, DTYPES[options.dtype])
-        on_gpu = options.device == "cuda"
-        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        self.device = device_for(options)
         self.modules: dict[str, torch.nn.Module] = {}
         self.effective: dict[str, object] = {}  # what the stage adds to an answer's `effective`
 
@@ -52,9 +51,10 @@ class Loader:
         return self.model(component) if has_weights else self.processor(component)
 
     def outline(self, component: str) -> Any:
-        """Another stage's diffusers model without its weights, for code that reads its settings."""
+        """Another stage's model without its weights, for code that reads its settings."""
+        cls, config = self._class(component), self.checkpoint.config(component)
         with torch.device("meta"):
-            return self._class(component).from_config(self.checkpoint.config(component))
+            return cls.from_config(config) if hasattr(cls, "from_config") else cls(cls.config_class(**config))
 
     def _class(self, component: str) -> Any:
         library, name = self.checkpoint.components()[component]
@@ -65,10 +65,6 @@ class Loader:
                 f"{component} in {self.checkpoint.source} is a {library}.{name}, which is not installed; "
                 "code that comes with a checkpoint is never run"
             ) from error
-
-    def place(self) -> None:
-        for module in self.modules.values():
-            module.to(self.device)
 
     def _load(self, component: str, **kwargs: Any) -> Any:
         source = self.checkpoint.source
@@ -81,6 +77,16 @@ class Loader:
             )
         except Exception as error:
             raise SetupError(f"cannot load {component} from {source}: {error}") from error
+
+
+def device_for(options: LoadOptions) -> torch.device:
+    if options.device == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise SetupError(
+            "this stage has a GPU that PyTorch cannot use; install a build that suits the driver"
+        )
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def _component_class(library: str, name: str) -> Any:

@@ -1,8 +1,20 @@
 """How a model is loaded. Torch-free, so the builder can make it."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+@dataclass(frozen=True)
+class Lora:
+    source: str  # a file, a folder or a hub id
+    weight_name: str | None = None
+    expert: str = "high"  # of Wan's two: "high" or "low" noise, or "both"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -10,5 +22,11 @@ class LoadOptions:
     device: str = "cpu"  # "cpu" or "cuda"
     dtype: str = "fp32"  # a key of DTYPES
     threads: int | None = None  # None shares the machine's cores among a replica's ranks
-    attention: str = "native"  # a diffusers backend name
+    attention: str = "auto"  # or a diffusers backend name
+    compile: bool | None = False  # None: if the compiler works
     cache_negative: bool = False
+    deterministic: bool = False
+    offload: str = "none"  # "none", "model" or "sequential"
+    quant: str | None = None  # "fp8" or "int8"
+    loras: dict[str, Lora] = field(default_factory=dict)
+    vae_tiling: bool | None = None  # None: when a decode would not fit

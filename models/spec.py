@@ -28,6 +28,7 @@ class Spec:
     noise_seed: int = 0
     audio: bool = False
     lora: dict[str, float] = field(default_factory=dict)
+    acceleration: str = "exact"
     step_dump: bool = False
 
     def item(self, k: int) -> "Spec":

@@ -9,17 +9,25 @@ from models.wire import Array, Arrays
 Tensors = dict[str, torch.Tensor]
 
 
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Through pinned memory, which a GPU writes to directly."""
+    if not tensor.is_cuda:
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+
+
 def pack(tensor: torch.Tensor) -> Array:
-    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    flat = to_host(tensor.detach()).contiguous().reshape(-1)
     data = flat.view(torch.uint8).numpy() if flat.numel() else np.empty(0, np.uint8)
     return Array(data, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
 
 
 def unpack(array: Array, device: torch.device | str = "cpu") -> torch.Tensor:
-    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype))
+    on_gpu = torch.device(device).type == "cuda"
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype), pin_memory=on_gpu)
     if tensor.numel():  # a copy, because Ray's buffers are read-only
         tensor.reshape(-1).view(torch.uint8).numpy()[:] = array.data
-    return tensor.to(device)
+    return tensor.to(device, non_blocking=on_gpu)
 
 
 def pack_all(tensors: Tensors) -> Arrays:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from deployments.settings.base import Auto, Section, Source
 
@@ -16,22 +16,37 @@ class GpuShares(Section):
     vae_decoder: Auto[Share] = None
 
 
+class LoraSettings(Section):
+    source: Source = Field(min_length=1)
+    weight_name: str | None = None
+    expert: Literal["high", "low", "both"] = "high"
+
+    @field_validator("expert", mode="before")
+    @classmethod
+    def _other_spellings(cls, value: Any) -> Any:
+        high = dict.fromkeys(("None", "1", "transformer", "high_noise"), "high")
+        return (high | dict.fromkeys(("2", "transformer_2", "low_noise"), "low")).get(str(value), value)
+
+
 class ModelSettings(Section):
     source: Source = Field("auto", min_length=1)
     name: str | None = Field(None, min_length=1, max_length=200)
     revision: str | None = None
     family: str = "auto"
-    options: dict[str, Any] = {}
-    defaults: dict[str, Any] = {}
+    options: dict[str, Any] = Field({})
+    defaults: dict[str, Any] = Field({})
     gpus: Auto[GpuShares] = None
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     cfg_parallel: int = 1  # the family's card says which are valid
     sequence_parallel: int = 1
     threads: Auto[Count] = None
     attention: str = "auto"
-    compile: Literal["auto", False] = "auto"
-    offload: Literal["none"] = "none"
-    quant: None = None
-    loras: dict[str, Any] = Field({}, max_length=0)
+    compile: Auto[bool] = None
+    offload: Literal["none", "model", "sequential"] = "none"
+    quant: Literal["fp8", "int8"] | None = None
+    loras: dict[str, LoraSettings] = Field({})
+    vae_tiling: Auto[bool] = None
+    vae_parallel: Count = 1
     cache_negative: bool = False
+    deterministic: bool = False
     max_pixels: Auto[Count] = None  # width x height x frames of one clip

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import resource
 import sys
 import time
@@ -12,10 +11,13 @@ from typing import Generic, TypeVar
 
 import torch
 
+from models.determinism import set_deterministic
 from models.errors import OutOfMemory
 from models.families.protocol import Family
+from models.fitting.cpu_kernels import speed_up_linear_layers
+from models.fitting.offload import Residence
 from models.loading import Loader
-from models.options import LoadOptions
+from models.options import LoadOptions, cores
 from models.parallel.mesh import Mesh
 from models.wire import Span, Trace
 
@@ -30,11 +32,21 @@ class Engine(Generic[Stage]):
     ) -> None:
         self.name = name
         self.card = family.card
-        torch.set_num_threads(options.threads or family.card.cpu_threads or max(1, _cores() // mesh.size))
+        torch.set_num_threads(options.threads or family.card.cpu_threads or max(1, cores() // mesh.size))
+        set_deterministic(options.deterministic)
         self.loader = Loader(family.checkpoint, options, mesh)
+        self.loader.effective["deterministic"] = torch.are_deterministic_algorithms_enabled()
         self.device = self.loader.device
         self.stage = load(self.loader)
-        self.loader.place()
+        self.adapt()
+        if self.device.type == "cpu" and not options.compile:
+            speed_up_linear_layers(self.loader.modules.values())
+        # Moving a VAE layer by layer would cost more than it saves.
+        mode = "model" if name == "vae_decoder" and options.offload != "none" else options.offload
+        self.residence = Residence(self.loader, mode)
+
+    def adapt(self) -> None:
+        """Changes to the weights, made while they are still in host memory."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -49,6 +61,7 @@ class Engine(Generic[Stage]):
             if not _out_of_memory(error):
                 raise
             error.__traceback__ = None  # its frames hold the tensors
+            self.residence.release()
             gc.collect()
             torch.cuda.empty_cache()
             raise OutOfMemory(
@@ -79,10 +92,6 @@ class Engine(Generic[Stage]):
             return round(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024, 1)
         unit = 2**20 if sys.platform == "darwin" else 1024
         return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, 1)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _out_of_memory(error: BaseException) -> bool:

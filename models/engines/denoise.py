@@ -120,7 +120,9 @@ class DenoiseEngine(Engine[DenoiseStage]):
         )
         self.abandon()
         added, reused = run.batch.warnings, ["denoise_steps"] if run.shortcuts.skipped() else []
-        notes = [Notes(n.warnings + added.get(item, []), n.cache + reused) for item, n in enumerate(run.notes)]
+        notes = [
+            Notes(n.warnings + added.get(item, []), n.cache + reused) for item, n in enumerate(run.notes)
+        ]
         return latents, Denoised(noise.sha256(), notes, run.trace | trace)
 
     def abandon(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from models.engines.base import Engine
 from models.families.protocol import Encoding, Family, Prompt, TextStage
+from models.fitting.lora import Adapters
 from models.options import LoadOptions
 from models.parallel.mesh import Mesh
 from models.spec import Spec
@@ -21,27 +22,34 @@ class TextEngine(Engine[TextStage]):
             with self.running():
                 self._fixed = self._encode(prompts)
 
+    def adapt(self) -> None:
+        self._adapters = Adapters(self.loader)
+
     def encode(self, specs: Sequence[Spec]) -> EncodedText:
         self.reset_peak_memory()
         prompts = [Prompt(spec.prompt, False, spec.task) for spec in specs]
         negatives = [Prompt(s.negative_prompt or "", True, s.task) for s in specs if self.card.guided(s)]
         with self.measured("text_encode") as trace:
+            self._adapters.select(specs[0].lora)
             fixed = {} if specs[0].lora else self._fixed  # a LoRA may change the encoder
             found = fixed | self._encode([p for p in dict.fromkeys(prompts + negatives) if p not in fixed])
             packed = {prompt: pack_all(found[prompt].tensors) for prompt in {*prompts, *negatives}}
         notes = []
         for index, prompt in enumerate(prompts):
             used = [prompt, *negatives[index : index + 1]]
-            warnings = [_cut_warning(p, cut) for p in used if (cut := found[p].cut)]
+            warnings = [cut_warning(p, cut) for p in used if (cut := found[p].cut)]
             notes.append(Notes(warnings, ["fixed_negative_embedding"] if used[-1] in fixed else []))
         return EncodedText([packed[p] for p in prompts], [packed[p] for p in negatives], notes, trace)
 
     def _encode(self, prompts: list[Prompt]) -> dict[Prompt, Encoding]:
-        encodings = self.stage.encode(prompts)
+        try:
+            encodings = self.stage.encode(prompts)
+        finally:
+            self.residence.release()
         require_finite("the text encoder", *(t for e in encodings for t in e.tensors.values()))
         return dict(zip(prompts, encodings, strict=True))
 
 
-def _cut_warning(prompt: Prompt, cut: tuple[int, int]) -> str:
+def cut_warning(prompt: Prompt, cut: tuple[int, int]) -> str:
     name = "negative_prompt" if prompt.negative else "prompt"
     return f"{name} has {cut[0]} tokens and was cut at {cut[1]}, the text encoder's limit"

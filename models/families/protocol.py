@@ -54,6 +54,10 @@ class Family(ABC):
             return "text_encoder"
         return "denoiser" if "transformer" in component or "unet" in component else "vae_decoder"
 
+    def decode_parts(self, spec: Spec) -> int:
+        """The most parts into which `VaeStage.decode_part` can divide this clip."""
+        return 1
+
     @abstractmethod
     def load_text(self, loader: Loader) -> TextStage: ...
 
@@ -106,6 +110,7 @@ class Sampler(Protocol):
     """One batch's way from noise to latents. It owns all per-request state, the scheduler included.
 
     Every rank has its own and calls it in step with the others. Tensors are batch first.
+    If it has `phase(step)`, `acceleration` estimates nothing across a change in its value.
     If it has a `close` method, that is called when the batch ends, finished or not.
     """
 
@@ -130,9 +135,15 @@ class DenoiseStage(Protocol):
 
 
 class VaeStage(ABC):
+    truncates = False  # whether the reference cuts pixels down to 8 bits instead of rounding them
+
     @abstractmethod
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
         """Consecutive runs of frames, [batch, 3, frames, height, width] from -1 to 1, not clamped."""
+
+    def decode_part(self, batch: Batch, latents: Tensors, part: int, parts: int) -> Iterator[torch.Tensor]:
+        """Like `decode`, for one of `parts` consecutive ranges along the card's `decode_axis`."""
+        return self.decode(batch, latents)
 
     def encode_picture(self, spec: Spec, picture: Image, noise: Noise) -> Tensors:
         """Needed for the task "i2v". `noise` has this item's generator alone."""

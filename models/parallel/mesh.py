@@ -60,4 +60,5 @@ def _axis(groups: torch.Tensor) -> Axis:
     if groups.shape[1] == 1:
         return Axis()
     group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timeout=COLLECTIVE_TIMEOUT)
+    assert isinstance(group, dist.ProcessGroup)
     return Axis(groups.shape[1], dist.get_rank(group), group)

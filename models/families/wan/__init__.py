@@ -31,6 +31,9 @@ class Wan(Family):
             )
         return []
 
+    def decode_parts(self, spec: Spec) -> int:
+        return spec.width // self.card.grid.width.step
+
     def load_text(self, loader: Loader) -> TextStage:
         from models.families.wan.text import WanText
 
@@ -92,6 +95,8 @@ def read_card(checkpoint: Checkpoint) -> Card:
         settings=frozenset(settings),
         schedulers=choices(scheduler, FLOW_SCHEDULERS),
         sequence_degrees=divisors(dit["num_attention_heads"]),
+        decode_axis="width",
+        compiles=True,
     )
 
 

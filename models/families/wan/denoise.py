@@ -7,13 +7,15 @@ import torch
 from models.attention import Attention
 from models.checkpoint import INDEX
 from models.families.protocol import Batch, Sampler
+from models.families.text_guidance import forward_groups, guide, texts_of
 from models.families.wan.transformer import Context, WanTransformer
 from models.loading import Loader
+from models.noise import Noise
 from models.schedulers import make_scheduler, take_step
+from models.spec import Spec
 from models.tensors import Tensors
 
-# Above this one branch fills a GPU, and batching two would only double the memory.
-MAX_TOKENS_TO_BATCH_BRANCHES = 8192
+CLIP_TOKENS = 257
 
 
 class WanDenoiser:
@@ -23,7 +25,7 @@ class WanDenoiser:
         self.picture_is_first_frame: bool = index.get("expand_timesteps", False)
         names = ["transformer"] if self.boundary_ratio is None else ["transformer", "transformer_2"]
         self.experts = [WanTransformer(loader.model(name), Attention(loader)) for name in names]
-        self.patch = loader.checkpoint.config("transformer")["patch_size"]
+        self.config = loader.checkpoint.config("transformer")
         self.vae = loader.checkpoint.config("vae")
         self.scheduler = loader.checkpoint.config("scheduler")
         self.device, self.dtype = loader.device, loader.dtype
@@ -31,15 +33,31 @@ class WanDenoiser:
     def start(self, batch: Batch) -> Sampler:
         return WanSampler(self, batch)
 
+    def warm_up(self, spec: Spec) -> None:
+        """Both experts at the usual size, on blank inputs."""
+        text = {"text": torch.zeros(8, self.config["text_dim"], device=self.device)}
+        picture = {}
+        if spec.task == "i2v":
+            channels = self.config["in_channels"] - self.vae["z_dim"]
+            picture["latents"] = torch.zeros(1, channels, *self.latent_shape(spec), device=self.device)
+        if self.config.get("image_dim"):
+            picture["clip"] = torch.zeros(1, CLIP_TOKENS, self.config["image_dim"], device=self.device)
+        sampler = self.start(Batch([spec], Noise([0]), [text], [text], [picture] if picture else []))
+        for step in (0, sampler.steps - 1):
+            sampler.predict(step, sampler.branches(step))
+
+    def latent_shape(self, spec: Spec) -> tuple[int, int, int]:
+        space, time = self.vae.get("scale_factor_spatial") or 8, self.vae.get("scale_factor_temporal") or 4
+        return (spec.num_frames - 1) // time + 1, spec.height // space, spec.width // space
+
 
 class WanSampler:
     def __init__(self, model: WanDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec = batch.spec
-        space, time = model.vae.get("scale_factor_spatial") or 8, model.vae.get("scale_factor_temporal") or 4
-        shape = (spec.num_frames - 1) // time + 1, spec.height // space, spec.width // space
+        shape, patch = model.latent_shape(spec), model.config["patch_size"]
         self.latents = batch.noise.draw(model.vae["z_dim"], *shape).to(model.device)
-        self._frame_tokens = shape[1] // model.patch[1] * (shape[2] // model.patch[2])
+        self._frame_tokens = shape[1] // patch[1] * (shape[2] // patch[2])
         self._picture = {
             name: torch.cat([picture[name] for picture in batch.pictures])
             for name in (batch.pictures[0] if batch.pictures else ())
@@ -53,24 +71,27 @@ class WanSampler:
         self._experts: list[int] = (timesteps < boundary).int().tolist()
         first = spec.guidance_scale or 0.0
         self._scales = first, first if spec.guidance_scale_2 is None else spec.guidance_scale_2
+        self._expert = 0
         self._contexts: dict[tuple[str, ...], Context] = {}
+
+    def phase(self, step: int) -> int:
+        return self._experts[step]
 
     def branches(self, step: int) -> Sequence[str]:
         guided = self._batch.negatives and self._scales[self._experts[step]] != 1
         return ("cond", "uncond") if guided else ("cond",)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
-        if step and self._experts[step] != self._experts[step - 1]:
-            self._contexts.clear()
+        if self._expert != self._experts[step]:  # each has its own keys and values
+            self._expert, self._contexts = self._experts[step], {}
         tokens = len(self.latents) * self.latents.shape[2] * self._frame_tokens
-        groups = [branches] if tokens <= MAX_TOKENS_TO_BATCH_BRANCHES else [[b] for b in branches]
-        return [{"flow": flow} for group in groups for flow in self._forward(step, tuple(group))]
+        groups = forward_groups(branches, tokens)
+        return [{"flow": flow} for group in groups for flow in self._forward(step, group)]
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
-        flow = predictions["cond"]["flow"]
-        if "uncond" in predictions:
-            plain = predictions["uncond"]["flow"]
-            flow = plain + self._scales[self._experts[step]] * (flow - plain)
+        flow = guide(
+            {b: tensors["flow"] for b, tensors in predictions.items()}, self._scales[self._experts[step]]
+        )
         timestep = self._scheduler.timesteps[step]
         self.latents = take_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
 
@@ -84,21 +105,19 @@ class WanSampler:
 
     def _forward(self, step: int, branches: tuple[str, ...]) -> Sequence[torch.Tensor]:
         x = self._with_first_frame()
-        timestep = self._scheduler.timesteps[step].expand(len(x) * len(branches))
+        timestep = self._scheduler.timesteps[step].expand(len(x))
         if self._picture and self._model.picture_is_first_frame:
             # The picture's tokens are clean. Without one, a single time serves all tokens.
             timestep = timestep[:, None].repeat(1, x.shape[2] * self._frame_tokens)
             timestep[:, : self._frame_tokens] = 0
         elif self._picture:
             x = torch.cat([x, self._picture["latents"]], dim=1)
-        x = torch.cat([x.to(self._model.dtype)] * len(branches))
         expert = self._model.experts[self._experts[step]]
-        return expert(x, timestep, self._context(branches)).chunk(len(branches))
+        return expert(x.to(self._model.dtype), timestep, self._context(branches)).chunk(len(branches))
 
     def _context(self, branches: tuple[str, ...]) -> Context:
         if branches not in self._contexts:
-            sources = {"cond": self._batch.prompts, "uncond": self._batch.negatives}
-            texts = [item["text"] for branch in branches for item in sources[branch]]
+            texts = [item["text"] for item in texts_of(self._batch, branches)]
             clip = torch.cat([self._picture["clip"]] * len(branches)) if "clip" in self._picture else None
             self._contexts[branches] = Context.of(texts, clip, self._model.dtype)
         return self._contexts[branches]

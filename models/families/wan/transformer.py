@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import pad
@@ -12,7 +13,15 @@ from models.attention import Attention
 from models.families.wan import TEXT_LENGTH
 from models.parallel import ulysses
 
-KeysValues = tuple[torch.Tensor, torch.Tensor]
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+class Projected(NamedTuple):
+    """One block's keys and values."""
+
+    text: Pair
+    bias: torch.Tensor | None
+    picture: Pair | None
 
 
 @dataclass
@@ -22,7 +31,7 @@ class Context:
     text: torch.Tensor
     bias: torch.Tensor | None
     picture: torch.Tensor | None
-    projected: dict[torch.nn.Module, KeysValues] = field(default_factory=dict)
+    projected: dict[torch.nn.Module, Projected] = field(default_factory=dict)
 
     @classmethod
     def of(cls, texts: Sequence[torch.Tensor], picture: torch.Tensor | None, dtype: torch.dtype) -> "Context":
@@ -48,57 +57,73 @@ class WanTransformer:
         self._attention = attention
         self._context: Context | None = None
         self._sizes: list[int] = []
+        self._copies = 1
         for block in model.blocks:
             block.attn1.set_processor(self._self_attention)
             block.attn2.set_processor(self._cross_attention)
+            block.register_forward_pre_hook(self._with_projected_text)
+        model.blocks[0].attn1.set_processor(self._first_self_attention)
         if attention.axis.size > 1:
             self._split_tokens()
 
     def __call__(self, latents: torch.Tensor, timestep: torch.Tensor, context: Context) -> torch.Tensor:
-        """`timestep` is [batch], or [batch, tokens]."""
+        """`timestep` is [batch], or [batch, tokens]. The context has a batch for each guidance branch."""
         axis = self._attention.axis
         tokens = math.prod(latents.shape[2:]) // math.prod(self._model.config.patch_size)
         self._sizes = ulysses.shares(axis, tokens)
         if timestep.ndim == 2:
             own = ulysses.split(axis, timestep)
             timestep = own if own.numel() else timestep[:, 0]
-        self._context = context
+        self._context, self._copies = context, len(context.text) // len(latents)
+        latents, timestep = torch.cat([latents] * self._copies), torch.cat([timestep] * self._copies)
+        # Once projected, the text need not be embedded again: one row keeps the shapes valid.
+        text = context.text[:, :1] if context.projected else context.text
         try:
-            return self._model(latents, timestep, context.text, context.picture, return_dict=False)[0]
+            picture = None if context.projected else context.picture
+            return self._model(latents, timestep, text, picture, return_dict=False)[0]
         finally:
             self._context = None
 
     def _split_tokens(self) -> None:
         axis, model = self._attention.axis, self._model
-        model.rope.register_forward_hook(lambda _, __, out: tuple(ulysses.split(axis, t) for t in out))
-        model.blocks[0].register_forward_pre_hook(lambda _, args: (ulysses.split(axis, args[0]), *args[1:]))
+        split = partial(ulysses.split, axis)
+        model.rope.register_forward_hook(lambda _, __, out: tuple(map(split, out)))
+        model.blocks[0].register_forward_pre_hook(lambda _, args: (split(args[0]), *args[1:]))
         model.proj_out.register_forward_hook(lambda _, __, out: ulysses.gather(axis, out, self._sizes))
 
+    def _with_projected_text(self, block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Hands the block its keys and values, made once a request, where it expects the text."""
+        context, attn = self._context, block.attn2
+        assert context is not None
+        if block not in context.projected:
+            length = context.text.shape[1]
+            image, text = args[1][:, :-length], args[1][:, -length:]
+            picture = None
+            if context.picture is not None:
+                keys = attn.norm_added_k(attn.add_k_proj(image))
+                picture = _heads(attn, keys), _heads(attn, attn.add_v_proj(image))
+            pair = _heads(attn, attn.norm_k(attn.to_k(text))), _heads(attn, attn.to_v(text))
+            context.projected[block] = Projected(pair, context.bias, picture)
+        return args[0], context.projected[block], *args[2:]
+
+    def _first_self_attention(self, attn: Any, x: torch.Tensor, *rest: Any) -> torch.Tensor:
+        """The branches do not differ until they have met their texts."""
+        shared = self._self_attention(attn, x[: len(x) // self._copies], *rest)
+        return torch.cat([shared] * self._copies)
+
     def _self_attention(
-        self, attn: Any, x: torch.Tensor, _text: None, _mask: None, rotary: KeysValues
+        self, attn: Any, x: torch.Tensor, _text: None, _mask: None, rotary: Pair
     ) -> torch.Tensor:
         q = _rotate(_heads(attn, attn.norm_q(attn.to_q(x))), *rotary)
         k = _rotate(_heads(attn, attn.norm_k(attn.to_k(x))), *rotary)
         out = self._attention.across(q, k, _heads(attn, attn.to_v(x)), self._sizes)
         return attn.to_out[0](out.flatten(2))
 
-    def _cross_attention(
-        self, attn: Any, x: torch.Tensor, rows: torch.Tensor, _mask: None, _rotary: None
-    ) -> torch.Tensor:
-        context = self._context
-        assert context is not None
-
-        def project(source: torch.Tensor, to_k: Any, norm: Any, to_v: Any) -> KeysValues:
-            if to_k not in context.projected:
-                context.projected[to_k] = _heads(attn, norm(to_k(source))), _heads(attn, to_v(source))
-            return context.projected[to_k]
-
-        picture, text = rows.split([rows.shape[1] - context.text.shape[1], context.text.shape[1]], dim=1)
+    def _cross_attention(self, attn: Any, x: torch.Tensor, keys: Projected, *_: None) -> torch.Tensor:
         q = _heads(attn, attn.norm_q(attn.to_q(x)))
-        out = self._attention.local(q, *project(text, attn.to_k, attn.norm_k, attn.to_v), context.bias)
-        if context.picture is not None:
-            keys_values = project(picture, attn.add_k_proj, attn.norm_added_k, attn.add_v_proj)
-            out = out + self._attention.local(q, *keys_values)
+        out = self._attention.local(q, *keys.text, keys.bias)
+        if keys.picture is not None:
+            out = out + self._attention.local(q, *keys.picture)
         return attn.to_out[0](out.flatten(2))
 
 
@@ -107,7 +132,11 @@ def _heads(attn: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """Neighbouring channels are a complex number, so the rotation is one multiplication."""
-    pairs = torch.view_as_complex(x.float().unflatten(3, (x.shape[3] // 2, 2)))
-    turn = torch.complex(cos[..., ::2].float(), sin[..., ::2].float())
-    return torch.view_as_real(pairs * turn).flatten(3).to(x.dtype)
+    pairs = x.float().unflatten(3, (x.shape[3] // 2, 2))
+    cos, sin = cos[..., ::2].float(), sin[..., ::2].float()
+    if torch.compiler.is_compiling():  # the compiler fuses real arithmetic only
+        real, imaginary = pairs.unbind(4)
+        turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=4)
+    else:  # neighbouring channels are a complex number, so the rotation is one multiplication
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cos, sin))
+    return turned.flatten(3).to(x.dtype)

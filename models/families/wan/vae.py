@@ -1,6 +1,7 @@
 """Wan's VAE, and the CLIP encoder that Wan 2.1 adds for an input picture."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
@@ -10,6 +11,8 @@ from torch.nn.functional import pad
 
 from models.checkpoint import INDEX
 from models.families.protocol import Batch, VaeStage
+from models.families.wan.strips import only_columns, strip
+from models.families.wan.vae_speed import speed_up
 from models.loading import Loader
 from models.noise import Noise
 from models.spec import Spec
@@ -22,9 +25,7 @@ PIXELS_PER_CALL = 2**17
 class WanVae(VaeStage):
     def __init__(self, loader: Loader) -> None:
         self._vae = loader.model("vae", torch.float32)  # as the model cards advise
-        for module in self._vae.modules():
-            if isinstance(module, torch.nn.Conv3d):
-                module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last_3d)
+        speed_up(self._vae)
         self._device = loader.device
         config = self._vae.config
         self._mean = torch.tensor(config.latents_mean, device=self._device).view(1, -1, 1, 1, 1)
@@ -55,12 +56,25 @@ class WanVae(VaeStage):
         return {"latents": latents, "clip": encoder(**inputs, output_hidden_states=True).hidden_states[-2]}
 
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
+        return self.decode_part(batch, latents, 0, 1)
+
+    def decode_part(self, batch: Batch, latents: Tensors, part: int, parts: int) -> Iterator[torch.Tensor]:
         vae, spec = self._vae, batch.spec
-        z = vae.post_quant_conv(latents["video"].float() * self._std + self._mean)
+        z = latents["video"].float() * self._std + self._mean
+        left, right = strip(z.shape[-1], part, parts)
+        if vae.use_tiling:
+            stride = spec.width // z.shape[-1]
+            try:
+                yield vae.decode(z).sample[..., left * stride : right * stride]
+            finally:
+                vae.clear_cache()
+            return
+        z = vae.post_quant_conv(z)
         pixels = len(z) * spec.width * spec.height * vae.config.scale_factor_temporal
         count = max(1, PIXELS_PER_CALL // pixels)
         # The feature cache is ours, not the module's, so no exit can strand it.
         cache = [None] * sum(isinstance(module, torch.nn.Conv3d) for module in vae.decoder.modules())
         for index, chunk in enumerate(z.tensor_split(list(range(1, z.shape[2], count)), dim=2)):
-            frames = vae.decoder(chunk, feat_cache=cache, feat_idx=[0], first_chunk=index == 0)
+            with only_columns(vae.decoder, left, right) if parts > 1 else nullcontext():
+                frames = vae.decoder(chunk, feat_cache=cache, feat_idx=[0], first_chunk=index == 0)
             yield unpatchify(frames.contiguous(), vae.config.patch_size or 1)

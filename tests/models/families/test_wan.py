@@ -7,6 +7,8 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline, WanPipeline
 
+from models.families.protocol import Batch
+from models.noise import Noise
 from models.spec import Spec
 from tests.models.parity import TOLERANCE, assert_matches, load, picture, relative_error, run_stock
 from tests.tiny.wan import save_wan
@@ -90,7 +92,7 @@ def test_scheduler_and_shift_are_applied(folder):
 
 
 def test_branches_run_apart_on_long_sequences(folder, monkeypatch):
-    monkeypatch.setattr("models.families.wan.denoise.MAX_TOKENS_TO_BATCH_BRANCHES", 4)
+    monkeypatch.setattr("models.families.text_guidance.MAX_TOKENS_TO_BATCH_BRANCHES", 4)
     spec, pictures = request_for("2.1-i2v", "i2v")
     want = stock(folder("2.1-i2v"), spec, pictures)
     assert_matches(load(folder("2.1-i2v")).generate([spec], pictures), *want)
@@ -146,3 +148,18 @@ def test_gpu_matches_stock_on_the_cpu(folder, form, task, monkeypatch):
     spec, pictures = request_for(form, task)
     output = load(folder(form), device="cuda").generate([spec], pictures)
     assert_matches(output, *stock(folder(form), spec, pictures))
+
+
+@pytest.mark.parametrize("form", ["2.1-t2v", "2.2-ti2v"])
+@pytest.mark.parametrize("parts", [2, 3])
+def test_strips_join_into_the_whole_frame(folder, form, parts):
+    """Wide enough that the margins end inside the frame."""
+    engine = load(folder(form)).vae
+    spec, _ = request_for(form, width=50 * (16 if form == "2.2-ti2v" else 8))
+    batch, latents = Batch([spec], Noise([0])), {"video": Noise([0]).draw(4, 3, 2, 50)}
+    with engine.running():
+        whole = torch.cat(list(engine.stage.decode(batch, latents)), dim=2)
+        strips = [
+            torch.cat(list(engine.stage.decode_part(batch, latents, k, parts)), 2) for k in range(parts)
+        ]
+    assert (torch.cat(strips, dim=4) - whole).abs().max() < 1e-5

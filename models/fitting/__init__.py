@@ -1,0 +1,1 @@
+"""Changes made to loaded modules from outside, whatever their family."""

@@ -1,0 +1,32 @@
+"""Regional compilation: one compiled graph serves all of a transformer's identical blocks."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from models.errors import SetupError
+from models.loading import Loader
+
+
+def compile_blocks(loader: Loader, warm_up: Callable[[], None]) -> bool:
+    """Whether the blocks are now compiled. Under `auto`, a compiler that fails leaves them as they were."""
+    blocks = [
+        block
+        for module in loader.modules.values()
+        for block in module.modules()
+        if type(block).__name__ in getattr(module, "_repeated_blocks", ())
+    ]
+    for block in blocks:  # `forward` alone, so that hooks stay outside the graph
+        block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
+    try:
+        warm_up()
+    except torch._dynamo.exc.TorchDynamoException as error:
+        # A rank that went on alone would be out of step with the others.
+        if loader.options.compile or loader.mesh.size > 1:
+            raise SetupError(f"compile failed: {str(error)[:500]}; set it to false") from error
+        logging.getLogger(__name__).warning("Running uncompiled, because compiling failed: %s", error)
+        for block in blocks:
+            del block.forward
+        return False
+    return True
