@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from deployments.catalog import Model
 from deployments.ingress.fields import ClipFields
 from deployments.ingress.media.mp4 import frame_rate
+from deployments.ingress.resolutions import named_size
 from deployments.validation import explain
 from models.errors import Refused, SetupError
 from models.options import DTYPES
@@ -59,6 +60,7 @@ def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
         raise Refused("prompt is blank; describe what to generate", "prompt")
     _check_pins(model, fields)
     _check_supported(model, fields)
+    fields |= named_size(model, sent, configured)
 
     values = {"audio": card.sample_rate is not None} | recommended | fields
     values["task"] = _task(model, sent)
@@ -72,7 +74,8 @@ def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
 
     order.warnings.extend(model.family.review(order.spec))
     if sent.get("negative_prompt") and not card.guided(order.spec):
-        order.warnings.append(f"negative_prompt is unused unless {' or '.join(card.guided_by)} is above 1")
+        scales = " or ".join(card.guided_by)
+        order.warnings.append(f"negative_prompt is unused unless {scales} is above {card.guided_above}")
     return order
 
 
@@ -122,6 +125,8 @@ def _check_supported(model: Model, fields: Mapping[str, Any]) -> None:
             raise Refused(f"{model.name} has no {name}; it has {has}", name)
     if fields.get("negative_prompt") and not card.guided_by:
         raise Refused(f"{model.name} takes no negative_prompt; omit it", "negative_prompt")
+    if fields.get("acceleration", "exact") != "exact" and not card.accelerates:
+        raise Refused(f"{model.name} cannot skip steps; valid: exact", "acceleration")
     if fields.get("audio") and card.sample_rate is None:
         raise Refused(f"{model.name} makes no sound; omit audio or send false", "audio")
     if unknown := [name for name in fields.get("lora", ()) if name not in model.settings.loras]:

@@ -45,7 +45,9 @@ class Mp4Writer:
         track = np.zeros((len(samples), length), np.float32)
         track[:, : samples.shape[1]] = samples[:, :length]
         layout = "mono" if len(samples) == 1 else "stereo"
-        stream = self._file.add_stream("aac", rate, layout=layout, bit_rate=96_000 * len(samples))
+        rates = av.Codec("aac", "w").audio_rates or [rate]
+        stored = min((r for r in rates if r >= rate), default=max(rates))  # the encoder resamples if it must
+        stream = self._file.add_stream("aac", stored, layout=layout, bit_rate=96_000 * len(samples))
         sound = av.AudioFrame.from_ndarray(track, "fltp", layout)
         sound.sample_rate, sound.pts, sound.time_base = rate, 0, Fraction(1, rate)
         self._file.mux([*stream.encode(sound), *stream.encode(None)])
