@@ -23,6 +23,10 @@ class VlmModel:
     gpus: float
     reason: str | None = None  # why `auto` chose it
 
+    @property
+    def judge_frames(self) -> int:
+        return self.settings.judge_frames or (8 if self.gpus else 2)  # a frame takes a CPU over a second
+
 
 def open_vlms(
     configured: Sequence[VlmSettings], nodes: Sequence[Node] | None, shares: Plan, taken: Sequence[str]

@@ -63,7 +63,7 @@ async def _best(vlm: VlmClient, orders: list[Order], prompt: str, generate: Gene
 
     async def candidate(order: Order) -> tuple[float, Clip]:
         clip = await generate(order)
-        start, count = time.time(), vlm.model.settings.judge_frames
+        start, count = time.time(), vlm.model.judge_frames
         video = await asyncio.to_thread(
             lambda: sample_video(clip.video.read_bytes(), order.spec.fps, count, FRAME_SIDE["auto"])
         )

@@ -1,6 +1,6 @@
 """The `vlm` and `media` keys. None stands for `auto`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, IPvAnyNetwork
 
@@ -21,7 +21,7 @@ class VlmSettings(Section):
     max_batch_tokens: Count = 65536  # cached by all running answers together
     video_fps: float = Field(1, gt=0, le=60)
     max_frames: int = Field(32, ge=1, le=240)  # of one video
-    judge_frames: int = Field(4, ge=1, le=32)  # of each `best_of` candidate
+    judge_frames: Auto[Annotated[int, Field(ge=1, le=32)]] = None  # of each `best_of` candidate
 
 
 class MediaSettings(Section):

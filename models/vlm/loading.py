@@ -23,6 +23,8 @@ def load(
     gpu: bool = False,
 ) -> tuple[Any, Any]:
     """The model and its processor. `auto` is the checkpoint's own dtype on a GPU and float32 on a CPU."""
+    if source.startswith(("/", ".")) and not Path(source).is_dir():
+        raise SetupError(f"cannot load the VLM {source}: there is no such folder")
     device = "cuda" if gpu and torch.cuda.is_available() else "cpu"
     options = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:

@@ -1,0 +1,28 @@
+import pytest
+
+from models.vlm import tasks
+from models.vlm.chat import Ending, Picture, Reply, Sampling, Video
+from tests.models.vlm.asking import noise, video
+
+
+def test_the_rewriter_sees_the_input_picture():
+    shown, *_, text = tasks.rewriting("a cat", noise(0, 1024, 512), still=False).messages[0].parts
+    assert shown.image.size == (512, 256)
+    assert "a cat" in text
+
+
+@pytest.mark.parametrize(
+    ("content", "reason", "expected"),
+    [
+        (" One.\nTwo. Thr", "length", "One. Two."),
+        ("One. Two", "stop", "One. Two"),
+        ("No end", "length", "No end"),
+    ],
+)
+def test_only_a_cut_off_sentence_is_dropped(content, reason, expected):
+    assert tasks.rewritten(Reply(content, ending=Ending(reason, 1, 1, Sampling(), "float32"))) == expected
+
+
+def test_one_frame_is_judged_as_a_picture():
+    assert isinstance(tasks.judging("a cat", video([0], 1))[0].parts[0], Picture)
+    assert isinstance(tasks.judging("a cat", video([0, 1], 2))[0].parts[0], Video)
