@@ -27,6 +27,11 @@ def gpu_gib() -> float | None:
         return 0.0
 
 
+def dashboard_url() -> str | None:
+    address = ray._private.services.get_webui_url_from_internal_kv()
+    return f"http://{address}" if address else None
+
+
 def cluster_nodes() -> list[Node]:
     if not ray.is_initialized():  # `serve run reelserve.app:build` builds before it starts Ray
         memory = gpu_gib()

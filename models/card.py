@@ -31,6 +31,7 @@ class Card:
     fixed_weights: bool = False  # True if neither `quant` nor `loras` applies
     # Width and height by name, the default first, if the model makes no other sizes.
     resolutions: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    examples: tuple[str, ...] = ()  # prompts for the studio to offer
     max_batch: int = 16  # images in one forward pass
     cpu_threads: int | None = None  # for a model too small to gain from more
 

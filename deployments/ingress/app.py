@@ -9,7 +9,8 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.catalog import Model
-from deployments.ingress import clips, health, images, listing
+from deployments.hardware import dashboard_url
+from deployments.ingress import clips, health, images, listing, page
 from deployments.ingress.access import Keys, bound_host
 from deployments.ingress.assist import Assistant
 from deployments.ingress.chain import Chain
@@ -47,6 +48,7 @@ class Ingress:
         about: dict[str, Any] = {"models": [{"name": model.name, "reason": model.reason} for model in models]}
         about["vlms"] = [{"name": model.name, "reason": model.reason} for model in vlm_models]
         about |= {"jobs": runner.health, "api_keys": keys.required}
+        about["dashboard"] = dashboard_url()
         if warning := keys.warning(bound_host()):
             logging.getLogger("ray.serve").warning(warning)
             about["warning"] = warning
@@ -60,6 +62,7 @@ class Ingress:
         self._app.include_router(chat.router(vlms, settings))
         self._app.include_router(clips.router(generation, store, settings.answer))
         self._app.include_router(images.router(generation, store))
+        self._app.include_router(page.router())
         self._app.include_router(videos.router(runner))
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -25,9 +25,12 @@ def describe(model: Model) -> dict[str, Any]:
         "tasks": card.tasks,
         "audio": card.sample_rate is not None,
         "grid": dataclasses.asdict(card.grid),
+        "resolutions": card.resolutions,
         "defaults": {**card.defaults, **model.settings.defaults},
         "settings": sorted(card.settings | ({"negative_prompt"} if card.guided_by else set())),
         "schedulers": card.schedulers,
+        "accelerations": ["exact", "fast", "fastest"] if card.accelerates else ["exact"],
+        "examples": card.examples,
         "loras": list(model.settings.loras),
         "limits": {
             "steps": MAX_STEPS,

@@ -19,6 +19,11 @@ GRAMMAR = (
     "a {red|green|blue|yellow|purple|cyan} {circle|square|triangle} moving {left|right|up|down}"
     " [on a {black|white|gray} background]"
 )
+EXAMPLES = (
+    "a red circle moving left",
+    "a blue square moving up on a white background",
+    "a yellow triangle moving right on a gray background",
+)
 WORDS = frozenset(json.loads((FOLDER / "tokenizer/tokenizer.json").read_bytes())["model"]["vocab"])
 
 
@@ -37,4 +42,5 @@ class Demo(Wan):
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     check_options("demo", options)
     card = read_card(checkpoint)
-    return Demo(checkpoint, replace(card, defaults={**card.defaults, **RECOMMENDED}, cpu_threads=1))
+    defaults = {**card.defaults, **RECOMMENDED}
+    return Demo(checkpoint, replace(card, defaults=defaults, examples=EXAMPLES, cpu_threads=1))

@@ -1,0 +1,42 @@
+"""The studio in the machine's own Chromium."""
+
+import contextlib
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+PATIENCE_MS = 120_000
+
+
+@contextlib.contextmanager
+def studio(url, width=1280, height=800):
+    """The page. On the way out, checks that no script failed and nothing came from another site."""
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("needs chromium on PATH")
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=[*QUIET, LOOPBACK_ONLY])
+        page = browser.new_page(viewport={"width": width, "height": height})
+        page.set_default_timeout(PATIENCE_MS)
+        errors, fetched = [], []
+        page.on("pageerror", errors.append)
+        page.on("request", lambda request: fetched.append(request.url))
+        page.goto(url)
+        yield page
+        assert not errors
+        assert all(address.startswith((url, "blob:", "data:")) for address in fetched)
+
+
+def generate(page, prompt, **fields):
+    page.get_by_label("Prompt", exact=True).fill(prompt)
+    for label, value in fields.items():
+        page.get_by_label(label, exact=True).fill(str(value))
+    page.get_by_role("button", name="Generate").click()
+
+
+def wait_for_playing(page):
+    expect(page.locator("#screen video")).to_have_js_property("readyState", 4)
