@@ -9,7 +9,9 @@ from ray.serve import Application
 
 from deployments import hardware
 from deployments.catalog import Model, deployment_suffix, open_models
+from deployments.compatibility import check_offload
 from deployments.denoiser import Denoiser
+from deployments.gpu_memory import check_weights_fit
 from deployments.ingress.app import Ingress
 from deployments.ingress.resolve import check_defaults
 from deployments.placement import CPU_SHARE, Placement, Plan, plan
@@ -32,11 +34,13 @@ def build_application(settings: Settings) -> Application:
     for model, placed in zip(models, shares.models, strict=True):
         model = replace(model, dtype=model.load_options(real_gpus and placed.denoiser > 0).dtype)
         check_defaults(model)
+        check_weights_fit(model, placed, nodes)
+        check_offload(model.settings, on_gpu=placed.denoiser > 0)
         if model.reason:
             logger.warning(model.reason)
         served.append(model)
         chains[model.name] = _chain(model, _suffix(model, models), placed, shares, real_gpus)
-    ingress = Ingress.options(ray_actor_options={"num_cpus": CPU_SHARE})
+    ingress = Ingress.options(ray_actor_options=_ingress_options(settings))
     return ingress.bind(settings, served, chains, vlms, _vlms(vlms, shares))
 
 
@@ -45,6 +49,13 @@ def actor_options(gpus: float, shares: Plan) -> dict[str, Any]:
     if gpus and shares.reserved_nodes:
         options["label_selector"] = {"ray.io/node-id": f"!in({','.join(shares.reserved_nodes)})"}
     return options
+
+
+def _ingress_options(settings: Settings) -> dict[str, Any]:
+    """While jobs or files are on a local disk, a replica on another node would not find them."""
+    if (settings.database or "").startswith("postgres") and settings.storage:
+        return {"num_cpus": CPU_SHARE}
+    return {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 
 def _vlms(vlms: Sequence[VlmModel], shares: Plan) -> list[Application]:
@@ -70,6 +81,8 @@ def _chain(model: Model, suffix: str, placed: Placement, shares: Plan, real_gpus
         return named.bind(model.family, model.load_options(real_gpus and gpus > 0), *arguments)
 
     cfg, sequence = model.settings.cfg_parallel, model.settings.sequence_parallel
+    parts = model.settings.vae_parallel
+    shared_decode = {"num_replicas": parts, "max_ongoing_requests": 1}  # so that parts go to different ones
     rank = {"CPU": CPU_SHARE} | ({"GPU": placed.denoiser} if placed.denoiser else {})
     return [
         bind(TextEncoder, placed.text_encoder),
@@ -82,5 +95,5 @@ def _chain(model: Model, suffix: str, placed: Placement, shares: Plan, real_gpus
             placement_group_bundles=[{"CPU": CPU_SHARE}, *[rank] * (cfg * sequence)],
             placement_group_strategy="STRICT_PACK" if placed.one_node else "PACK",
         ),
-        bind(VaeDecoder, placed.vae_decoder),
+        bind(VaeDecoder, placed.vae_decoder, **(shared_decode if parts > 1 else {})),
     ]

@@ -39,9 +39,9 @@ class Generation:
             raise ApiError(404, message, param="model", code="model_not_found")
         return self.models[name]
 
-    async def order(self, sent: Mapping[str, Any]) -> Order:
+    async def order(self, sent: Mapping[str, Any], model: Model | None = None) -> Order:
         """`sent` has the validated fields that were not omitted."""
-        order = resolve(self.model(sent.get("model")), sent)
+        order = resolve(model or self.model(sent.get("model")), sent)
         self.assistant.check(order)
         if "image" not in sent:
             return order

@@ -42,6 +42,11 @@ def checkpoint_of(model: Model) -> str:
     return f"{name}@{checkpoint.revision}" if checkpoint.revision else name
 
 
+def without_defaults(model: Model) -> Model:
+    """A stored request has the defaults that it was accepted with, and must not pick up later ones."""
+    return replace(model, settings=model.settings.model_copy(update={"defaults": {}}))
+
+
 def items_of(order: Order, n: int) -> list[Order]:
     """Spaced so that no two clips have a `best_of` candidate in common."""
     best_of = order.fields.get("best_of", 1)
@@ -78,13 +83,16 @@ class Work:
             picture = await self.table.picture(job.id)
             fields["image"] = (await asyncio.to_thread(base64.b64encode, picture or b"")).decode()
         try:
-            order = await self.generation.order(fields)
+            order = await self.generation.order(
+                fields, without_defaults(self.generation.model(fields["model"]))
+            )
         except (Refused, ApiError) as error:
             raise NotHere(f"a service that can run it; the last to try said: {error}") from None
         warnings = list(job.request["warnings"])
         if (then := job.request["checkpoint"]) != (now := checkpoint_of(order.model)):
             warnings.append(f"the job was accepted for {then}, but {order.model.name} is now {now}")
-        return replace(order, warnings=warnings)
+        spec = replace(order.spec, negative_prompt=fields.get("negative_prompt"))  # the card has today's
+        return replace(order, spec=spec, warnings=warnings)
 
     async def _generate(self, live: Live, order: Order) -> dict[str, Any]:
         while True:
