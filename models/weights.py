@@ -13,19 +13,20 @@ _WEIGHTLESS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guid
 
 
 def component_bytes(checkpoint: Checkpoint, component: str, dtype: str) -> int | None:
-    """Of a component loaded as `dtype`. None if its headers cannot be had."""
+    """Of a component, or with "" a transformers model, loaded as `dtype`. None if its headers cannot be had."""
     if any(word in component for word in _WEIGHTLESS):
         return 0
-    for stem in ("diffusion_pytorch_model", "model"):
-        name = f"{component}/{stem}.safetensors"
-        shards = [f"{component}/{shard}" for shard in _shards(checkpoint, f"{name}.index.json")]
+    folder = component and f"{component}/"
+    for stem in ("diffusion_pytorch_model", "model") if component else ("model",):
+        name = f"{folder}{stem}.safetensors"
+        shards = [f"{folder}{shard}" for shard in _shards(checkpoint, f"{name}.index.json")]
         if (size := file_bytes(checkpoint, shards or [name], dtype)) is not None:
             return size
     return None
 
 
 def file_bytes(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> int | None:
-    """Of these safetensors files loaded as `dtype`. None if a header cannot be had."""
+    """Of these safetensors files loaded as `dtype`, or "auto" as stored. None if a header cannot be had."""
     total = 0
     for name in names:
         try:
@@ -34,7 +35,7 @@ def file_bytes(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> int 
             return None
         for tensor in tensors:
             start, end = tensor.data_offsets
-            cast = tensor.dtype in _CAST_ON_LOAD
+            cast = dtype != "auto" and tensor.dtype in _CAST_ON_LOAD
             total += tensor.parameter_count * _FLOAT_BYTES[dtype] if cast else end - start
     return total
 

@@ -15,6 +15,7 @@ from models.errors import SetupError
 DEFAULT = Path(__file__).with_name("serve_config.yaml")
 IMPORT_PATHS = ("reelserve.app:build", "reelserve.app.build")
 MAX_BYTES = 2**20
+_SHARED = ("database", "storage", "storage_options")
 
 Config = dict[str, Any]
 
@@ -79,9 +80,6 @@ def private_config(config: Config, data_dir: Path) -> Config:
     ours = copy.deepcopy(application(config))
     args = {key: value for key, value in (ours.get("args") or {}).items() if key not in _SHARED}
     return {"applications": [ours | {"route_prefix": "/", "args": args | {"data_dir": str(data_dir)}}]}
-
-
-_SHARED = ("database", "storage")
 
 
 def _check_keys(block: Mapping[str, Any] | None, model: type[BaseModel], where: str) -> None:

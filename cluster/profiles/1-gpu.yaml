@@ -1,0 +1,20 @@
+# One GPU of 40 GB or more, shared by all stages.
+# It has never run on a GPU. Check it with: reelserve plan THIS_FILE --gpus 1 --gpu-memory 39
+http_options: {host: 127.0.0.1, port: 8000}
+
+applications:
+  - name: reelserve
+    route_prefix: /
+    import_path: reelserve.app:build
+    args:
+      models:
+        - source: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+      vlm: {source: Qwen/Qwen3.5-2B}
+
+    deployments:
+      - name: TextEncoder
+        autoscaling_config: {min_replicas: 1, max_replicas: 1, target_ongoing_requests: 4}
+      - name: Denoiser
+        autoscaling_config: {min_replicas: 1, max_replicas: 1, target_ongoing_requests: 2}
+      - name: VaeDecoder
+        autoscaling_config: {min_replicas: 1, max_replicas: 1, target_ongoing_requests: 4}

@@ -1,0 +1,76 @@
+# For KubeRay 1.6 or later. It has never been applied to a cluster; docs/operations.md has the steps.
+# Change the image, and `database` and `storage`. serveConfigV2 is profiles/nodes.yaml.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: reelserve
+spec:
+  serveConfigV2: |
+    http_options: {host: 0.0.0.0, port: 8000}
+    applications:
+      - name: reelserve
+        route_prefix: /
+        import_path: reelserve.app:build
+        args:
+          models:
+            - source: Wan-AI/Wan2.2-TI2V-5B-Diffusers
+              cfg_parallel: 2
+              sequence_parallel: 2
+              gpus: {text_encoder: 0.25, denoiser: 0.55, vae_decoder: 0.25}
+          vlm: {source: Qwen/Qwen3.5-2B, gpus: 0.25}
+          wait_for_resources: true
+          api_keys_env: REELSERVE_CLUSTER_KEYS
+          database: postgresql://reelserve@postgres.example.com/reelserve
+          storage: s3://example-bucket/reelserve
+        deployments:
+          - name: TextEncoder
+            autoscaling_config: {min_replicas: 2, max_replicas: 4, target_ongoing_requests: 4}
+          - name: Denoiser
+            autoscaling_config: {min_replicas: 2, max_replicas: 4, target_ongoing_requests: 2}
+          - name: VaeDecoder
+            autoscaling_config: {min_replicas: 2, max_replicas: 4, target_ongoing_requests: 4}
+          - name: Ingress
+            num_replicas: 2
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token}
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {idleTimeoutSeconds: 600} # a new node takes minutes to load a model
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"} # keeps replicas off the head
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: &image registry.example.com/reelserve:0.1.0
+              envFrom: &secrets [{secretRef: {name: reelserve}}]
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+                - {name: metrics, containerPort: 8080}
+              resources:
+                requests: {cpu: "2", memory: 8Gi}
+                limits: {cpu: "2", memory: 8Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+            containers:
+              - name: ray-worker
+                image: *image
+                envFrom: *secrets
+                ports:
+                  - {name: serve, containerPort: 8000}
+                  - {name: metrics, containerPort: 8080}
+                resources:
+                  requests: {cpu: "32", memory: 192Gi, nvidia.com/gpu: 4}
+                  limits: {cpu: "32", memory: 192Gi, nvidia.com/gpu: 4}
+                volumeMounts: [{name: cache, mountPath: /home/ray/.cache}]
+            # With a claim that pods share instead, the weights are downloaded once.
+            volumes: [{name: cache, emptyDir: {}}]
