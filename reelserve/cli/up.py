@@ -1,0 +1,109 @@
+"""`reelserve up`."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from reelserve.cli.console import Exit, Failure, Json, say, show, show_json
+from reelserve.cli.services import started
+
+DASHBOARD_PORT = 8265
+# Ray runs in a stand-in home. It needs the user's dashboard token, and the storage's and database's logins.
+FROM_HOME = (".ray", ".aws", ".config", ".netrc", ".pgpass", ".postgresql")
+
+
+def up(
+    config: Annotated[Path | None, typer.Argument(help="A Serve config. Default: the packaged one.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Overrides http_options.port.")] = None,
+    dashboard_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help=f"Default: {DASHBOARD_PORT}, or a free one.")
+    ] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="For Prometheus. Default: a free one.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a service on this machine until Ctrl-C."""
+    from deployments.ingress.access import Keys
+    from reelserve.config import read_config, settings_of
+    from reelserve.launch import Service, free_port
+
+    content = read_config(config)
+    http = content.get("http_options") or {}
+    host, port = http.get("host", "127.0.0.1"), port or int(http.get("port", 8000))
+    exposed = Keys(settings_of(content).api_keys_env).warning(host)
+    # Checked first, or another service's /health would pass for ours.
+    if obstacle := _obstacle(host, port):
+        raise Failure(f"cannot listen on {host}:{port}: {obstacle}; choose a --port", Exit.NO_SERVICE)
+    for name, wanted in (("dashboard", dashboard_port), ("metrics", metrics_port)):
+        if wanted and (obstacle := _obstacle("127.0.0.1", wanted)):
+            raise Failure(f"cannot use --{name}-port {wanted}: {obstacle}", Exit.NO_SERVICE)
+    metrics_port = metrics_port or free_port()
+    dashboard_port = dashboard_port or (
+        free_port() if _obstacle("127.0.0.1", DASHBOARD_PORT) else DASHBOARD_PORT
+    )
+    if exposed:
+        say(exposed, "bold red")
+
+    (Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
+    ray_options: dict[str, Any] = {
+        "include_dashboard": True,
+        "dashboard_port": dashboard_port,
+        "_metrics_export_port": metrics_port,
+    }
+    service = Service(content, listen=(host, port), from_home=FROM_HOME, **ray_options)
+    with contextlib.suppress(KeyboardInterrupt), started(service):
+        addresses = {
+            "studio": f"{service.url}/",
+            "api": f"{service.url}/v1",
+            "dashboard": f"http://127.0.0.1:{dashboard_port}",
+            "metrics": f"http://127.0.0.1:{metrics_port}/metrics",
+            "token_command": _token_command(),
+            "log": str(service.folder / "log"),
+        }
+        if as_json:
+            show_json(addresses)
+        else:
+            _announce(addresses)
+        try:
+            while True:
+                time.sleep(0.5)
+                service.check_running()
+        except KeyboardInterrupt:
+            say("Stopping.")
+
+
+def _announce(addresses: dict[str, str | None]) -> None:
+    token = addresses["token_command"]
+    show(f"Studio     {addresses['studio']}", "bold")
+    show(f"API        {addresses['api']}")
+    show(f"Dashboard  {addresses['dashboard']}" + (f"  (for its token, run: {token})" if token else ""))
+    show(f"Metrics    {addresses['metrics']}")
+    show(f"Log        {addresses['log']}")
+    show("Ready. Ctrl-C stops the service.")
+
+
+def _token_command() -> str | None:
+    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+        return None
+    ray = Path(sys.executable).with_name("ray")
+    on_path = shutil.which("ray") == str(ray) or not ray.exists()
+    return shlex.join(["ray" if on_path else str(ray), "get-auth-token"])
+
+
+def _obstacle(host: str, port: int) -> str | None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OverflowError as error:
+        return str(error)
+    except OSError as error:
+        return str(error.strerror).partition(" (while")[0].lower()
+    return None

@@ -1,0 +1,89 @@
+"""What the client sends and returns."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self, TypedDict
+
+from reelserve.files import write_whole
+
+
+class Fields(TypedDict, total=False):
+    """The fields of a generation request. An omitted one takes the model's recommended value."""
+
+    model: str
+    task: Literal["t2v", "i2v"]
+    negative_prompt: str
+    image: bytes | Path | str  # a file's bytes, its Path, or text in base64
+    width: int
+    height: int
+    num_frames: int
+    fps: float
+    steps: int
+    guidance_scale: float
+    guidance_scale_2: float
+    true_cfg_scale: float
+    audio_guidance_scale: float
+    flow_shift: float
+    scheduler: str
+    seed: int
+    noise_seed: int
+    audio: bool
+    output_width: int
+    output_height: int
+    lora: dict[str, float]
+    acceleration: Literal["exact", "fast", "fastest"]
+    enhance_prompt: bool
+    best_of: int
+    step_dump: bool
+    model_revision: str
+    dtype: str
+    quant: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """What ran, and how long each stage took."""
+
+    effective: dict[str, Any]
+    stage_ms: dict[str, Any]
+    cache: list[str]
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, body: Mapping[str, Any]) -> Self:
+        return cls(body["effective"], body["stage_ms"], body["cache"], body.get("warnings", []))
+
+
+@dataclass(frozen=True)
+class Output:
+    """A clip's or an image's file."""
+
+    data: bytes = field(repr=False)
+    report: Report
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """The file appears whole or not at all."""
+        return write_whole(Path(path), self.data)
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    status: str  # "queued", "in_progress", "completed", "failed" or "deleted"
+    progress: int  # 0 to 100
+    stage: str | None
+    step: int
+    steps: int
+    error: str | None
+    clips: list[dict[str, Any]] = field(repr=False)  # the service's account of each, once completed
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in ("queued", "in_progress")
+
+    @classmethod
+    def of(cls, body: Mapping[str, Any]) -> Self:
+        state = {name: body[name] for name in ("id", "status", "progress", "stage", "step", "steps", "clips")}
+        return cls(**state, error=(body["error"] or {}).get("message"))

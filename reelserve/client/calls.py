@@ -1,0 +1,194 @@
+"""One method for each thing that a service does."""
+
+import base64
+import hashlib
+import io
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, Unpack
+from urllib.parse import quote
+
+from reelserve.client.answers import Fields, Job, Output, Report
+from reelserve.client.transport import ServiceError, Transport, Unreachable
+from reelserve.files import read_bytes
+
+MAX_FILE_BYTES = 47 * 2**20  # as base64 it still fits the service's 64 MiB
+
+
+class Client:
+    """`url` and `api_key` default to REELSERVE_URL and REELSERVE_API_KEY.
+
+    A full queue is waited out for up to `patience_s`, and so is a restart while a job is followed.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        timeout_s: float | None = None,
+        patience_s: float = 600,
+    ) -> None:
+        self.transport = Transport(url, api_key, timeout_s)
+        self.patience_s = patience_s
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.transport.http.close()
+
+    def health(self) -> dict[str, Any]:
+        """Its `status` is "ok", "loading" or "failed"."""
+        health = self.transport.json("GET", "/health", checked=False, timeout=10)
+        if not isinstance(health, dict) or "stages" not in health:
+            raise ServiceError("/health is not that of a reelserve service")
+        return health
+
+    def models(self) -> list[dict[str, Any]]:
+        """Each with its tasks, grid, defaults and limits. The first is the default."""
+        return self.transport.json("GET", "/v1/models")["data"]
+
+    def clip(self, prompt: str, **fields: Unpack[Fields]) -> Output:
+        """Waits for one clip. Nothing outlives the call: for that, use `submit`."""
+        body = self._post("/v1/clips", _body(prompt, fields))
+        if "video_b64" in body:
+            return _checked(base64.b64decode(body["video_b64"]), body)
+        return _checked(self._get(f"/v1/clips/{quote(body['id'], safe='')}/content"), body)
+
+    def images(
+        self,
+        prompt: str,
+        n: int = 1,
+        output_format: Literal["png", "jpeg", "webp"] = "png",
+        **fields: Unpack[Fields],
+    ) -> list[Output]:
+        sent = _body(prompt, fields) | {"n": n, "output_format": output_format, "response_format": "b64_json"}
+        body = self._post("/v1/images/generations", sent)
+        return [_image(body, item) for item in body["data"]]
+
+    def submit(self, prompt: str, n: int = 1, key: str | None = None, **fields: Unpack[Fields]) -> Job:
+        """Stores a job for `n` clips. Submitting the same `key` again returns the same job."""
+        headers = {"Idempotency-Key": key or secrets.token_hex(16)}
+        return Job.of(self._post("/v1/videos", _body(prompt, fields) | {"n": n}, headers=headers))
+
+    def job(self, job_id: str) -> Job:
+        return Job.of(self.transport.json("GET", _video(job_id)))
+
+    def wait(self, job: Job, progress: Callable[[Job], None] = lambda job: None) -> Job:
+        """Follows a job to its end, and raises `ServiceError` unless it completed."""
+        heard = time.monotonic()
+        while not job.finished:
+            try:
+                for event in self.transport.events("GET", f"{_video(job.id)}/events"):
+                    job, heard = Job.of(json.loads(event)), time.monotonic()
+                    progress(job)
+            except ServiceError as error:
+                # Serve's proxy answers 404, without our words, until a restarted application has routes.
+                passing = (error.status or 500) >= 500 or str(error).startswith("HTTP 404")
+                if not passing or time.monotonic() - heard > self.patience_s:
+                    raise
+            if not job.finished:
+                time.sleep(0.5)
+        if job.status != "completed":
+            raise ServiceError(job.error or f"the job was {job.status}")
+        return job
+
+    def download(self, job: Job) -> list[Output]:
+        """The clips of a job that `wait` returned."""
+        if job.status != "completed":
+            raise ServiceError(f"the job is {job.status}, so it has no clips")
+        path = f"{_video(job.id)}/content"
+        return [_checked(self._get(f"{path}?index={k}"), clip) for k, clip in enumerate(job.clips)]
+
+    def delete(self, job_id: str) -> None:
+        """Cancels the job if it is unfinished."""
+        self.transport.json("DELETE", _video(job_id), timeout=10)
+
+    def ask(self, media: bytes | Path, question: str, **settings: Any) -> dict[str, Any]:
+        """The whole chat completion about a picture or a video. `settings` are the chat route's fields."""
+        return self._post("/v1/chat/completions", _chat(media, question) | settings)
+
+    def ask_stream(self, media: bytes | Path, question: str, **settings: Any) -> Iterator[dict[str, Any]]:
+        """The completion's chunks, as they are made."""
+        body = _chat(media, question) | settings | {"stream": True}
+        for event in self.transport.events("POST", "/v1/chat/completions", body):
+            if event == "[DONE]":
+                return
+            if "error" in (chunk := json.loads(event)):
+                raise ServiceError(chunk["error"]["message"])
+            yield chunk
+        raise Unreachable("the answer broke off")
+
+    def _post(self, path: str, body: Any, **options: Any) -> Any:
+        deadline = time.monotonic() + self.patience_s
+        while True:
+            try:
+                return self.transport.json("POST", path, body, **options)
+            except ServiceError as error:
+                if error.status != 429 or time.monotonic() + error.retry_after_s > deadline:
+                    raise
+                time.sleep(error.retry_after_s)
+
+    def _get(self, path: str) -> bytes:
+        with self.transport.stream("GET", path) as answer:
+            return answer.read()
+
+
+def _video(job_id: str) -> str:
+    return f"/v1/videos/{quote(job_id, safe='')}"
+
+
+def _bytes(file: bytes | Path) -> bytes:
+    return file if isinstance(file, bytes) else read_bytes(Path(file), MAX_FILE_BYTES)
+
+
+def _body(prompt: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    body = {**fields, "prompt": prompt}
+    if isinstance(image := body.get("image"), bytes | Path):
+        body["image"] = base64.b64encode(_bytes(image)).decode()
+    return body
+
+
+def _chat(media: bytes | Path, question: str) -> dict[str, Any]:
+    data = _bytes(media)
+    kind = "video_url" if _is_video(data) else "image_url"
+    url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+    parts = [{"type": kind, kind: {"url": url}}, {"type": "text", "text": question}]
+    return {"messages": [{"role": "user", "content": parts}]}
+
+
+def _is_video(data: bytes) -> bool:
+    """By the bytes, since names lie. What is neither goes as a video, for the service to refuse."""
+    import pillow_heif
+    from PIL import Image
+
+    pillow_heif.register_heif_opener()
+    try:
+        with Image.open(io.BytesIO(data)) as picture:
+            moving = picture.format == "GIF" and getattr(picture, "is_animated", False)
+            return moving or picture.format == "MPEG"
+    except Image.DecompressionBombError:
+        return False
+    except OSError:
+        return True
+
+
+def _image(body: dict[str, Any], item: Mapping[str, Any]) -> Output:
+    """The answer's `effective` is that of the first image."""
+    own = {name: item[name] for name in ("seed", "noise_seed", "noise_sha256")}
+    return Output(
+        base64.b64decode(item["b64_json"]), Report.of(body | {"effective": body["effective"] | own})
+    )
+
+
+def _checked(data: bytes, body: Mapping[str, Any]) -> Output:
+    if hashlib.sha256(data).hexdigest() != body["video_sha256"]:
+        raise ServiceError("the clip arrived damaged: its SHA-256 is not the one announced")
+    return Output(data, Report.of(body))

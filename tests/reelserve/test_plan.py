@@ -1,0 +1,119 @@
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from safetensors.numpy import load_file, save_file
+
+from models import demo
+from models.checkpoint import Checkpoint
+from models.weights import component_bytes
+from reelserve.launch import serve_config
+
+DIT = "transformer/diffusion_pytorch_model.safetensors"
+
+
+def parameters(component):
+    [file] = (demo.FOLDER / component).glob("*.safetensors")
+    return sum(tensor.size for tensor in load_file(file).values())
+
+
+@pytest.fixture
+def plan(cli):
+    def command(*options, blocks=None, args=None, **model):
+        config = serve_config({"models": [{"source": "demo"} | model], "vlm": None} | (args or {}), blocks)
+        Path("config.yaml").write_text(yaml.safe_dump(config))
+        return cli("plan", "config.yaml", *options)
+
+    return command
+
+
+def column(result, name):
+    return {process["name"]: process[name] for process in result.json["processes"]}
+
+
+def test_weights_are_counted_in_the_dtype_that_each_component_loads_in(plan):
+    result = plan("--gpus", 1, "--gpu-memory", 24, "--json")
+    sizes = [2 * parameters("text_encoder"), 2 * parameters("transformer"), 4 * parameters("vae")]
+    assert [weights["bytes"] for weights in column(result, "weights").values()] == sizes
+    assert result.json["gpus"][0]["weights"] == {"bytes": sum(sizes), "bound": ""}
+    on_cpu = plan("--gpus", 0, "--json")
+    assert set(column(on_cpu, "device").values()) == {"cpu"}
+    assert column(on_cpu, "weights")["Denoiser"]["bytes"] == 4 * parameters("transformer")
+    assert not sys.modules["ray"].is_initialized()
+
+
+def test_shards_are_summed_and_integers_keep_their_size(tmp_path):
+    (tmp_path / "unet").mkdir()
+    save_file({"a": np.zeros(10, np.float32)}, tmp_path / "unet/1.safetensors")
+    save_file({"b": np.zeros(3, np.int64), "c": np.zeros(5, np.float16)}, tmp_path / "unet/2.safetensors")
+    index = '{"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "2.safetensors"}}'
+    (tmp_path / "unet/diffusion_pytorch_model.safetensors.index.json").write_text(index)
+    sizes = [component_bytes(Checkpoint(str(tmp_path)), "unet", dtype) for dtype in ("bf16", "fp32", "auto")]
+    assert sizes == [54, 84, 74]
+    (tmp_path / "unet/2.safetensors").write_bytes(b"cut")
+    assert component_bytes(Checkpoint(str(tmp_path)), "unet", "bf16") is None
+
+
+def test_what_cannot_be_known_is_not_guessed(plan):
+    shutil.copytree(demo.FOLDER, "partial")
+    Path("partial", DIT).unlink()
+    lines = plan("--gpus", 1, source="./partial").out.splitlines()
+    assert next(line for line in lines if line.startswith("Denoiser")).split()[-1] == "unknown"
+    total = next(line for line in lines if line.startswith("gpu 0"))
+    assert "at least" in total and total.split()[-1] == "unknown"
+    assert "give --gpu-memory" in plan("--gpus", 1, source="auto").error
+    assert column(plan("--gpus", 1, "--json", args={"vlm": {}}), "model")["Vlm"] == "unknown"
+    assert column(plan("--gpus", 1, "--json", quant="int8"), "weights")["Denoiser"]["bound"] == "at most"
+
+
+def test_ranks_keep_together_and_the_other_stages_take_the_spare_gpu(plan):
+    devices = column(plan("--gpus", "1,2", "--json", cfg_parallel=2), "device")
+    assert devices == {
+        "TextEncoder": "node 0 gpu 0",
+        "Denoiser rank 0": "node 1 gpu 0",
+        "Denoiser rank 1": "node 1 gpu 1",
+        "VaeDecoder": "node 0 gpu 0",
+    }
+
+
+def test_serves_own_blocks_count(plan):
+    two = [{"name": "Denoiser", "autoscaling_config": {"min_replicas": 2, "max_replicas": 2}}]
+    devices = column(plan("--gpus", 3, "--json", blocks=two), "device")
+    assert len({devices[name] for name in ("Denoiser #1", "Denoiser #2", "VaeDecoder")}) == 3
+    assert "no GPU has room for Denoiser #2" in plan("--gpus", 1, blocks=two).error
+    later = plan("--gpus", 1, blocks=two, args={"wait_for_resources": True})
+    assert later.code == 0 and "wait for more nodes" in later.out
+    replaced = [{"name": "VaeDecoder", "ray_actor_options": {"num_cpus": 1}}]
+    assert column(plan("--gpus", 1, "--json", blocks=replaced), "device")["VaeDecoder"] == "cpu"
+
+
+def test_weights_that_overflow_a_gpu_fail_the_plan(plan):
+    shutil.copytree(demo.FOLDER, "large")
+    header = b'{"w":{"dtype":"BF16","shape":[1073741824],"data_offsets":[0,2147483648]}}'
+    with Path("large", DIT).open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + 2**31)  # sparse, so it takes no room
+    result = plan("--gpus", 1, "--gpu-memory", 1.5, source="./large")
+    assert result.code == 2 and "gpu 0 would hold 2.0 GiB of weights but has 1.5" in result.error
+    assert plan("--gpus", 1, "--gpu-memory", 1.5, source="./large", offload="sequential").code == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"cfg_parallel": 2}, "needs 2 GPUs"),
+        ({"sequence_parallel": 7}, "sequence_parallel: 7 does not suit"),
+        ({"cfg_paralel": 1}, "did you mean cfg_parallel?"),
+        ({"defaults": {"width": 65}}, "width"),
+        ({"blocks": [{"name": "Denoisr"}]}, "there is no Denoisr; valid: TextEncoder, Denoiser"),
+        ({"blocks": [{"name": "Denoiser", "num_replica": 2}]}, "unknown key Denoiser.num_replica"),
+        ({"blocks": [{"name": "Denoiser", "autoscaling_config": {"max_replica": 2}}]}, "max_replica"),
+        ({"blocks": [{"name": "Denoiser", "autoscaling_config": {"min_replicas": 3}}]}, "max_replicas"),
+    ],
+)
+def test_what_would_stop_the_start_up_fails_the_plan(plan, change, words):
+    result = plan("--gpus", 1, **change)
+    assert result.code == 2 and words in result.error
