@@ -31,8 +31,8 @@ QUESTIONS = [f"Write a long story about {subject}." for subject in SUBJECTS]
 
 
 class Plain:
-    def __init__(self, source: str) -> None:
-        torch.set_num_threads(cores())
+    def __init__(self, source: str, threads: int) -> None:
+        torch.set_num_threads(threads)
         device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "float32")
         self._processor = AutoProcessor.from_pretrained(source)
         self._model = AutoModelForImageTextToText.from_pretrained(source, dtype=dtype, device_map=device)
@@ -66,17 +66,19 @@ def served(client: httpx.Client, tokens: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", default=CPU_MODEL)
-    parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=max(1, cores() - 1), help="on each side")
     options = parser.parse_args()
     total, ratios = options.tokens * len(QUESTIONS), []
     with tempfile.TemporaryDirectory() as folder:
-        args = {"models": [{"source": "demo"}], "vlm": {"source": options.source}, "data_dir": folder}
+        vlm = {"source": options.source, "threads": options.threads}
+        args = {"models": [{"source": "demo"}], "vlm": vlm, "data_dir": folder}
         with (
             Service(serve_config(args)) as service,
             httpx.Client(base_url=service.url, timeout=None, trust_env=False) as client,
         ):
-            plain = Plain(options.source)
+            plain = Plain(options.source, options.threads)
             plain.answer(QUESTIONS[0], 4)
             served(client, 4)
             for _ in range(options.rounds):

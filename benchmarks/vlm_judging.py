@@ -70,11 +70,12 @@ def wilson(hits: int, trials: int, z: float = 1.96) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Does the VLM's pick beat a random one on the demo model?")
     parser.add_argument("--source", default=CPU_MODEL)
-    parser.add_argument("--pairs", type=int, default=24)
+    parser.add_argument("--pairs", type=int, default=11)
     parser.add_argument("--frames", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=cores())
     options = parser.parse_args()
     demo = Demo(options.frames)
-    engine = Engine(*load(options.source, gpu=True), threads=cores())
+    engine = Engine(*load(options.source, gpu=True), threads=options.threads)
     scenes = list({scene.prompt: scene for scene in every_subject()}.values())
     random.Random(0).shuffle(scenes)
     hits = pairs = 0

@@ -26,7 +26,8 @@ def _load(vlm: VlmModel) -> "Engine":
     model, processor = load(
         vlm.source, settings.revision, settings.dtype, settings.trust_remote_code, vlm.gpus > 0
     )
-    threads = settings.threads or cores()
+    # One core is left to Ray: a token is hundreds of small steps, each waiting for its slowest thread.
+    threads = settings.threads or max(1, cores() - 1)
     return Engine(
         model, processor, settings.max_context, settings.max_batch, settings.max_batch_tokens, threads
     )

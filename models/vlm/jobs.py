@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from models.errors import GenerationError, Stopped
+from models.errors import GenerationError, Refused, Stopped
 from models.vlm.batch import Batch
 from models.vlm.chat import Chat, Ending, Reply, Score, Token
 from models.vlm.prompt import Prompt
@@ -120,6 +120,8 @@ class Verdict(Job):
             for word in ("Yes", "No")
         )
         self._yes, self._no = list(yes - no), list(no - yes)  # a lone space may start both
+        if not (self._yes and self._no):
+            raise Refused("its tokenizer does not tell Yes from No")
 
     def start(self, batch: Batch) -> None:
         logits = _checked(batch.read(self.prompt, self.check))

@@ -41,6 +41,8 @@ def load(
     if problem := _bad_weights(report) or _unscaled(source, revision) or _unsupported(model, processor):
         raise SetupError(f"cannot serve the VLM {source}: {problem}")
     pack_linears(model)
+    # cuDNN plans its attention anew for each length, and here the length changes with every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return model.eval(), processor
 
 

@@ -30,7 +30,7 @@ class Prompter:
         self._processor, self._vocabulary = processor, vocabulary
         self._model_inputs = inspect.signature(model.forward).parameters
         self._has_switch = "enable_thinking" in str(processor.chat_template)
-        self._knows_video = hasattr(processor, "video_processor") and self._template_has_video()
+        self._knows_video = bool(getattr(processor, "video_processor", None)) and self._template_has_video()
 
     def build(self, messages: list[Message], thinking: bool | None) -> Prompt:
         if not self._takes_as_video(messages):

@@ -7,13 +7,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from models.vlm.chat import Chat, Detail, Message, Sampling
 
 MAX_MESSAGES = 1024
+MAX_PARTS = 4096  # in all
 MAX_TEXT_CHARACTERS = 1_000_000  # in all; checked before anything is tokenised
 MAX_MEDIA = 32  # pictures and videos
 
 
-def _text_or(wrap: Any) -> BeforeValidator:
+def _text_or(form: Any, wrap: Any) -> BeforeValidator:
     """Lets a bare string stand for a longer form."""
-    return BeforeValidator(lambda value: wrap(value) if isinstance(value, str) else value)
+    return BeforeValidator(lambda sent: wrap(sent) if isinstance(sent, str) else sent, str | form)
 
 
 class _Fields(BaseModel):
@@ -37,8 +38,8 @@ class VideoUrl(ImageUrl):
 class Part(_Fields):
     type: Literal["text", "image_url", "video_url"]
     text: str | None = None
-    image_url: Annotated[ImageUrl | None, _text_or(lambda url: {"url": url})] = None
-    video_url: Annotated[VideoUrl | None, _text_or(lambda url: {"url": url})] = None
+    image_url: Annotated[ImageUrl | None, _text_or(ImageUrl, lambda url: {"url": url})] = None
+    video_url: Annotated[VideoUrl | None, _text_or(VideoUrl, lambda url: {"url": url})] = None
 
     @model_validator(mode="after")
     def _matches_its_type(self) -> Self:
@@ -51,8 +52,8 @@ class Turn(_Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         list[Part],
-        Field(min_length=1, max_length=1024),
-        _text_or(lambda text: [{"type": "text", "text": text}]),
+        Field(min_length=1, max_length=MAX_PARTS),
+        _text_or(list[Part], lambda text: [{"type": "text", "text": text}]),
     ]
     # Clients send an answer back as they got it. Chat templates leave earlier reasoning out.
     reasoning_content: str | None = None
@@ -74,6 +75,8 @@ class Conversation(_Fields):
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
         parts = [part for turn in self.messages for part in turn.content]
+        if len(parts) > MAX_PARTS:
+            raise ValueError(f"the messages have {len(parts)} parts; the limit is {MAX_PARTS}")
         if (characters := sum(len(part.text or "") for part in parts)) > MAX_TEXT_CHARACTERS:
             raise ValueError(f"the messages have {characters} characters; the limit is {MAX_TEXT_CHARACTERS}")
         if (media := sum(part.type != "text" for part in parts)) > MAX_MEDIA:
@@ -105,7 +108,9 @@ StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 class ChatFields(Conversation):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    stop: Annotated[list[StopString], Field(max_length=16), _text_or(lambda text: [text])] = Field([])
+    stop: Annotated[list[StopString], Field(max_length=16), _text_or(list[str], lambda text: [text])] = Field(
+        []
+    )
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None

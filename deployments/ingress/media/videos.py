@@ -44,6 +44,8 @@ def sample_video(
 
     Every frame is decoded, so that damage is found, but only those chosen are kept.
     """
+    if data.startswith(b"GIF8") and not data.rstrip(b"\0").endswith(b";"):  # FFmpeg just stops at the cut
+        raise Refused(f"{_TRUNCATED}: the GIF has no end mark")
     with _open(data) as (container, stream):
         extent = _measure(container, stream, len(data))
     count = min(max(math.ceil(extent.seconds * fps - 0.01), MIN_SAMPLES), max_frames)

@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-KINDS = ("qwen2_5_vl", "qwen3_5", "internvl", "llava", "minicpmv", "smolvlm")
+KINDS = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "internvl", "llava", "minicpmv", "smolvlm")
 
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% for p in m.content %}"
@@ -84,6 +84,23 @@ def _qwen2_5_vl():
     return config, hf.Qwen2_5_VLProcessor(hf.Qwen2VLImageProcessor(), tokenizer, video, _template(*_QWEN))
 
 
+def _qwen3_processor(tokenizer, ending=""):
+    video = hf.Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 65536})
+    image = hf.Qwen2VLImageProcessor(patch_size=16)
+    return hf.Qwen3VLProcessor(image, tokenizer, video, _template(*_QWEN) + ending)
+
+
+def _qwen3_vl():
+    tokenizer, ids, vision = _qwen()
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    config = hf.Qwen3VLConfig(
+        text_config=_text(tokenizer, head_dim=16, rope_parameters=rope),
+        vision_config=vision | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+        **ids,
+    )
+    return config, _qwen3_processor(tokenizer)
+
+
 def _qwen3_5():
     tokenizer, ids, vision = _qwen()
     tokenizer.add_tokens(["<think>", "</think>"])
@@ -98,9 +115,7 @@ def _qwen3_5():
         vision_config=vision | {"num_position_embeddings": 16},
         **ids,
     )
-    video = hf.Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 65536})
-    image = hf.Qwen2VLImageProcessor(patch_size=16)
-    return config, hf.Qwen3VLProcessor(image, tokenizer, video, _template(*_QWEN) + _SWITCH)
+    return config, _qwen3_processor(tokenizer, _SWITCH)
 
 
 def _internvl():
