@@ -10,6 +10,8 @@ FRAMES = 17
 # One latent cell (8 pixels) per latent frame (4 frames), so a shape keeps its latent code as it moves.
 SPEED = 2
 RADIUS = 11.0
+STARTS = (12, 20)
+LANES = (20, 28, 36, 44)
 
 COLOURS = {
     "red": (230, 30, 30),
@@ -49,8 +51,8 @@ def every_subject() -> list[Scene]:
 
 
 def lattice_scenes() -> list[Scene]:
-    """What a prompt alone should give. Paths lie whole latent cells apart, so a few steps settle on one."""
-    paths = itertools.product(COLOURS, SHAPES, DIRECTIONS, BACKGROUNDS, (12, 20), (20, 28, 36, 44))
+    """Shapes of one size whose paths lie whole latent cells apart, so they share their latent codes."""
+    paths = itertools.product(COLOURS, SHAPES, DIRECTIONS, BACKGROUNDS, STARTS, LANES)
     return [Scene(*path) for path in paths]
 
 
