@@ -1,6 +1,6 @@
 """Peak memory of MAGI-2's attention with sinks, as the tokens double up to a 540p sample's 58,000.
 
-python -m benchmarks.magi2_attention
+OMP_NUM_THREADS=1 python -m benchmarks.magi2_attention
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def peak_mib(work: Callable[[], torch.Tensor]) -> float:
         return (torch.cuda.max_memory_allocated() - before) / 2**20
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         work()
-    events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
+    events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))) / 2**20
 
 

@@ -140,7 +140,7 @@ def like(default: Any, value: Any, key: str) -> Any:
 
 
 def _flatten(config: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         flat |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
     return flat

@@ -37,15 +37,11 @@ class Magi2Denoiser:
 class Magi2Sampler:
     def __init__(self, transformer: Transformer, batch: Batch, noise: Tensors) -> None:
         spec = batch.spec
-        self.steps = spec.steps
+        self.steps, self.latents = spec.steps, noise["video"]
         self._transformer, self._batch, self._latents = transformer, batch, noise
         self._scales = {"video": spec.guidance_scale, "audio": spec.audio_guidance_scale}
         self._solvers = {name: make_solver(spec.steps, spec.flow_shift or 1.0) for name in noise}
         self._timesteps: list[int] = self._solvers["video"].timesteps.tolist()
-
-    @property
-    def latents(self) -> torch.Tensor:
-        return self._latents["video"]
 
     def branches(self, step: int) -> Sequence[str]:
         return text_branches(self._batch)
@@ -72,6 +68,7 @@ class Magi2Sampler:
             name: self._solvers[name].step(velocity, self._timesteps[step], self._latents[name]).prev_sample
             for name, velocity in self.guided(predictions).items()
         }
+        self.latents = self._latents["video"]
 
     def result(self) -> Tensors:
         return self._latents

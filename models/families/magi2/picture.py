@@ -35,7 +35,7 @@ _RENAMES = {
 
 
 def fit(picture: Image.Image, side: int) -> torch.Tensor:
-    """[1, 3, 1, height, width] from -1 to 1. The picture keeps its own shape; `side` is for its longer one."""
+    """[1, 3, 1, height, width] from -1 to 1. The picture keeps its shape; `side` is its longer one."""
     w, h = picture.size
     canvas = (side, h * side // w) if w > h else (w * side // h, side)
     if min(canvas) < GRID:
