@@ -19,6 +19,8 @@ from huggingface_hub.errors import (
 from models.errors import SetupError
 
 INDEX = "model_index.json"
+# Models that we implement ourselves, and the commit whose layout we follow.
+PINNED = {"sand-ai/magi-2-preview": "2dea51b64db47ee5b4402d36fd90829a0c58913b"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Checkpoint:
             return cls(str(folder.resolve()))
         if folder.exists() or source.startswith(("/", ".", "~")):
             raise SetupError(f"source {source} is not a folder; give a checkpoint folder or a hub id")
+        if source.lower() in PINNED:
+            return cls(source, revision or PINNED[source.lower()])
         index = cls(source, revision).file(INDEX)
         return cls(source, index.parent.name if index else revision)
 

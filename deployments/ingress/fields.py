@@ -28,6 +28,7 @@ class ClipFields(BaseModel):
     image: str | None = Field(None, description="The first frame: base64 of the file, or a data URL")
     width: Size | None = None
     height: Size | None = None
+    resolution: Name | None = Field(None, description="A size by name, for models that list some")
     num_frames: Size | None = None
     fps: float | None = Field(None, ge=0.1, le=240)
     steps: int | None = Field(None, ge=1, le=MAX_STEPS)
@@ -43,7 +44,7 @@ class ClipFields(BaseModel):
     output_width: OutputSide | None = None
     output_height: OutputSide | None = None
     lora: dict[Name, Annotated[float, Field(ge=-10, le=10)]] | None = Field(None, max_length=16)
-    acceleration: Literal["exact"] | None = None
+    acceleration: Literal["exact", "fast", "fastest"] | None = None
     enhance_prompt: bool | None = Field(None, description="The VLM rewrites the prompt first")
     best_of: int | None = Field(None, ge=1, le=MAX_BEST_OF, description="The VLM picks among this many seeds")
     step_dump: bool | None = None

@@ -1,7 +1,7 @@
 """Finds the family that serves a checkpoint.
 
 A family is a package here with `PIPELINES`, the diffusers class names it serves, and
-`open_family(checkpoint, options)`.
+`open_family(checkpoint, options)`. One whose checkpoints have no index adds `recognises(checkpoint)`.
 """
 
 import importlib
@@ -41,9 +41,12 @@ def _built_in(checkpoint: Checkpoint, name: str) -> ModuleType:
         return importlib.import_module(f"{__name__}.{name}")
     if name != "auto":
         raise SetupError(f"family {name!r} is unknown; valid: auto, {', '.join(names)} or MODULE:FUNCTION")
+    modules = [importlib.import_module(f"{__name__}.{candidate}") for candidate in names]
+    for module in modules:
+        if hasattr(module, "recognises") and module.recognises(checkpoint):
+            return module
     pipeline = checkpoint.json(INDEX).get("_class_name")
-    for candidate in names:
-        module = importlib.import_module(f"{__name__}.{candidate}")
+    for module in modules:
         if pipeline in module.PIPELINES:
             return module
     return importlib.import_module(f"{__name__}.generic")  # it refuses what it cannot run
