@@ -60,7 +60,7 @@ class Fixture(BaseModel):
                 raise ValueError(f"{key} belongs beside settings, not in it")
             if key in _NOT_SETTINGS:
                 raise ValueError(f"{key} is set by the benchmark and its options")
-        return {key: value for key, value in settings.items() if value is not None}
+        return {key: _whole(value) for key, value in settings.items() if value is not None}
 
     @property
     def is_clip(self) -> bool:

@@ -16,8 +16,8 @@ from reelserve.cli.console import Exit, Failure, Json, say, show, show_json
 from reelserve.cli.services import started
 
 DASHBOARD_PORT = 8265
-# Ray runs in a stand-in home. It needs the user's dashboard token, and the storage's and database's logins.
-FROM_HOME = (".ray", ".aws", ".config", ".netrc", ".pgpass", ".postgresql")
+# Ray runs in a stand-in home. It needs the user's logins for the storage and the database.
+FROM_HOME = (".aws", ".config", ".netrc", ".pgpass", ".postgresql")
 
 
 def up(
@@ -53,13 +53,12 @@ def up(
     if exposed:
         say(exposed, "bold red")
 
-    (Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
     ray_options: dict[str, Any] = {
         "include_dashboard": True,
         "dashboard_port": dashboard_port,
         "_metrics_export_port": metrics_port,
     }
-    service = Service(content, listen=(host, port), from_home=FROM_HOME, **ray_options)
+    service = Service(content, _token_env(), listen=(host, port), from_home=FROM_HOME, **ray_options)
     with contextlib.suppress(KeyboardInterrupt), started(service):
         addresses = {
             "studio": f"{service.url}/",
@@ -91,8 +90,25 @@ def _announce(addresses: dict[str, str | None]) -> None:
     show("Ready. Ctrl-C stops the service.")
 
 
+def _wants_token() -> bool:
+    return os.environ.get("RAY_AUTH_MODE", "").lower() != "disabled"
+
+
+def _token_env() -> dict[str, str]:
+    """Has Ray use the token in the user's real home, where `ray get-auth-token` and `serve` look."""
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+    if not _wants_token() or os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        return {}
+    try:
+        ensure_token_if_auth_enabled(create_token_if_missing=True)
+    except RuntimeError as error:
+        raise Failure(f"cannot make the dashboard's token: {error}", Exit.NO_SERVICE) from None
+    return {"RAY_AUTH_TOKEN_PATH": str(Path.home() / ".ray/auth_token")}
+
+
 def _token_command() -> str | None:
-    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+    if not _wants_token():
         return None
     ray = Path(sys.executable).with_name("ray")
     on_path = shutil.which("ray") == str(ray) or not ray.exists()

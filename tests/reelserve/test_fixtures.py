@@ -30,6 +30,8 @@ def test_files_as_people_save_them(read, encoding, newline):
 def test_a_data_frames_export(read):
     [fixture] = read(json.dumps(GOOD | {"id": 7, "width": 64.0, "settings": None, "fps": None}).encode())
     assert (fixture.id, fixture.width, fixture.is_clip) == ("7", 64, False)
+    [fixture] = read(json.dumps(GOOD | {"settings": {"best_of": 2.0}}).encode())
+    assert json.dumps(fixture.settings) == '{"best_of": 2}'
 
 
 @pytest.mark.parametrize(
