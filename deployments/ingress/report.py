@@ -25,7 +25,6 @@ class Report:
         settings = {name: value for name, value in dataclasses.asdict(spec).items() if value is not None}
         width, height = order.output_size
         effective = {
-            "acceleration": "exact",
             "guidance_scale": None,
             **order.fields,
             **settings,

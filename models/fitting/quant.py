@@ -1,4 +1,4 @@
-"""Stores the linear layers of the denoiser's blocks in 8 bits. Embedders and output layers stay as they are."""
+"""Stores the linear layers of the denoiser's blocks in 8 bits. Its embedders and head stay as they are."""
 
 import torch
 

@@ -145,5 +145,6 @@ def test_given_shares_are_kept():
 
 
 def test_building_does_not_import_torch():
-    script = "import sys, reelserve.app as a; a.build({'models': [{'source': 'demo'}]}); print('torch' in sys.modules)"
+    script = "import sys, reelserve.app as app; app.build({'models': [{'source': 'demo'}]})"
+    script += "; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

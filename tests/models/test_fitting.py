@@ -97,6 +97,17 @@ def test_offload_changes_nothing(wan, loras, offload, device):
         assert all(p.is_cpu for module in engine.loader.modules.values() for p in module.parameters())
 
 
+@pytest.mark.parametrize("memory", [{"offload": "sequential"}, {"offload": "model", "quant": "fp8"}])
+def test_all_options_together(wan, loras, memory):
+    spec = replace(SPEC, width=288, lora={"one.v1": 1.0}, scheduler="DPMSolverMultistepScheduler")
+    want = load(wan, loras=loras).generate([spec])
+    got = load(wan, loras=loras, dtype="bf16", attention="_native_math", vae_tiling=True, **memory).generate(
+        [spec]
+    )
+    assert TOLERANCE < error(got, want) < 0.05
+    assert got.trace.effective.items() >= {"dtype": "bf16", "vae_tiling": True, **memory}.items()
+
+
 def test_model_offload_holds_one_expert_at_a_time(wan):
     pipeline, moves = load(wan, offload="model"), []
     for name, module in pipeline.denoiser.loader.modules.items():

@@ -73,3 +73,12 @@ def test_on_a_phone_watch_the_steps_and_cancel(demo):
         page.get_by_role("button", name="Cancel").click()
         expect(page.locator("#status")).to_have_text("Cancelled")
     assert demo.http.get(f"/v1/videos/{job}").status_code == 404
+
+
+def test_ask_the_vlm_about_a_clip(demo):
+    with studio(demo.url) as page:
+        page.locator("[name=num_frames]").select_option("5")
+        generate(page, "a red circle moving left", Seed=1)
+        page.get_by_label("Ask the VLM about it").fill("What colour is the shape? Answer with one word.")
+        page.keyboard.press("Enter")
+        expect(page.locator("#answer")).to_contain_text("red", ignore_case=True)

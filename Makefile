@@ -1,0 +1,40 @@
+# Every target does its own set-up. All keep Ray on loopback, through reelserve/loopback.py.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo serve test quick lint
+
+demo: $(VENV)/.base
+	$(BIN)/reelserve generate "a red circle moving left" --private -o demo.mp4
+
+serve: $(VENV)/.base
+	$(BIN)/reelserve up serve_config.yaml
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -n 2 --dist loadfile -m "not ray"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs tests/service
+
+quick: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "not ray and not slow"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("reelserve needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into $(VENV). The first time takes a few minutes and about 6 GB."
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into $(VENV), with the test tools."
+	$(INSTALL) '.[dev]'
+	@touch $@ $(VENV)/.base

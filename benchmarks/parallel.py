@@ -1,0 +1,34 @@
+"""Two one-thread ranks or decoders against one, on wan-slim: python -m benchmarks.parallel"""
+
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from benchmarks.random_wan import SLIM_REQUEST, save_wan_slim
+from benchmarks.serving import serving, timed
+
+LAYOUTS = {"one": {}, "cfg": {"cfg_parallel": 2}, "sequence": {"sequence_parallel": 2, "vae_parallel": 2}}
+COMPARED = [
+    ("cfg_parallel", "cfg", "denoise"),
+    ("sequence_parallel", "sequence", "denoise"),
+    ("vae_parallel", "sequence", "vae_decode"),
+]
+ROUNDS = 5
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        source = str(save_wan_slim(Path(name)))
+        models = [{"source": source, "name": key, "threads": 1, **layout} for key, layout in LAYOUTS.items()]
+        with serving(Path(name), models) as (_, client):
+            _, *rounds = (
+                {key: timed(client, **SLIM_REQUEST, model=key, seed=seed)[1]["stage_ms"] for key in LAYOUTS}
+                for seed in range(ROUNDS + 1)
+            )
+    for setting, model, stage in COMPARED:
+        ratios = [each["one"][stage] / each[model][stage] for each in rounds]
+        print(f"{setting}: 2  {stage} {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    main()

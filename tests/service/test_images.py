@@ -1,0 +1,94 @@
+import base64
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+import safetensors.numpy
+from PIL import Image
+
+from training.judge import read_clip
+
+
+@pytest.fixture(scope="module")
+def client(demo):
+    return openai.OpenAI(base_url=f"{demo.url}/v1", api_key="unused", max_retries=0)
+
+
+def picture(item):
+    return Image.open(io.BytesIO(base64.b64decode(item.b64_json)))
+
+
+def difference(a, b):
+    return np.abs(np.asarray(picture(a), int) - np.asarray(picture(b), int)).max()
+
+
+def test_the_items_of_n_share_a_batch_and_equal_their_solo_runs(client):
+    prompt = "a green square moving up"
+    answer = client.images.generate(prompt=prompt, n=3, size="64x64", user="u", extra_body={"seed": 10})
+    assert answer.effective["batch_size"] == 3
+    assert [item.seed for item in answer.data] == [10, 11, 12]
+    assert answer.cache == [] and answer.stage_ms["denoise"] > 0
+    assert difference(answer.data[0], answer.data[1]) > 50
+    for item in answer.data:
+        assert read_clip(np.asarray(picture(item))[None]).colour == "green"
+        assert (
+            difference(item, client.images.generate(prompt=prompt, extra_body={"seed": item.seed}).data[0])
+            <= 1
+        )
+
+
+def test_concurrent_requests_share_batches_and_keep_their_own_settings(client):
+    def generate(k):
+        settings = {"seed": k, "num_inference_steps": 30 + k % 2}
+        return client.images.generate(
+            prompt=f"a {('red', 'blue', 'cyan')[k % 3]} circle", extra_body=settings
+        )
+
+    with ThreadPoolExecutor(12) as pool:
+        answers = list(pool.map(generate, range(12)))
+    assert max(answer.effective["batch_size"] for answer in answers) > 1
+    assert [answer.effective["steps_run"] for answer in answers] == [30, 31] * 6
+    for k in (9, 10, 11):
+        assert difference(answers[k].data[0], generate(k).data[0]) <= 1
+
+
+@pytest.mark.parametrize("kind", ["png", "jpeg", "webp"])
+def test_formats_by_url(client, demo, kind):
+    fields = {"output_width": 33, "output_height": 21, "step_dump": True, "steps": 2, "style": None}
+    item = client.images.generate(
+        prompt="a", response_format="url", output_format=kind, extra_body=fields
+    ).data[0]
+    content = demo.http.get(item.url)
+    image = Image.open(io.BytesIO(content.content))
+    assert (image.format.lower(), image.size, content.headers["content-type"]) == (
+        kind,
+        (33, 21),
+        f"image/{kind}",
+    )
+    assert sorted(safetensors.numpy.load(demo.http.get(f"/v1/clips/{item.id}/steps").content)) == [
+        "step_000",
+        "step_001",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"size": "70x64"}, "width"),
+        ({"size": "large"}, "size"),
+        ({"size": "64x64", "width": 32}, "width"),
+        ({"n": 17}, "n"),
+        ({"n": 2, "seed": 2**63 - 1}, "seed"),
+        ({"quality": "hd"}, "quality"),
+        ({"style": "vivid"}, "style"),
+        ({"num_frames": 5}, "num_frames"),
+        ({"output_format": "gif"}, "output_format"),
+        ({"output_compression": 50}, "output_compression"),
+    ],
+)
+def test_refusals_have_openais_shape(client, fields, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.images.generate(prompt="a", extra_body=fields)
+    assert refusal.value.param == param
