@@ -61,9 +61,8 @@ def compare(ways: dict[str, Way]) -> None:
             )
     for name, row in rows.items():
         speed, psnr, right = zip(*row, strict=True)
-        print(
-            f"{name:24} {median(speed):.2f}x  {np.mean(psnr):.1f} dB (least {min(psnr):.1f})  {sum(right)}/{len(right)}"
-        )
+        fidelity = f"{np.mean(psnr):.1f} dB (least {min(psnr):.1f})"
+        print(f"{name:24} {median(speed):.2f}x  {fidelity}  {sum(right)}/{len(right)} right")
 
 
 def main() -> None:

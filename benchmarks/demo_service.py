@@ -56,9 +56,7 @@ def images(client: httpx.Client) -> None:
         return time.perf_counter() - start
 
     _, *ratios = (seconds(1, 100 * k) / seconds(IMAGES, 100 * k + 50) for k in range(ROUNDS + 1))
-    print(
-        f"{IMAGES} images at once over one at a time: {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+    print(f"{IMAGES} images at once: {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 def main() -> None:

@@ -60,9 +60,8 @@ def vae_memory(client: httpx.Client) -> None:
     """The process's peak resident memory. The shortest clip goes first, and shows the fixed part."""
     for frames in (1, 17, 173):
         _, clip = timed(client, **SLIM_REQUEST | {"num_frames": frames, "steps": 1, "guidance_scale": 1})
-        print(
-            f"VAE peak at {frames} frames: {clip['effective']['peak_memory_mb_by_stage']['vae_decoder']:.0f} MiB"
-        )
+        peak = clip["effective"]["peak_memory_mb_by_stage"]["vae_decoder"]
+        print(f"VAE peak at {frames} frames: {peak:.0f} MiB")
 
 
 def main() -> None:

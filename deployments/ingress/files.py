@@ -30,7 +30,7 @@ class Files:
             # Other replicas write here too, so no listing may be remembered.
             self._fs, self._root = fsspec.url_to_fs(url, **{"use_listings_cache": False, **(options or {})})
         except ImportError as error:
-            fix = "pip install 'reelserve[s3]'" if url.startswith("s3") else str(error)
+            fix = "run pip install '.[s3]' in the project" if url.startswith("s3") else str(error)
             raise SetupError(f"storage: the driver for {url.partition(':')[0]} is missing: {fix}") from None
         except (ValueError, TypeError) as error:
             raise SetupError(f"storage: {error}") from None

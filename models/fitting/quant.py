@@ -13,7 +13,7 @@ def quantise(loader: Loader) -> None:
     try:
         from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
     except ImportError as error:
-        raise SetupError("quant needs torchao: run `pip install '.[quant]'` in the project") from error
+        raise SetupError("quant needs torchao: run pip install '.[quant]' in the project") from error
     config = Int8WeightOnlyConfig if name == "int8" else Float8WeightOnlyConfig
     denoisers = [m for part, m in loader.modules.items() if part.startswith(("transformer", "unet"))]
     if not any(_in_a_block(layer, path) for module in denoisers for path, layer in module.named_modules()):

@@ -29,7 +29,7 @@ def open_database(url: str | None, data_dir: str) -> sa.Engine:
                 return _postgres(address)
         raise SetupError(f"database: {address.drivername} is not supported; valid: sqlite, postgresql")
     except ImportError as error:
-        raise SetupError(f"database: {error}; pip install 'reelserve[postgres]'") from None
+        raise SetupError(f"database: {error}; run pip install '.[postgres]' in the project") from None
     except CommandError as error:
         raise SetupError(f"database: a newer reelserve has changed {address}; upgrade ({error})") from None
     except (sa.exc.SQLAlchemyError, OSError) as error:
