@@ -9,6 +9,7 @@ from reelserve.launch import serve_config
 
 ROOT = Path(__file__).parents[3]
 SMALL = {"width": 32, "height": 32, "num_frames": 5, "steps": 2, "seed": 7}
+MAX_QUEUE = 4
 STUNTS_ENV = {"PYTHONPATH": str(ROOT)}
 
 
@@ -67,6 +68,18 @@ def notes(folder, stage):
     """The process id of each slow call that a stage has begun."""
     path = folder / stage
     return [int(pid) for pid in path.read_text().split()] if path.exists() else []
+
+
+def metric(service, series, *labels):
+    """The sum over the replicas, or None before the first export."""
+    url, token = f"http://127.0.0.1:{service.metrics_port}/metrics", f"Bearer {service.ray_token}"
+    lines = (
+        httpx.get(url, headers={"Authorization": token}, trust_env=False).raise_for_status().text.splitlines()
+    )
+    found = [
+        line for line in lines if line.startswith(series + "{") and all(label in line for label in labels)
+    ]
+    return sum(float(line.rpartition(" ")[2]) for line in found) if found else None
 
 
 def files_under(folder):
