@@ -36,7 +36,7 @@ SEEDS_A_PROMPT = 8
 
 class Demo:
     def __init__(self, frames: int) -> None:
-        (self._model,) = open_models([ModelSettings(source="demo")], [])
+        (self._model,) = open_models([ModelSettings.model_validate({"source": "demo"})], [])
         self._pipeline, self._frames = LocalPipeline(self._model.family, LoadOptions()), frames
         self._seeds = itertools.count()
 

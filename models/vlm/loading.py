@@ -73,7 +73,7 @@ def _unscaled(source: str, revision: str | None) -> str | None:
 
     index = find(SAFE_WEIGHTS_INDEX_NAME)
     names = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else {SAFE_WEIGHTS_NAME}
-    dtypes = {}
+    dtypes: dict[str, str] = {}
     for path in filter(None, map(find, names)):
         with safe_open(path, "pt") as file:
             dtypes |= {key: file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
