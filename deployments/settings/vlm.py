@@ -27,9 +27,7 @@ class VlmSettings(Section):
 class MediaSettings(Section):
     """Where `image_url` and `video_url` may point."""
 
-    private_networks: list[IPvAnyNetwork] = Field(
-        default=[]
-    )  # besides the public internet, such as 10.0.0.0/8
+    private_networks: list[IPvAnyNetwork] = Field(default=[])  # allowed besides the public internet
     local_folders: list[Folder] = Field(default=[])
     max_bytes: Count = 64 * 2**20  # of one file
     timeout_s: float = Field(default=30, gt=0)  # for one file, redirects included
