@@ -31,7 +31,8 @@ class Previewer:
         centred = noise - noise.mean((1, 2), keepdim=True)
         frame = frame - (frame * centred).sum() / centred.square().sum().clamp_min(1e-12) * noise
         if (scale := MAX_SIDE / max(frame.shape[1:])) < 1:
-            frame = F.adaptive_avg_pool2d(frame, [max(1, round(side * scale)) for side in frame.shape[1:]])
+            height, width = (max(1, round(side * scale)) for side in frame.shape[1:])
+            frame = F.adaptive_avg_pool2d(frame, (height, width))
         points = frame.flatten(1).T.cpu()
         points = points - points.mean(0)
         directions = torch.linalg.eigh((points.T @ points).double()).eigenvectors[:, -3:].flip(1).float()

@@ -67,7 +67,7 @@ def test_queued_jobs_bring_a_second_denoiser_which_leaves_after_them(cluster):
         """Keeps six jobs unfinished: more than a replica takes, so most wait in the queue."""
         listed = cluster.http.get("/v1/videos", params={"limit": 100}).json()["data"]
         if sum(job["completed_at"] is None for job in listed) < 6:
-            jobs.append(submit(cluster, "slowly", steps=6))
+            jobs.append(submit(cluster, "slowstep", steps=6))
         return len(set(notes(cluster.notes, "step"))) == 2
 
     until(both_work, 400)
@@ -78,7 +78,7 @@ def test_queued_jobs_bring_a_second_denoiser_which_leaves_after_them(cluster):
 
 def test_a_worker_node_dies(cluster):
     expected = make_clip(cluster, "calmly", **SMALL | {"steps": 12})["video_sha256"]
-    job = job_when(cluster, submit(cluster, "slowly", steps=12), lambda now: now["step"] >= 2)
+    job = job_when(cluster, submit(cluster, "slowstep", steps=12), lambda now: now["step"] >= 2)
     rank = psutil.Process(notes(cluster.notes, "step")[-1])
     node = next(parent for parent in rank.parents() if parent.name() == "raylet")
     for process in [node, *node.children(recursive=True)]:

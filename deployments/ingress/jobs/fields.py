@@ -95,7 +95,7 @@ async def read_video(request: Request) -> tuple[VideoFields, bytes | None]:
         json.dumps(fields.metadata, allow_nan=False, ensure_ascii=False).encode()
     except ValueError:
         raise Refused("metadata must be plain JSON, without NaN or broken characters", "metadata") from None
-    reference = fields.input_reference and fields.input_reference.image_url
+    reference = fields.input_reference.image_url if fields.input_reference else None
     inline = [text for text in (fields.image, reference) if text is not None]
     if len(files) + len(inline) > 1:
         raise Refused("send one picture, as input_reference or as image", "input_reference")

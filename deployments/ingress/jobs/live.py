@@ -30,11 +30,11 @@ class Live:
 
     def note(self, index: int, news: Progress) -> None:
         """Takes in what happened to clip `index`."""
-        state = self.job.state | {"stage": news.stage, "index": index, "waiting_for": None}
+        state: dict[str, Any] = self.job.state | {"stage": news.stage, "index": index, "waiting_for": None}
         if step := news.step:
             self._done[news.seed] = (step.index + 1) / step.total
             # It stops short of 100, and stands still while a retry catches up.
-            progress = max(state["progress"], int(99 * sum(self._done.values()) / self._runs))
+            progress = max(self.job.state["progress"], int(99 * sum(self._done.values()) / self._runs))
             state |= {"step": step.index + 1, "steps": step.total, "progress": progress}
             if step.preview is not None:
                 state["preview"] = _data_url(step.preview)

@@ -54,7 +54,7 @@ class Stunts(demo.Demo):
                 os._exit(1)
             if "huge" in prompt:
                 torch.empty(2**60, dtype=torch.uint8)
-            if "slowly" in prompt:
+            if "slowstep" in prompt:
                 self.note("step")
                 time.sleep(STEP_PAUSE_S)
 

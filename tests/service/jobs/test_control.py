@@ -27,7 +27,7 @@ from tests.service.jobs.helpers import (
 )
 from tests.service.support import make_clip
 
-ENDLESS = {**SMALL, "prompt": "slowly", "steps": 1000}
+ENDLESS = {**SMALL, "prompt": "slowstep", "steps": 1000}
 # A request as release 0.1 stores it. Never change this: every later release must run it.
 FORMAT_1 = {
     "fields": {
@@ -110,7 +110,7 @@ def test_a_deadline_ends_a_request_and_a_job(stunts):
 
 
 def test_either_replica_streams_a_jobs_events(stunts):
-    job = submit(stunts, "slowly", steps=16)
+    job = submit(stunts, "slowstep", steps=16)
     streams = [events(stunts, job) for _ in range(6)]
     for stream in streams:
         assert next(stream)["status"] != "completed"

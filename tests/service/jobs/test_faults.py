@@ -26,7 +26,7 @@ from tests.service.jobs.helpers import (
 from tests.service.support import make_clip, processes_named
 
 PROMPT = "a red circle moving left"
-SLOW = f"{PROMPT} slowly"
+SLOW = f"{PROMPT} slowstep"
 STEPS = 10
 PICTURE = base64.b64encode((ROOT / "tests/data/inputs/reference.png").read_bytes()).decode()
 
