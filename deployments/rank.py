@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import ray
 
-from deployments.worker import Worker, for_this_machine
+from deployments.worker import Worker, for_this_machine, loading
 from models.families.protocol import Family
 from models.options import LoadOptions
 from models.spec import Spec
@@ -71,6 +71,7 @@ class Rank:
     async def abandon(self) -> None:
         await self._worker.run(self._engine.abandon)
 
+    @loading()
     def _load(self, family: Family, options: LoadOptions, seat: Seat) -> None:
         if options.device == "cuda":
             # Ray shows a rank only its own GPU, but NCCL must see its peers'. Set before CUDA starts.

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ray import serve
 
-from deployments.worker import STAGE_OPTIONS, Worker, for_this_machine
+from deployments.worker import STAGE_OPTIONS, Worker, for_this_machine, loading
 from models.families.protocol import Family
 from models.options import LoadOptions
 from models.spec import Spec
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from models.engines.text import TextEngine
 
 
+@loading()
 def _load(family: Family, options: LoadOptions) -> "TextEngine":
     from models.engines.text import TextEngine  # here, so that the builder does not load torch
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from PIL.Image import Image
 from ray import serve
 
-from deployments.worker import STAGE_OPTIONS, Worker, for_this_machine
+from deployments.worker import STAGE_OPTIONS, Worker, for_this_machine, loading
 from models.families.protocol import Family
 from models.options import LoadOptions
 from models.spec import Spec
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from models.engines.vae import VaeEngine
 
 
+@loading()
 def _load(family: Family, options: LoadOptions) -> "VaeEngine":
     from models.engines.vae import VaeEngine  # here, so that the builder does not load torch
 

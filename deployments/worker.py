@@ -1,8 +1,10 @@
 """What the processes that hold weights have in common."""
 
 import asyncio
+import contextlib
+import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -35,6 +37,18 @@ class Worker:
     def run_later(self, function: Callable[[], object]) -> None:
         """For cleaning up, which must happen even when the caller is being cancelled."""
         self._thread.submit(function)
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Importing torch makes many objects that live for ever. The collector need not keep walking them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def for_this_machine(options: LoadOptions) -> LoadOptions:

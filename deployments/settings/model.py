@@ -29,12 +29,12 @@ class LoraSettings(Section):
 
 
 class ModelSettings(Section):
-    source: Source = Field("auto", min_length=1)
-    name: str | None = Field(None, min_length=1, max_length=200)
+    source: Source = Field(default="auto", min_length=1)
+    name: str | None = Field(default=None, min_length=1, max_length=200)
     revision: str | None = None
     family: str = "auto"
-    options: dict[str, Any] = Field({})
-    defaults: dict[str, Any] = Field({})
+    options: dict[str, Any] = Field(default={})
+    defaults: dict[str, Any] = Field(default={})
     gpus: Auto[GpuShares] = None
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     cfg_parallel: int = 1  # the family's card says which are valid
@@ -44,7 +44,7 @@ class ModelSettings(Section):
     compile: Auto[bool] = None
     offload: Literal["none", "model", "sequential"] = "none"
     quant: Literal["fp8", "int8"] | None = None
-    loras: dict[str, LoraSettings] = Field({})
+    loras: dict[str, LoraSettings] = Field(default={})
     vae_tiling: Auto[bool] = None
     vae_parallel: Count = 1
     cache_negative: bool = False

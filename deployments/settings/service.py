@@ -15,22 +15,22 @@ DEFAULT_KEYS_ENV = "REELSERVE_API_KEYS"
 
 
 class Settings(Section):
-    models: list[ModelSettings] = Field([ModelSettings()], min_length=1)
-    vlm: list[VlmSettings] = Field([VlmSettings()])
+    models: list[ModelSettings] = Field(default=[ModelSettings()], min_length=1)
+    vlm: list[VlmSettings] = Field(default=[VlmSettings()])
     media: MediaSettings = MediaSettings()
     wait_for_resources: bool = False
     answer: Literal["path", "b64"] = "path"
     data_dir: Folder = "~/.local/share/reelserve"
     step_dump_dir: Folder | None = None
-    keep: int = Field(256, ge=0)
-    max_queue: int = Field(64, ge=1)
-    deadline_s: float = Field(3600, gt=0)
-    api_keys_env: str = Field(DEFAULT_KEYS_ENV, min_length=1)
-    database: str | None = Field(None, min_length=1)
+    keep: int = Field(default=256, ge=0)
+    max_queue: int = Field(default=64, ge=1)
+    deadline_s: float = Field(default=3600, gt=0)
+    api_keys_env: str = Field(default=DEFAULT_KEYS_ENV, min_length=1)
+    database: str | None = Field(default=None, min_length=1)
     storage: Location | None = None
-    storage_options: dict[str, Any] = {}
-    expire_after_s: float | None = Field(None, gt=0, le=1e10)
-    lease_s: float = Field(10, ge=2, le=3600)
+    storage_options: dict[str, Any] = Field(default={})
+    expire_after_s: float | None = Field(default=None, gt=0, le=1e10)
+    lease_s: float = Field(default=10, ge=2, le=3600)
 
     @field_validator("vlm", mode="before")
     @classmethod

@@ -132,7 +132,7 @@ def test_a_full_database_is_a_503_and_stores_half_of_nothing(tmp_path):
         ("jobs.db", "must be a URL"),
         ("sqlite://", "would be lost"),
         ("mysql://ann@127.0.0.1/jobs", "valid: sqlite, postgresql"),
-        ("postgresql+pg8000://ann@127.0.0.1/jobs", r"reelserve\[postgres\]"),
+        ("postgresql+pg8000://ann@127.0.0.1/jobs", r"\.\[postgres\]"),
         ("postgresql://ann:hunter2@/jobs?host={folder}", "cannot open"),
     ],
 )
