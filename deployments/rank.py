@@ -56,7 +56,8 @@ class Rank:
         return host, self._listener.getsockname()[1]
 
     async def load(self, family: Family, options: LoadOptions, seat: Seat) -> None:
-        await self._worker.run(self._load, family, for_this_machine(options), seat)
+        with loading():
+            await self._worker.run(self._load, family, for_this_machine(options), seat)
 
     async def start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
         return await self._worker.run(self._engine.start, specs, text, pictures)
@@ -71,7 +72,6 @@ class Rank:
     async def abandon(self) -> None:
         await self._worker.run(self._engine.abandon)
 
-    @loading()
     def _load(self, family: Family, options: LoadOptions, seat: Seat) -> None:
         if options.device == "cuda":
             # Ray shows a rank only its own GPU, but NCCL must see its peers'. Set before CUDA starts.

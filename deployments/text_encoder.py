@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from models.engines.text import TextEngine
 
 
-@loading()
 def _load(family: Family, options: LoadOptions) -> "TextEngine":
     from models.engines.text import TextEngine  # here, so that the builder does not load torch
 
@@ -25,7 +24,8 @@ def _load(family: Family, options: LoadOptions) -> "TextEngine":
 class TextEncoder:
     def __init__(self, family: Family, options: LoadOptions) -> None:
         self._worker = Worker()
-        self._engine = _load(family, options)
+        with loading():
+            self._engine = _load(family, options)
 
     async def encode(self, specs: list[Spec]) -> EncodedText:
         return await self._worker.run(self._engine.encode, specs)

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from models.engines.vae import VaeEngine
 
 
-@loading()
 def _load(family: Family, options: LoadOptions) -> "VaeEngine":
     from models.engines.vae import VaeEngine  # here, so that the builder does not load torch
 
@@ -28,7 +27,8 @@ def _load(family: Family, options: LoadOptions) -> "VaeEngine":
 class VaeDecoder:
     def __init__(self, family: Family, options: LoadOptions) -> None:
         self._worker = Worker()
-        self._engine = _load(family, options)
+        with loading():
+            self._engine = _load(family, options)
         self._turn = asyncio.Lock()  # a decode keeps state from one chunk to the next
 
     async def encode(self, specs: list[Spec], pictures: list[Image]) -> EncodedPictures:
