@@ -18,7 +18,7 @@ def optimise(
     rate: float,
     adam_only: tuple[str, ...] = (),
 ) -> None:
-    """Muon on the matrices and AdamW on the rest, with a rate that falls to zero."""
+    """Muon on the matrices not named in `adam_only` and AdamW on the rest, at a rate that falls to zero."""
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     matrices: list[torch.Tensor] = []
     others: list[torch.Tensor] = []
