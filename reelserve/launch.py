@@ -162,6 +162,8 @@ def _url(config: Mapping[str, Any]) -> str:
 
 def _in_session(leader: int) -> list[psutil.Process]:
     """Unlike its children, these include what began during the stop or has lost its parent."""
+    if psutil.pid_exists(leader):  # ours has ended, so its number has gone to a stranger
+        return []
     members = []
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):

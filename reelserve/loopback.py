@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from reelserve.packages import PRELOAD
+
 
 def loopback_env(home: Path) -> dict[str, str]:
     """This process's environment, changed so that Ray binds 127.0.0.1 and contacts nobody.
@@ -21,6 +23,7 @@ def loopback_env(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "off:",  # a last report is posted even when reports are off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind 127.0.0.1, on Linux too
+        PRELOAD: "reelserve.replica_port",
         "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "HF_HUB_DISABLE_TELEMETRY": "1",

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 PACKAGES = ("reelserve", "deployments", "models")
+PRELOAD = "RAY_preload_python_modules"
 ROOT = Path(__file__).resolve().parents[1]
 
 
 def own_packages_env(env: Mapping[str, str]) -> dict[str, str]:
     """Has Ray's workers import our packages before Ray puts the current folder on their path."""
-    changed = {**env, "RAY_preload_python_modules": ",".join(PACKAGES)}
+    changed = {**env, PRELOAD: ",".join(filter(None, [*PACKAGES, env.get(PRELOAD)]))}
     if (ROOT / "pyproject.toml").exists():  # a checkout, which need not be installed
         changed["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
     return changed

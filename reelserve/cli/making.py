@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from reelserve.cli.console import Exit, Failure, bar, err, progress, say, show, show_json, table
+from reelserve.cli.console import Exit, Failure, bar, err, out, progress, say, show, show_json, table
 from reelserve.cli.targets import FORMATS, Target
 from reelserve.client import Client, Job, Output, Report, ServiceError, Unreachable
 
@@ -101,7 +101,8 @@ class Maker:
             return
         if not self._batch:
             _show_timings(report, seconds)
-        show(str(path))
+        # Only the console that draws the bars can print above them.
+        (say if out.is_terminal and err.is_terminal else show)(str(path))
 
 
 def _of_one_prompt(error: ServiceError) -> bool:
