@@ -22,7 +22,7 @@ GRAMMAR = (
 EXAMPLES = (
     "a red circle moving left",
     "a blue square moving up on a white background",
-    "a yellow triangle moving right on a gray background",
+    "a yellow triangle moving right",
 )
 WORDS = frozenset(json.loads((FOLDER / "tokenizer/tokenizer.json").read_bytes())["model"]["vocab"])
 

@@ -47,6 +47,7 @@ def test_only_valid_settings_are_offered_and_errors_are_words(demo):
 
 def test_markup_stays_text_on_the_page_and_in_the_curl_command(demo):
     with studio(demo.url) as page:
+        expect(page.locator("#drop")).to_be_visible()
         page.locator("#picture").set_input_files(Path(__file__).parents[1] / "data/inputs/reference.png")
         expect(page.locator("#picture-preview")).to_be_visible()
         generate(page, MARKUP, Steps=2, Seed=0)

@@ -10,6 +10,8 @@ const SCALES = {
   flow_shift: "Flow shift",
 };
 
+const shortened = (value) => String(value).replace(/(Discrete|Multistep)?Scheduler$/, "");
+
 export const makesStills = (model) => model.grid.num_frames.last === 1;
 
 export function controlsFor(model, withVlm) {
@@ -21,7 +23,7 @@ export function controlsFor(model, withVlm) {
     field(name, label, "input", { type: "number", min, max, step, placeholder });
   const choice = (name, label, values, usual = defaults[name] ?? values[0]) =>
     values.length > 1 &&
-    field(name, label, "select", {}, ...values.map((v) => new Option(v, v, v === usual, v === usual)));
+    field(name, label, "select", {}, ...values.map((v) => new Option(shortened(v), v, v === usual, v === usual)));
   const onGrid = (name, label) => {
     const { first, step, last } = grid[name];
     const values = Array.from({ length: Math.floor((last - first) / step) + 1 }, (_, k) => first + k * step);

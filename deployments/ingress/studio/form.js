@@ -38,6 +38,7 @@ function body() {
 
 function usePicture(file) {
   return reporting("request-error", async () => {
+    if (!model()) return; // dropped while the page was loading, or asking for a key
     if (file && !takesPicture()) throw new Error(`${model().id} takes no picture.`);
     if (file?.size > MAX_PICTURE_MIB * 2 ** 20) throw new Error(`A picture can have at most ${MAX_PICTURE_MIB} MiB.`);
     picture = file ? await dataUrl(file) : null;

@@ -14,7 +14,7 @@ let ready = false;
 function show(signedIn) {
   ready = signedIn;
   $("sign-in").hidden = signedIn;
-  for (const id of ["request", "result", "history"]) $(id).hidden = !signedIn;
+  $("request").hidden = $("output").hidden = !signedIn;
 }
 
 // Returns what is wrong with the service, if anything.
