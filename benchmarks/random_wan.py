@@ -12,7 +12,7 @@ from models import demo
 PROMPT = "a small red circle that is slowly moving to the left of a big blue square on the background"
 NEGATIVE = "a gray triangle"
 # Three stages of similar cost on a CPU, like a few-step model on a GPU.
-SLIM_REQUEST = {
+SLIM_REQUEST: dict[str, Any] = {
     "prompt": PROMPT,
     "negative_prompt": NEGATIVE,
     "width": 128,

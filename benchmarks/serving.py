@@ -21,7 +21,7 @@ def serving(folder: Path, models: Sequence[Mapping[str, Any]]) -> Iterator[tuple
         yield service, client
 
 
-def timed(client: httpx.Client, route: str = "/v1/clips", **fields: Any) -> tuple[float, dict[str, Any]]:
+def timed(client: httpx.Client, route: str = "/v1/clips", /, **fields: Any) -> tuple[float, dict[str, Any]]:
     start = time.perf_counter()
     answer = client.post(route, json=fields)
     seconds = time.perf_counter() - start

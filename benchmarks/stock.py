@@ -20,6 +20,7 @@ class TimedStock:
         self.pipeline = pipeline
         self.seconds: dict[str, float] = defaultdict(float)
         self.step_seconds: list[float] = []
+        self._mark = now()
         pipeline.set_progress_bar_config(disable=True)
         pipeline.encode_prompt = self._timed("text_encode", pipeline.encode_prompt)
         pipeline.vae.decode = self._timed("vae_decode", pipeline.vae.decode)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from ray.serve import Application
 
@@ -14,7 +14,7 @@ from deployments.denoiser import Denoiser
 from deployments.gpu_memory import check_weights_fit
 from deployments.ingress.app import Ingress
 from deployments.ingress.resolve import check_defaults
-from deployments.placement import CPU_SHARE, Placement, Plan, plan
+from deployments.placement import CPU_SHARE, Placement, plan
 from deployments.settings.service import Settings
 from deployments.text_encoder import TextEncoder
 from deployments.vae_decoder import VaeDecoder
@@ -39,16 +39,9 @@ def build_application(settings: Settings) -> Application:
         if model.reason:
             logger.warning(model.reason)
         served.append(model)
-        chains[model.name] = _chain(model, _suffix(model, models), placed, shares, real_gpus)
-    ingress = Ingress.options(ray_actor_options=_ingress_options(settings))
-    return ingress.bind(settings, served, chains, vlms, _vlms(vlms, shares))
-
-
-def actor_options(gpus: float, shares: Plan) -> dict[str, Any]:
-    options: dict[str, Any] = {"num_cpus": CPU_SHARE, "num_gpus": gpus}
-    if gpus and shares.reserved_nodes:
-        options["label_selector"] = {"ray.io/node-id": f"!in({','.join(shares.reserved_nodes)})"}
-    return options
+        chains[model.name] = _chain(model, _suffix(model, models), placed, real_gpus)
+    ingress = cast(Any, Ingress).options(ray_actor_options=_ingress_options(settings))
+    return ingress.bind(settings, served, chains, vlms, _vlms(vlms))
 
 
 def _ingress_options(settings: Settings) -> dict[str, Any]:
@@ -58,13 +51,14 @@ def _ingress_options(settings: Settings) -> dict[str, Any]:
     return {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 
-def _vlms(vlms: Sequence[VlmModel], shares: Plan) -> list[Application]:
+def _vlms(vlms: Sequence[VlmModel]) -> list[Application]:
+    deployment: Any = Vlm
     if not vlms:  # Serve refuses a config block for a deployment that is not there
-        return [Vlm.options(ray_actor_options={"num_cpus": 0}).bind(None)]
+        return [deployment.options(ray_actor_options={"num_cpus": 0}).bind(None)]
     return [
-        Vlm.options(
-            name=Vlm.name + (deployment_suffix(vlm.name) if len(vlms) > 1 else ""),
-            ray_actor_options=actor_options(vlm.gpus, shares),
+        deployment.options(
+            name=deployment.name + (deployment_suffix(vlm.name) if len(vlms) > 1 else ""),
+            ray_actor_options={"num_cpus": CPU_SHARE, "num_gpus": vlm.gpus},
         ).bind(vlm)
         for vlm in vlms
     ]
@@ -74,9 +68,9 @@ def _suffix(model: Model, models: Sequence[Model]) -> str:
     return deployment_suffix(model.name) if len(models) > 1 else ""
 
 
-def _chain(model: Model, suffix: str, placed: Placement, shares: Plan, real_gpus: bool) -> list[Application]:
+def _chain(model: Model, suffix: str, placed: Placement, real_gpus: bool) -> list[Application]:
     def bind(deployment: Any, gpus: float, *arguments: Any, **options: Any) -> Application:
-        options.setdefault("ray_actor_options", actor_options(gpus, shares))
+        options.setdefault("ray_actor_options", {"num_cpus": CPU_SHARE, "num_gpus": gpus})
         named = deployment.options(name=deployment.name + suffix, **options)
         return named.bind(model.family, model.load_options(real_gpus and gpus > 0), *arguments)
 

@@ -27,7 +27,6 @@ class Placement:
 class Plan:
     models: list[Placement]
     small_share: float = 0  # what `auto` gives each stage other than a denoiser
-    reserved_nodes: tuple[str, ...] = ()  # the denoisers need all their GPUs, so other stages keep off
     free: tuple[float, ...] = ()  # what the chains leave of each GPU
 
 
@@ -51,32 +50,33 @@ def plan(
         small = _share(1, math.ceil(small_stages / len(models)))
         return Plan([_placement(model, 1, small) for model, _ in models], small)
 
-    spare = {node.id: node.gpus for node in nodes if node.gpus}
+    gpus = {node.id: node.gpus for node in nodes if node.gpus}
+    largest = max(gpus.values(), default=0)
     on_gpus = [(model, card) for model, card in models if _asked(model).denoiser != 0]
-    for model, card in on_gpus if spare else ():
-        if not _take(dict(spare), model):
-            raise SetupError(_too_large(model, card, spare))
-    apart = all(_take(spare, model) for model, _ in sorted(on_gpus, key=lambda pair: -_ranks(pair[0])))
-    reserved: tuple[str, ...] = ()
-    if not spare:
+    for model, card in on_gpus if gpus else ():
+        if not _take(dict(gpus), model, largest):
+            raise SetupError(_too_large(model, card, gpus))
+
+    def ranks_fit(room: int) -> bool:
+        """Whether they do even if the other stages come first, and take `room` GPUs of every node."""
+        free = {node: max(0, count - room) for node, count in gpus.items()}
+        return all(_take(free, model, largest) for model, _ in sorted(on_gpus, key=lambda m: -_ranks(m[0])))
+
+    if not gpus:
         rank, small = 0.0, 0.0
-    elif apart and any(spare.values()):
-        # Ray packs fractions tightly within a node, so these take at most `room` GPUs of any.
-        room = min(len(models), *(count for count in spare.values() if count))
-        rank, small = 1.0, _share(1, math.ceil(small_stages / room))
-        reserved = tuple(node for node, count in spare.items() if not count)
-    elif apart:
+    elif room := max(filter(ranks_fit, range(min(len(models), largest) + 1)), default=0):
+        rank, small = 1.0, _share(1, math.ceil(small_stages / room))  # Ray packs fractions tightly in a node
+    elif ranks_fit(0):
         rank, small = SHARED_RANK, _share(1 - SHARED_RANK, small_stages)
     else:  # more ranks than GPUs: the models of one rank share like any other stage
         rank = small = _share(1 - SHARED_RANK, small_stages + len(models))
 
-    largest = max((node.gpus for node in nodes), default=0)
     placements = [
         _placement(model, max(rank, SHARED_RANK) if rank and _ranks(model) > 1 else rank, small, largest)
         for model, _ in models
     ]
     free = _check_total([model for model, _ in models], placements, sum(node.gpus for node in nodes))
-    return Plan(placements, small, reserved, tuple(free))
+    return Plan(placements, small, tuple(free))
 
 
 def _ranks(model: ModelSettings) -> int:
@@ -99,9 +99,9 @@ def _placement(model: ModelSettings, rank: float, small: float, largest_node: fl
     return Placement(**shares, one_node=not shares["denoiser"] or _ranks(model) <= largest_node)
 
 
-def _take(free: dict[str, int], model: ModelSettings) -> bool:
+def _take(free: dict[str, int], model: ModelSettings, largest_node: int) -> bool:
     """Give the model's ranks a GPU each: on one node if possible, and each sequence group on one."""
-    whole = any(count >= _ranks(model) for count in free.values())
+    whole = _ranks(model) <= largest_node
     for size in [_ranks(model)] if whole else [model.sequence_parallel] * model.cfg_parallel:
         fitting = [node for node, count in free.items() if count >= size]
         if not fitting:
@@ -115,7 +115,7 @@ def _too_large(model: ModelSettings, card: Card, gpus: dict[str, int]) -> str:
         f"{cfg}x{sequence}"
         for cfg in card.cfg_degrees
         for sequence in card.sequence_degrees
-        if _take(dict(gpus), ModelSettings(cfg_parallel=cfg, sequence_parallel=sequence))
+        if _take(dict(gpus), ModelSettings(cfg_parallel=cfg, sequence_parallel=sequence), max(gpus.values()))
     ]
     return (
         f"cfg_parallel {model.cfg_parallel} x sequence_parallel {model.sequence_parallel} needs "

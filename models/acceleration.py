@@ -20,8 +20,8 @@ class Preset:
 
 PRESETS = {
     "exact": Preset(careful=1, stride=1, guided=1),
-    "fast": Preset(careful=0.1, stride=2, guided=1),
-    "fastest": Preset(careful=0.1, stride=4, guided=1),
+    "fast": Preset(careful=0.1, stride=3, guided=1),
+    "fastest": Preset(careful=0.1, stride=4, guided=0.8),
 }
 
 

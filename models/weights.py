@@ -13,7 +13,7 @@ _WEIGHTLESS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guid
 
 
 def component_bytes(checkpoint: Checkpoint, component: str, dtype: str) -> int | None:
-    """Of a component, or with "" a transformers model, loaded as `dtype`. None if its headers cannot be had."""
+    """Of a component, or with "" a transformers model, loaded as `dtype`. None without its headers."""
     if any(word in component for word in _WEIGHTLESS):
         return 0
     folder = component and f"{component}/"

@@ -85,8 +85,7 @@ def lay_out(config: Config, hardware: Sequence[Node]) -> Layout:
         for index in range(node.gpus)
     ]
     for group in sorted(groups, key=lambda group: (-len(group), -group[0].share)):
-        barred = () if group[0].deployment.startswith("Denoiser") else shares.reserved_nodes
-        _seat(group, [gpu for gpu in gpus if gpu.node not in barred])
+        _seat(group, gpus)
     reasons = [model.reason for model in models] + [vlm.reason for vlm in vlms if not size_unknown]
     return _judged(Layout(processes, gpus, list(filter(None, reasons))), settings.wait_for_resources)
 

@@ -50,7 +50,7 @@ class Recorder:
         return clip
 
     def close(self) -> None:
-        self._thread.submit(lambda: self._writer and self._writer.close())
+        self._thread.submit(lambda: self._writer.close() if self._writer else None)
         self._thread.shutdown(wait=False)
 
     async def _timed(self, function: Callable[[Any], T], argument: Any) -> T:

@@ -62,7 +62,7 @@ def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
     _check_supported(model, fields)
     fields |= named_size(model, sent, configured)
 
-    values = {"audio": card.sample_rate is not None} | recommended | fields
+    values: dict[str, Any] = {"audio": card.sample_rate is not None} | recommended | fields
     values["task"] = _task(model, sent)
     values.setdefault("seed", secrets.randbelow(2**31))
     values.setdefault("noise_seed", values["seed"])
@@ -106,7 +106,7 @@ def _task(model: Model, sent: Mapping[str, Any]) -> str:
 
 
 def _check_pins(model: Model, fields: Mapping[str, Any]) -> None:
-    loaded = {
+    loaded: dict[str, list[str | None]] = {
         "model_revision": [model.family.checkpoint.revision, model.settings.revision],
         "dtype": [model.dtype, DTYPES[model.dtype]],
         "quant": [model.settings.quant or "none"],

@@ -70,7 +70,8 @@ class Store:
 
     def _prune(self, added: str) -> None:
         names = [name for name in self.files.names_in("clips") if _ID.match(name)]
-        kept = sorted(name.partition(".")[0] for name in names if name.endswith((VIDEO, *IMAGES)))[-self._keep :]
+        results = sorted(name.partition(".")[0] for name in names if name.endswith((VIDEO, *IMAGES)))
+        kept = results[-self._keep :]
         if len(kept) == self._keep:
             for name in names:
                 if name < min(kept[0], added):

@@ -18,7 +18,7 @@ def compile_blocks(loader: Loader, warm_up: Callable[[], None]) -> bool:
         if type(block).__name__ in getattr(module, "_repeated_blocks", ())
     ]
     for block in blocks:  # `forward` alone, so that hooks stay outside the graph
-        block.forward = torch.compile(block.forward)  # type: ignore[method-assign]
+        block.forward = torch.compile(block.forward)
     try:
         warm_up()
     except torch._dynamo.exc.TorchDynamoException as error:

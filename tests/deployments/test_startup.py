@@ -114,7 +114,11 @@ def test_ranks_get_whole_gpus_when_there_is_one_to_spare_and_never_share_one():
     layout = {"cfg_parallel": 2, "sequence_parallel": 2}
     assert placed(cluster(5), layout).models[0].denoiser == 1
     assert 0.5 < placed(cluster(4), layout).models[0].denoiser < 1
-    assert placed(cluster(4, 1), layout).reserved_nodes == ("node0",)
+    # The other stages may land on any node first, and must not leave the group without one.
+    assert [placed(cluster(*gpus), layout).models[0].denoiser == 1 for gpus in ((4, 4), (8, 1))] == [
+        False,
+        True,
+    ]
     assert [placed(cluster(*gpus), layout).models[0].one_node for gpus in ((4,), (2, 2), (0,))] == [
         True,
         False,

@@ -70,7 +70,7 @@ def test_what_cannot_be_known_is_not_guessed(plan):
 
 
 def test_ranks_keep_together_and_the_other_stages_take_the_spare_gpu(plan):
-    devices = column(plan("--gpus", "1,2", "--json", cfg_parallel=2), "device")
+    devices = column(plan("--gpus", "1,3", "--json", cfg_parallel=2), "device")
     assert devices == {
         "TextEncoder": "node 0 gpu 0",
         "Denoiser rank 0": "node 1 gpu 0",
