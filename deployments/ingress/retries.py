@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from ray.exceptions import OwnerDiedError, RayError, TaskCancelledError
-from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.exceptions import DeploymentUnavailableError, RayServeException, ReplicaUnavailableError
 
 from deployments import metrics
 from deployments.ingress.errors import ApiError, cause_of
@@ -37,7 +37,9 @@ def crash_reason(error: BaseException) -> str | None:
     cause = cause_of(error)
     if isinstance(cause, GroupLost):
         return str(cause)
-    if isinstance(cause, RayError) and not isinstance(cause, TaskCancelledError):
+    if isinstance(cause, RayServeException) and isinstance(cause.__cause__, RayError):
+        cause = cause.__cause__  # how Serve reports the death of the stage before
+    if isinstance(cause, RayError | ReplicaUnavailableError) and not isinstance(cause, TaskCancelledError):
         return f"a stage died ({type(cause).__name__})"
     return None
 
