@@ -7,11 +7,11 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ openssh-client procps rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
-COPY pyproject.toml README.md LICENSE serve_config.yaml /src/
+COPY pyproject.toml constraints.txt README.md LICENSE serve_config.yaml /src/
 COPY reelserve /src/reelserve
 COPY deployments /src/deployments
 COPY models /src/models
-RUN pip install --no-cache-dir "/src[postgres,s3,quant]" && rm -rf /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[postgres,s3,quant]" && rm -rf /src
 
 RUN useradd --create-home --uid 1000 ray
 USER ray

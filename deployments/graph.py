@@ -33,7 +33,7 @@ def build_application(settings: Settings) -> Application:
     served, chains = [], {}
     for model, placed in zip(models, shares.models, strict=True):
         model = replace(model, dtype=model.load_options(real_gpus and placed.denoiser > 0).dtype)
-        check_defaults(model)
+        check_defaults(model, has_vlm=bool(settings.vlm))
         check_weights_fit(model, placed, nodes)
         check_offload(model.settings, on_gpu=placed.denoiser > 0)
         if model.reason:
@@ -72,7 +72,8 @@ def _chain(model: Model, suffix: str, placed: Placement, real_gpus: bool) -> lis
     def bind(deployment: Any, gpus: float, *arguments: Any, **options: Any) -> Application:
         options.setdefault("ray_actor_options", {"num_cpus": CPU_SHARE, "num_gpus": gpus})
         named = deployment.options(name=deployment.name + suffix, **options)
-        return named.bind(model.family, model.load_options(real_gpus and gpus > 0), *arguments)
+        loading = replace(model.load_options(real_gpus and gpus > 0), shares_gpu=0 < gpus < 1)
+        return named.bind(model.family, loading, *arguments)
 
     cfg, sequence = model.settings.cfg_parallel, model.settings.sequence_parallel
     parts = model.settings.vae_parallel

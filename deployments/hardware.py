@@ -1,5 +1,6 @@
 """The machines of the Ray cluster."""
 
+import os
 from dataclasses import dataclass
 
 import pynvml
@@ -14,11 +15,20 @@ class Node:
     gpu_gib: float | None = None  # None if Ray counts GPUs that no driver knows of
 
 
-def gpu_gib() -> float | None:
+def _visible(variable: str | None) -> list[int]:
+    """By index where CUDA_VISIBLE_DEVICES gives indices; otherwise just as many."""
+    every = list(range(pynvml.nvmlDeviceGetCount()))
+    if variable is None:
+        return every
+    names = [name.strip() for name in variable.split(",") if name.strip() not in ("", "-1")]
+    return [i for i in every if str(i) in names] if all(map(str.isdigit, names)) else every[: len(names)]
+
+
+def gpu_gib(visible: str | None = None) -> float | None:
     """The memory of this machine's smallest GPU. Asks the driver, because torch is slow to import."""
     try:
         pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in _visible(visible)]
     except pynvml.NVMLError:
         return None
     try:
@@ -34,8 +44,9 @@ def dashboard_url() -> str | None:
 
 def cluster_nodes() -> list[Node]:
     if not ray.is_initialized():  # `serve run reelserve.app:build` builds before it starts Ray
-        memory = gpu_gib()
-        return [Node("local", 0 if memory is None else pynvml.nvmlDeviceGetCount(), memory)]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        memory = gpu_gib(visible)
+        return [Node("local", 0 if memory is None else len(_visible(visible)), memory)]
     nodes = []
     for node in ray.nodes():
         if node["Alive"]:

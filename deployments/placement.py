@@ -13,6 +13,9 @@ from models.errors import SetupError
 CPU_SHARE = 0.05
 # Over a half, so that two ranks never land on one GPU, which NCCL refuses.
 SHARED_RANK = 0.55
+# Ray chooses a node by the sum of its free shares. With smaller ranks it would keep choosing one with too
+# few GPUs, and the group would never start.
+SHARED_RANK_AMONG_NODES = 0.95
 
 
 @dataclass(frozen=True)
@@ -62,17 +65,18 @@ def plan(
         free = {node: max(0, count - room) for node, count in gpus.items()}
         return all(_take(free, model, largest) for model, _ in sorted(on_gpus, key=lambda m: -_ranks(m[0])))
 
+    shared = SHARED_RANK if len(gpus) == 1 else SHARED_RANK_AMONG_NODES
     if not gpus:
         rank, small = 0.0, 0.0
     elif room := max(filter(ranks_fit, range(min(len(models), largest) + 1)), default=0):
         rank, small = 1.0, _share(1, math.ceil(small_stages / room))  # Ray packs fractions tightly in a node
     elif ranks_fit(0):
-        rank, small = SHARED_RANK, _share(1 - SHARED_RANK, small_stages)
+        rank, small = shared, _share(1 - shared, small_stages)
     else:  # more ranks than GPUs: the models of one rank share like any other stage
-        rank = small = _share(1 - SHARED_RANK, small_stages + len(models))
+        rank = small = _share(1 - shared, small_stages + len(models))
 
     placements = [
-        _placement(model, max(rank, SHARED_RANK) if rank and _ranks(model) > 1 else rank, small, largest)
+        _placement(model, max(rank, shared) if rank and _ranks(model) > 1 else rank, small, largest)
         for model, _ in models
     ]
     free = _check_total([model for model, _ in models], placements, sum(node.gpus for node in nodes))
@@ -88,7 +92,7 @@ def _asked(model: ModelSettings) -> GpuShares:
 
 
 def _share(total: float, parts: int) -> float:
-    return math.floor(round(total * 1000) / parts) / 1000
+    return math.floor(round(total * 1000) / parts) / 1000 or 0.0001  # the least that Ray takes
 
 
 def _placement(model: ModelSettings, rank: float, small: float, largest_node: float = math.inf) -> Placement:
@@ -96,6 +100,8 @@ def _placement(model: ModelSettings, rank: float, small: float, largest_node: fl
     shares = auto | _asked(model).model_dump(exclude_none=True)
     if _ranks(model) > 1 and 0 < shares["denoiser"] <= 0.5:
         raise SetupError("gpus.denoiser: every rank needs a GPU of its own; valid: 0, or above 0.5 up to 1")
+    if _ranks(model) > largest_node > 0 and 0 < shares["denoiser"] < SHARED_RANK_AMONG_NODES:
+        raise SetupError(f"gpus.denoiser: for ranks on several nodes, valid: {SHARED_RANK_AMONG_NODES} to 1")
     return Placement(**shares, one_node=not shares["denoiser"] or _ranks(model) <= largest_node)
 
 

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from deployments.hardware import gpu_gib
+from models.errors import DeviceFailed
 from models.options import LoadOptions
 
 T = TypeVar("T")
@@ -32,7 +34,11 @@ class Worker:
         self._thread = ThreadPoolExecutor(1, "tensors")
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+        try:
+            return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+        except DeviceFailed:
+            logging.getLogger("ray.serve").exception("Exiting, so that Serve replaces this process")
+            os._exit(1)
 
     def run_later(self, function: Callable[[], object]) -> None:
         """For cleaning up, which must happen even when the caller is being cancelled."""

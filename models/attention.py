@@ -42,8 +42,7 @@ def choose_backend(options: LoadOptions, card: Card) -> str:
     if name == "auto":
         # Families without sequence parallelism use diffusers' processors, with any head size or mask.
         plain = device.type == "cpu" or dtype == torch.float32 or card.sequence_degrees == (1,)
-        hopper = not plain and torch.cuda.get_device_capability(device) >= (9, 0)
-        candidates = () if plain else ("_flash_3", "_native_cudnn", "flash") if hopper else ("flash",)
+        candidates = () if plain else _fastest_first(torch.cuda.get_device_capability(device)[0])
         return next((c for c in candidates if _fault(c, device, dtype, exact=True) is None), "native")
     valid = [backend.value for backend in AttentionBackendName]
     if name not in valid:
@@ -51,6 +50,12 @@ def choose_backend(options: LoadOptions, card: Card) -> str:
     if fault := _fault(name, device, dtype, exact=False):
         raise SetupError(f"attention {name!r} does not run on this {device.type} in {options.dtype}: {fault}")
     return name
+
+
+def _fastest_first(generation: int) -> tuple[str, ...]:
+    if generation == 9:  # FlashAttention 3 is built for Hopper alone
+        return "_flash_3", "_native_cudnn", "flash"
+    return ("_native_cudnn", "flash") if generation > 9 else ("flash",)
 
 
 def _fault(name: str, device: torch.device, dtype: torch.dtype, *, exact: bool) -> str | None:

@@ -21,5 +21,9 @@ class OutOfMemory(GenerationError):
     """The work did not fit. A smaller batch might."""
 
 
+class DeviceFailed(RuntimeError):
+    """The GPU, or the link between ranks, is unusable until the process restarts."""
+
+
 class Stopped(Exception):
     """The caller has gone, so the work ended early."""

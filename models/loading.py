@@ -1,5 +1,6 @@
 """Loads a stage's components, and no others."""
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -71,11 +72,14 @@ class Loader:
         entry = self.checkpoint.components().get(component)
         if entry is None:
             raise SetupError(f"model_index.json in {source} lists no {component}")
+        kwargs |= {"subfolder": component, "revision": self.checkpoint.revision}
+        load = self._class(component).from_pretrained
         try:
-            return _component_class(*entry).from_pretrained(
-                source, subfolder=component, revision=self.checkpoint.revision, **kwargs
-            )
+            return load(source, **kwargs)
         except Exception as error:
+            if not self.checkpoint.local:  # diffusers asks the hub about shards even when all are cached
+                with contextlib.suppress(Exception):
+                    return load(source, local_files_only=True, **kwargs)
             raise SetupError(f"cannot load {component} from {source}: {error}") from error
 
 

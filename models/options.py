@@ -21,6 +21,7 @@ def cores() -> int:
 class LoadOptions:
     device: str = "cpu"  # "cpu" or "cuda"
     dtype: str = "fp32"  # a key of DTYPES
+    shares_gpu: bool = False  # then memory goes back to the driver after each request
     threads: int | None = None  # None shares the machine's cores among a replica's ranks
     attention: str = "auto"  # or a diffusers backend name
     compile: bool | None = False  # None: if the compiler works

@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 import ray
-from ray import serve
 from ray.serve.scripts import cli
 
 from deployments.ingress.health import last_error
+from deployments.serve_state import applications
 
 
 def main(config: str, failure_file: str, init_options: str) -> None:
@@ -25,14 +25,13 @@ def main(config: str, failure_file: str, init_options: str) -> None:
             time.sleep(0.5)
             if started:
                 continue
-            applications = serve.status().applications.values()
-            started = bool(applications) and all(a.status == "RUNNING" for a in applications)
-            for application in applications:
-                if application.status == "DEPLOY_FAILED":
-                    stages = [
-                        d.message for d in application.deployments.values() if d.status == "DEPLOY_FAILED"
-                    ]
-                    Path(failure_file).write_text(last_error((stages or [application.message])[0]))
+            apps = applications().values()
+            started = bool(apps) and all(app["status"] == "RUNNING" for app in apps)
+            for app in apps:
+                for failed in (*app["deployments"].values(), app):
+                    if failed["status"] == "DEPLOY_FAILED":
+                        Path(failure_file).write_text(last_error(failed["message"]))
+                        break
     except KeyboardInterrupt:
         pass
     finally:

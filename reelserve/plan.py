@@ -69,7 +69,7 @@ def lay_out(config: Config, hardware: Sequence[Node]) -> Layout:
 
     groups: list[list[Process]] = []  # the processes of each share a node
     for model, placed in zip(models, shares.models, strict=True):
-        _check(model, placed, nodes)
+        _check(model, placed, nodes, bool(settings.vlm))
         groups += _chain(model, placed, deployment_suffix(model.name) if len(models) > 1 else "", blocks)
     for vlm in vlms:
         name = "Vlm" + (deployment_suffix(vlm.name) if len(vlms) > 1 else "")
@@ -90,9 +90,9 @@ def lay_out(config: Config, hardware: Sequence[Node]) -> Layout:
     return _judged(Layout(processes, gpus, list(filter(None, reasons))), settings.wait_for_resources)
 
 
-def _check(model: Model, placed: placement.Placement, nodes: Sequence[Node] | None) -> None:
+def _check(model: Model, placed: placement.Placement, nodes: Sequence[Node] | None, has_vlm: bool) -> None:
     """As the builder does."""
-    check_defaults(replace(model, dtype=model.load_options(placed.denoiser > 0).dtype))
+    check_defaults(replace(model, dtype=model.load_options(placed.denoiser > 0).dtype), has_vlm=has_vlm)
     check_weights_fit(model, placed, nodes)
     check_offload(model.settings, on_gpu=placed.denoiser > 0)
 

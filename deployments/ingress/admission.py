@@ -17,12 +17,21 @@ class Admission:
     def full(self) -> bool:
         return self.admitted >= self._max_queue
 
+    @property
+    def overfull(self) -> bool:
+        """Jobs that are taken over get room of their own, or new requests could starve them."""
+        return self.admitted >= 2 * self._max_queue
+
+    def check(self) -> None:
+        if self.full:
+            message = f"the queue is full with {self._max_queue} requests; try again shortly"
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": str(RETRY_AFTER_S)})
+
     @contextlib.contextmanager
     def slot(self, accepted: bool = False) -> Iterator[None]:
         """A job that has been `accepted` already is never refused."""
-        if self.full and not accepted:
-            message = f"the queue is full with {self._max_queue} requests; try again shortly"
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": str(RETRY_AFTER_S)})
+        if not accepted:
+            self.check()
         self.admitted += 1
         try:
             yield

@@ -59,6 +59,7 @@ class Chain:
             return passage.result()
         except BaseException:
             passage.cancel()
+            passage.add_done_callback(lambda task: task.cancelled() or task.exception())  # or asyncio logs it
             for call in calls:  # a cancel does not travel upstream
                 call.cancel()
             raise

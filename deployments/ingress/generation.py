@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from deployments.catalog import Model
 from deployments.ingress.admission import Admission
 from deployments.ingress.assist import Assistant
@@ -19,6 +21,8 @@ from deployments.ingress.recorder import Clip, Recorder
 from deployments.ingress.resolve import Order, resolve
 from deployments.ingress.retries import with_retries
 from models.errors import Refused
+
+MAX_PICTURE_SIDE = 4096  # it waits in memory with its request, and no model makes more
 
 
 class Generation:
@@ -45,8 +49,10 @@ class Generation:
         self.assistant.check(order)
         if "image" not in sent:
             return order
+        if model is None:  # a stored job names its model, and has its place already
+            self.admission.check()  # before the picture takes time and memory
         try:
-            picture = await asyncio.to_thread(lambda: load_picture(decode_inline(sent["image"])))
+            picture = await asyncio.to_thread(_picture, sent["image"])
         except Refused as error:
             raise Refused(f"image: {error}", "image") from None
         return replace(order, picture=picture)
@@ -63,3 +69,9 @@ class Generation:
                 return await recorder.finish(run)
 
         return await with_retries(attempt)
+
+
+def _picture(text: str) -> Image.Image:
+    picture = load_picture(decode_inline(text))
+    picture.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE), Image.Resampling.LANCZOS)
+    return picture

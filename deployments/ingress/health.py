@@ -13,6 +13,8 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 from ray import serve
 
+from deployments.serve_state import applications
+
 FRESH_S = 0.25
 STALE_S = 1  # a younger answer is used if the controller is slow to give a new one
 QUICK_S, PATIENT_S = 0.1, 3
@@ -47,11 +49,10 @@ class Stages:
 
     async def _ask(self) -> None:
         try:
-            status = await asyncio.wrap_future(self._thread.submit(serve.status))
+            known = await asyncio.wrap_future(self._thread.submit(applications))
         except Exception as error:  # replicas serve on while the controller restarts
             return logging.getLogger("ray.serve").warning("Serve's controller did not answer: %s", error)
-        application = status.applications.get(self._application)
-        deployments = application.deployments if application else {}
+        deployments = known.get(self._application, {}).get("deployments", {})
         self._known = {name: _describe(details) for name, details in deployments.items()}
         self._asked = time.monotonic()
 
@@ -80,12 +81,11 @@ def last_error(log: str) -> str:
     return " ".join((cause if ours else plain.rpartition("\n")[2]).split())[:1000]
 
 
-def _describe(deployment: Any) -> dict[str, Any]:
-    replicas = {str(getattr(state, "value", state)): n for state, n in deployment.replica_states.items()}
-    running = replicas.get("RUNNING", 0)
-    if running:
+def _describe(deployment: dict[str, Any]) -> dict[str, Any]:
+    status, message, replicas = deployment["status"], deployment["message"], deployment["replicas"]
+    if running := sum(replica["state"] == "RUNNING" for replica in replicas):
         return {"status": "ok", "replicas": running}
-    if deployment.status == "DEPLOY_FAILED" or "failed to start" in deployment.message:
-        return {"status": "failed", "replicas": 0, "error": last_error(deployment.message)}
-    idle = deployment.status == "HEALTHY" and not any(replicas.values())
+    if status == "DEPLOY_FAILED" or "failed to start" in message:
+        return {"status": "failed", "replicas": 0, "error": last_error(message)}
+    idle = status == "HEALTHY" and not replicas
     return {"status": "idle" if idle else "loading", "replicas": 0}

@@ -74,6 +74,9 @@ def router(generation: Generation, store: Store) -> APIRouter:
         report.spans = [span for clip in clips for span in clip.report.spans]
         report.warnings = list(dict.fromkeys(text for clip in clips for text in clip.report.warnings))
         report.effective |= {"n": len(data), "output_format": fields.output_format}
+        report.effective |= fields.model_dump(
+            include={"size", "response_format", "output_compression"}, exclude_none=True
+        )
         size = "{}x{}".format(*orders[0].output_size)
         head = {"created": int(received), "data": data, "output_format": fields.output_format, "size": size}
         return JSONResponse(head | report.body(received))

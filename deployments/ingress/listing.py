@@ -11,10 +11,14 @@ from deployments.catalog import Model
 from deployments.ingress.body import MAX_BODY_BYTES
 from deployments.ingress.errors import ApiError
 from deployments.ingress.fields import MAX_BEST_OF, MAX_PROMPT_CHARACTERS, MAX_STEPS
+from models.scheduler_names import class_name
 
 
 def describe(model: Model) -> dict[str, Any]:
     card = model.card
+    defaults = {**card.defaults, **model.settings.defaults}
+    if defaults.get("scheduler"):
+        defaults["scheduler"] = class_name(defaults["scheduler"], card.schedulers)
     return {
         "id": model.name,
         "family": card.family,
@@ -26,7 +30,7 @@ def describe(model: Model) -> dict[str, Any]:
         "audio": card.sample_rate is not None,
         "grid": dataclasses.asdict(card.grid),
         "resolutions": card.resolutions,
-        "defaults": {**card.defaults, **model.settings.defaults},
+        "defaults": defaults,
         "settings": sorted(card.settings | ({"negative_prompt"} if card.guided_by else set())),
         "schedulers": card.schedulers,
         "accelerations": ["exact", "fast", "fastest"] if card.accelerates else ["exact"],

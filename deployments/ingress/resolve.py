@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from deployments.catalog import Model
 from deployments.ingress.fields import ClipFields
-from deployments.ingress.media.mp4 import frame_rate
+from deployments.ingress.media.mp4 import check_even, frame_rate
 from deployments.ingress.resolutions import named_size
 from deployments.validation import explain
 from models.errors import Refused, SetupError
@@ -53,6 +53,8 @@ def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
     recommended = dict(card.defaults)
     if "guidance_scale" in sent:  # as in the stock pipeline, the second expert then follows the first
         configured.pop("guidance_scale_2", None)
+    if "seed" in sent:  # or every seed would give the same clip
+        configured.pop("noise_seed", None)
     fields = configured | {name: value for name, value in sent.items() if name != "image"}
     if "guidance_scale" in fields:
         recommended.pop("guidance_scale_2", None)
@@ -79,7 +81,7 @@ def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
     return order
 
 
-def check_defaults(model: Model) -> None:
+def check_defaults(model: Model, *, has_vlm: bool = True) -> None:
     """At start-up: the configured `defaults` must make a valid request."""
     defaults = model.settings.defaults
     if wrong := [name for name in _NOT_DEFAULTS if name in defaults]:
@@ -87,7 +89,11 @@ def check_defaults(model: Model) -> None:
     request = {"prompt": "a"} | ({} if "t2v" in model.card.tasks else {"image": ""})
     try:
         ClipFields.model_validate(request | defaults)
-        resolve(model, request)
+        order = resolve(model, request)
+        if len(model.card.grid.num_frames.values) > 1:
+            check_even(*order.output_size)
+        if not has_vlm and (defaults.get("enhance_prompt") or (defaults.get("best_of") or 1) > 1):
+            raise Refused("enhance_prompt and best_of need a VLM, and the configuration has vlm: null")
     except ValidationError as error:
         raise SetupError(f"defaults of {model.name}: {explain(error, ClipFields, 'field')}") from None
     except Refused as error:

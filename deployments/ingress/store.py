@@ -20,6 +20,7 @@ from deployments.settings.service import Settings
 VIDEO, STEPS = ".mp4", ".safetensors"
 IMAGES = {f".{kind}": f"image/{kind}" for kind in ("png", "jpeg", "webp")}
 MEDIA_TYPES = {VIDEO: "video/mp4", STEPS: "application/octet-stream", **IMAGES}
+_SCRATCH_PREFIX = "reelserve-"  # the user may have folders of their own beside ours
 _ID = re.compile(r"clip_[0-9a-f]{40}")
 
 
@@ -87,10 +88,10 @@ def _own_folder(parent: Path) -> Path:
     parent.mkdir(parents=True, exist_ok=True)
     with (parent / "lock").open("w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
-        for folder in filter(Path.is_dir, parent.iterdir()):
+        for folder in filter(Path.is_dir, parent.glob(f"{_SCRATCH_PREFIX}*")):
             with contextlib.suppress(OSError), (folder / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(folder)
-        own = Path(tempfile.mkdtemp(dir=parent))
+        own = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
         fcntl.flock(os.open(own / "lock", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
     return own

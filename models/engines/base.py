@@ -5,6 +5,7 @@ import gc
 import resource
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -12,7 +13,7 @@ from typing import Generic, TypeVar
 import torch
 
 from models.determinism import set_deterministic
-from models.errors import OutOfMemory
+from models.errors import DeviceFailed, OutOfMemory
 from models.families.protocol import Family
 from models.fitting.cpu_kernels import speed_up_linear_layers
 from models.fitting.offload import Residence
@@ -59,8 +60,10 @@ class Engine(Generic[Stage]):
                     torch.cuda.synchronize()
         except (RuntimeError, MemoryError) as error:
             if not _out_of_memory(error):
+                if isinstance(error, torch.AcceleratorError | torch.distributed.DistBackendError):
+                    raise DeviceFailed(f"the {self.name}'s device failed: {error}") from error
                 raise
-            error.__traceback__ = None  # its frames hold the tensors
+            traceback.clear_frames(error.__traceback__)  # they hold the tensors
             self.residence.release()
             gc.collect()
             torch.cuda.empty_cache()
@@ -95,5 +98,6 @@ class Engine(Generic[Stage]):
 
 
 def _out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    # The CPU allocator, the driver, cuBLAS and cuDNN each have their own words for it.
+    words = "can't allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED"
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(w in str(error) for w in words)

@@ -51,6 +51,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
         spec = Spec("", task=self.card.tasks[0], **self.card.defaults)
         with self.running():
             self.stage.warm_up(spec)  # type: ignore[attr-defined]
+        self.residence.release()
 
     def start(self, specs: Sequence[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
         """Returns the number of steps to take."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from models.errors import SetupError
+from models.errors import OutOfMemory, SetupError
 from models.loading import Loader
 
 
@@ -17,10 +17,14 @@ def compile_blocks(loader: Loader, warm_up: Callable[[], None]) -> bool:
         for block in module.modules()
         if type(block).__name__ in getattr(module, "_repeated_blocks", ())
     ]
+    # Each new shape or task takes graphs of its own. Past the limit it would run uncompiled without a word.
+    torch._dynamo.config.recompile_limit = 64
     for block in blocks:  # `forward` alone, so that hooks stay outside the graph
         block.forward = torch.compile(block.forward)
     try:
         warm_up()
+    except OutOfMemory:  # smaller clips may well fit, and are compiled when they come
+        logging.getLogger(__name__).warning("The default clip does not fit; set smaller `defaults`")
     except torch._dynamo.exc.TorchDynamoException as error:
         # A rank that went on alone would be out of step with the others.
         if loader.options.compile or loader.mesh.size > 1:

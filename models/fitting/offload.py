@@ -11,7 +11,7 @@ class Residence:
     """`none`: always on the GPU. `model`: one module at a time, during a request. `sequential`: one layer."""
 
     def __init__(self, loader: Loader, mode: str) -> None:
-        self._device = loader.device
+        self._device, self._shared = loader.device, loader.options.shares_gpu
         self._resident: torch.nn.Module | None = None
         for module in loader.modules.values():
             if mode == "sequential":
@@ -28,11 +28,13 @@ class Residence:
         """The stages may share a GPU, so the memory goes back to the driver."""
         if self._resident is not None:
             self._resident.to("cpu")
-            self._resident = None
+        if self._resident is not None or self._shared:
             torch.cuda.empty_cache()
+        self._resident = None
 
     def _bring(self, module: torch.nn.Module, *_: object) -> None:
         if self._resident is not module:
-            self.release()
+            if self._resident is not None:
+                self.release()
             self._resident = module
             module.to(self._device)

@@ -50,11 +50,16 @@ class Maker:
     def _make(self, target: Target, following: Sequence[Target], ending: str) -> None:
         began, task = time.monotonic(), self._bars.add_task("waiting", total=None)
 
+        told: set[str] = set()
+
         def follow(job: Job) -> None:
             step = f" {job.step}/{job.steps}" if job.stage == "denoise" else ""
             self._bars.update(
                 task, total=100, completed=job.progress, description=f"{job.stage or 'done'}{step}"
             )
+            if job.waiting_for and job.waiting_for not in told:
+                told.add(job.waiting_for)
+                say(f"The job is waiting for {job.waiting_for}")
 
         try:
             if (kind := FORMATS[ending.lower()]) == "mp4":
@@ -89,7 +94,7 @@ class Maker:
 
     def _usual_ending(self) -> str:
         models = self._client.models()
-        model = next((m for m in models if m["id"] == self._fields.get("model") and "grid" in m), models[0])
+        model = next((m for m in models if m["id"] == self._fields.get("model") and m.get("grid")), models[0])
         return "png" if model["grid"]["num_frames"]["last"] == 1 else "mp4"
 
     def _announce(self, target: Target, path: Path, output: Output, seconds: float) -> None:

@@ -78,6 +78,7 @@ class Job:
     steps: int
     error: str | None
     clips: list[dict[str, Any]] = field(repr=False)  # the service's account of each, once completed
+    waiting_for: str | None = None  # why it cannot run now
 
     @property
     def finished(self) -> bool:
@@ -86,4 +87,4 @@ class Job:
     @classmethod
     def of(cls, body: Mapping[str, Any]) -> Self:
         state = {name: body[name] for name in ("id", "status", "progress", "stage", "step", "steps", "clips")}
-        return cls(**state, error=(body["error"] or {}).get("message"))
+        return cls(**state, waiting_for=body.get("waiting_for"), error=(body["error"] or {}).get("message"))

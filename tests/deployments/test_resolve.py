@@ -31,6 +31,11 @@ def test_zero_is_a_value():
     assert order(seed=9, noise_seed=0).spec.noise_seed == 0
 
 
+def test_a_sent_seed_is_not_overruled_by_a_configured_noise_seed():
+    served = model(defaults={"noise_seed": 7})
+    assert (order(served).spec.noise_seed, order(served, seed=3).spec.noise_seed) == (7, 3)
+
+
 def test_a_request_wins_over_configured_defaults_which_win_over_the_card():
     served = model(defaults={"steps": 3, "width": 32})
     assert (order(served).spec.steps, order(served, steps=5).spec.steps) == (3, 5)
@@ -67,11 +72,17 @@ def test_what_would_not_be_applied_is_refused(fields, words):
 
 @pytest.mark.parametrize(
     ("defaults", "words"),
-    [({"width": 70}, "64 or 80"), ({"stpes": 1}, "unknown field"), ({"prompt": "a"}, "each request")],
+    [
+        ({"width": 70}, "64 or 80"),
+        ({"stpes": 1}, "unknown field"),
+        ({"prompt": "a"}, "each request"),
+        ({"output_width": 65, "output_height": 64}, "even"),
+        ({"best_of": 2}, "need a VLM"),
+    ],
 )
 def test_bad_defaults_stop_start_up(defaults, words):
     with pytest.raises(SetupError, match=words):
-        check_defaults(model(defaults=defaults))
+        check_defaults(model(defaults=defaults), has_vlm=False)
 
 
 def test_the_second_expert_follows_a_guidance_scale_that_is_sent(tmp_path):

@@ -135,6 +135,7 @@ def test_ranks_get_whole_gpus_when_there_is_one_to_spare_and_never_share_one():
         ((2, 2), {"sequence_parallel": 4}, r"valid here: 1x1, 1x2, 2x1, 2x2\."),
         ((0,), {"gpus": {"denoiser": 1}}, "do not fit on the cluster's 0 GPUs"),
         ((1,), {"gpus": {"text_encoder": 0.5, "denoiser": 1, "vae_decoder": 0.5}}, "do not fit"),
+        ((1, 1), {"cfg_parallel": 2, "gpus": {"denoiser": 0.6}}, "several nodes, valid: 0.95"),
         ((2,), {"cfg_parallel": 2, "gpus": {"denoiser": 0.5}}, "a GPU of its own"),
     ],
 )

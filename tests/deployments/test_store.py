@@ -83,13 +83,15 @@ def test_a_failed_copy_leaves_nothing(tmp_path):
 
 
 def test_scratch_of_dead_processes_is_removed_and_of_living_ones_kept(tmp_path):
-    dead = tmp_path / "scratch/dead"
+    dead, users = tmp_path / "scratch/reelserve-dead", tmp_path / "scratch/experiment"
+    users.mkdir(parents=True)
     with Store(Settings(data_dir=str(tmp_path))).scratch() as living:
         dead.mkdir()
         hold = "import fcntl, sys; fcntl.flock(lock := open(sys.argv[1], 'w'), fcntl.LOCK_EX)"
         subprocess.run([sys.executable, "-c", hold, dead / "lock"], check=True)
         Store(Settings(data_dir=str(tmp_path)))
         assert living.exists() and not dead.exists()
+    assert users.exists() and not list(users.iterdir())
 
 
 def test_an_unknown_or_missing_driver_is_refused():

@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def nodes():
-    with cluster_of({"num_gpus": 3}, {"num_gpus": 3}) as cluster:
+    with cluster_of({"num_gpus": 2}, {"num_gpus": 2}) as cluster:
         yield cluster
 
 
@@ -67,14 +67,8 @@ def service(folder, nodes):
 
 
 def test_every_rank_has_its_own_gpu_and_a_sequence_group_one_node(service, nodes):
-    def sites(name):
-        return nodes.evaluate(
-            f"serve.get_deployment_handle('Denoiser-{name}', 'reelserve').sites.remote().result()"
-        )
-
-    wan = sites("wan")
-    everyone = wan + sites("org_sound") + sites("flux")
-    assert len({(site["node"], site["gpu"]) for site in everyone if site["gpu"] is not None}) == 6
+    wan = nodes.evaluate("serve.get_deployment_handle('Denoiser-wan', 'reelserve').sites.remote().result()")
+    assert len({(site["node"], site["gpu"]) for site in wan if site["gpu"] is not None}) == 4
     assert wan[0]["node"] == wan[1]["node"] != wan[2]["node"] == wan[3]["node"]
 
 

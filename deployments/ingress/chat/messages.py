@@ -12,6 +12,7 @@ from deployments.settings.vlm import VlmSettings
 from models.errors import Refused
 from models.vlm.chat import FRAME_SIDE, PICTURE_SIDE, Message, Part, Picture, Video, shrink
 
+MAX_SHOWN = 256
 MAX_PIXELS_SHOWN = 64_000_000  # of all of a request's pictures and frames, once shrunk
 
 
@@ -22,7 +23,7 @@ class MessageReader:
         self._threads = ThreadPoolExecutor(4, "media")
 
     async def read(self, turns: list[Turn], settings: VlmSettings) -> list[Message]:
-        messages, pixels = [], 0
+        messages, pixels, shown = [], 0, 0
         for t, turn in enumerate(turns):
             parts: list[Part] = []
             for p, part in enumerate(turn.content):
@@ -36,6 +37,10 @@ class MessageReader:
                 parts.append(media)
                 images = media.frames if isinstance(media, Video) else [media.image]
                 pixels += sum(image.width * image.height for image in images)
+                if (shown := shown + len(images)) > MAX_SHOWN:  # a processor may enlarge each to a whole tile
+                    raise Refused(
+                        f"there are over {MAX_SHOWN} pictures and frames in all; send fewer", "messages"
+                    )
                 if pixels > MAX_PIXELS_SHOWN:
                     limit = f"the pictures and frames have over {MAX_PIXELS_SHOWN:,} pixels in all"
                     raise Refused(f"{limit}; send fewer, or use detail: low", "messages")

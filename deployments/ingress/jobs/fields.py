@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl
 
 from fastapi import Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
@@ -159,7 +160,7 @@ def _parsed(text: str) -> Any:
     words = {"": None, "true": True, "false": False}
     if text.lower() in words:
         return words[text.lower()]
-    for read in (int, float, json.loads):
-        with contextlib.suppress(ValueError, RecursionError):
+    for read in (int, float, from_json):
+        with contextlib.suppress(ValueError):
             return read(text)
     return text

@@ -119,7 +119,7 @@ class Runner:
         self.health |= {"status": "ok"}
         self.health.pop("error", None)
         for job_id in unheld:
-            if job_id in self.live or job_id in self._not_here or self._admission.full:
+            if job_id in self.live or job_id in self._not_here or self._admission.overfull:
                 continue
             if job := await self._table.claim(job_id, self._lease_s):
                 logger.info("Taking over job %s of request %s", job.id, job.request["request_id"])

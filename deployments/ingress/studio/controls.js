@@ -59,7 +59,7 @@ export function controlsFor(model, withVlm) {
 }
 
 // The request fields for the controls that the user has changed.
-export function changedFields(form) {
+export function changedFields(form, defaults) {
   const fields = {};
   for (const control of form.querySelectorAll(".fields [name]")) {
     const { name, type, value } = control;
@@ -68,7 +68,7 @@ export function changedFields(form) {
     } else if (control.options ? control.selectedOptions[0].defaultSelected : value === control.defaultValue) {
       continue;
     } else if (name.startsWith("lora:")) {
-      fields.lora = { ...fields.lora, [name.slice(5)]: Number(value) };
+      fields.lora = { ...defaults.lora, ...fields.lora, [name.slice(5)]: Number(value) };
     } else {
       fields[name] = type === "textarea" || Number.isNaN(Number(value)) ? value : Number(value);
     }

@@ -33,7 +33,7 @@ function showModel() {
 
 function body() {
   const image = picture && takesPicture() ? { image: picture } : {};
-  return { model: model().id, prompt: $("prompt").value, ...changedFields($("request")), ...image };
+  return { model: model().id, prompt: $("prompt").value, ...changedFields($("request"), model().defaults), ...image };
 }
 
 function usePicture(file) {
