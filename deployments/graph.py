@@ -8,40 +8,31 @@ from typing import Any, cast
 from ray.serve import Application
 
 from deployments import hardware
-from deployments.catalog import Model, deployment_suffix, open_models
-from deployments.compatibility import check_offload
+from deployments.catalog import Model, deployment_suffix
 from deployments.denoiser import Denoiser
-from deployments.gpu_memory import check_weights_fit
 from deployments.ingress.app import Ingress
-from deployments.ingress.resolve import check_defaults
-from deployments.placement import CPU_SHARE, Placement, plan
+from deployments.lineup import line_up
+from deployments.placement import CPU_SHARE, Placement
 from deployments.settings.service import Settings
 from deployments.text_encoder import TextEncoder
 from deployments.vae_decoder import VaeDecoder
 from deployments.vlm import Vlm
-from deployments.vlm_catalog import VlmModel, open_vlms
+from deployments.vlm_catalog import VlmModel
 
 logger = logging.getLogger("ray.serve")
 
 
 def build_application(settings: Settings) -> Application:
     nodes = None if settings.wait_for_resources else hardware.cluster_nodes()
-    models = open_models(settings.models, nodes)
-    shares = plan([(model.settings, model.card) for model in models], nodes, len(settings.vlm))
-    vlms = open_vlms(settings.vlm, nodes, shares, [model.name for model in models])
     real_gpus = nodes is None or any(node.gpu_gib is not None for node in nodes)
-    served, chains = [], {}
-    for model, placed in zip(models, shares.models, strict=True):
-        model = replace(model, dtype=model.load_options(real_gpus and placed.denoiser > 0).dtype)
-        check_defaults(model, has_vlm=bool(settings.vlm))
-        check_weights_fit(model, placed, nodes)
-        check_offload(model.settings, on_gpu=placed.denoiser > 0)
+    served, vlms = line_up(settings, nodes, real_gpus=real_gpus)
+    models, chains = [model for model, _ in served], {}
+    for model, placed in served:
         if model.reason:
             logger.warning(model.reason)
-        served.append(model)
         chains[model.name] = _chain(model, _suffix(model, models), placed, real_gpus)
     ingress = cast(Any, Ingress).options(ray_actor_options=_ingress_options(settings))
-    return ingress.bind(settings, served, chains, vlms, _vlms(vlms))
+    return ingress.bind(settings, models, chains, vlms, _vlms(vlms))
 
 
 def _ingress_options(settings: Settings) -> dict[str, Any]:

@@ -1,17 +1,15 @@
 """Where a config's processes would land and what they would hold, without Ray and without weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from deployments import placement
-from deployments.catalog import Model, deployment_suffix, open_models
-from deployments.compatibility import check_offload
-from deployments.gpu_memory import check_weights_fit
+from deployments.catalog import Model, deployment_suffix
 from deployments.hardware import Node
-from deployments.ingress.resolve import check_defaults
-from deployments.vlm_catalog import VlmModel, open_vlms
+from deployments.lineup import line_up
+from deployments.vlm_catalog import VlmModel
 from models.checkpoint import Checkpoint
 from models.errors import SetupError
 from models.weights import component_bytes
@@ -62,15 +60,12 @@ def lay_out(config: Config, hardware: Sequence[Node]) -> Layout:
     size_unknown = any(node.gpus and node.gpu_gib is None for node in nodes or ())
     if size_unknown and any(model.source == "auto" for model in settings.models):
         raise SetupError("source: auto goes by the GPUs' memory; give --gpu-memory")
-    models = open_models(settings.models, nodes)
-    shares = placement.plan([(model.settings, model.card) for model in models], nodes, len(settings.vlm))
-    vlms = open_vlms(settings.vlm, nodes, shares, [model.name for model in models])
+    served, vlms = line_up(settings, nodes)
     blocks = {block["name"]: block for block in application(config).get("deployments") or []}
 
     groups: list[list[Process]] = []  # the processes of each share a node
-    for model, placed in zip(models, shares.models, strict=True):
-        _check(model, placed, nodes, bool(settings.vlm))
-        groups += _chain(model, placed, deployment_suffix(model.name) if len(models) > 1 else "", blocks)
+    for model, placed in served:
+        groups += _chain(model, placed, deployment_suffix(model.name) if len(served) > 1 else "", blocks)
     for vlm in vlms:
         name = "Vlm" + (deployment_suffix(vlm.name) if len(vlms) > 1 else "")
         groups += _vlm(vlm, name, blocks.get(name, {}), size_unknown)
@@ -86,15 +81,8 @@ def lay_out(config: Config, hardware: Sequence[Node]) -> Layout:
     ]
     for group in sorted(groups, key=lambda group: (-len(group), -group[0].share)):
         _seat(group, gpus)
-    reasons = [model.reason for model in models] + [vlm.reason for vlm in vlms if not size_unknown]
+    reasons = [model.reason for model, _ in served] + [vlm.reason for vlm in vlms if not size_unknown]
     return _judged(Layout(processes, gpus, list(filter(None, reasons))), settings.wait_for_resources)
-
-
-def _check(model: Model, placed: placement.Placement, nodes: Sequence[Node] | None, has_vlm: bool) -> None:
-    """As the builder does."""
-    check_defaults(replace(model, dtype=model.load_options(placed.denoiser > 0).dtype), has_vlm=has_vlm)
-    check_weights_fit(model, placed, nodes)
-    check_offload(model.settings, on_gpu=placed.denoiser > 0)
 
 
 def _chain(

@@ -55,6 +55,7 @@ class Generation:
             picture = await asyncio.to_thread(_picture, sent["image"])
         except Refused as error:
             raise Refused(f"image: {error}", "image") from None
+        order.model.family.check_picture(order.spec, picture.size)
         return replace(order, picture=picture)
 
     async def clip(self, order: Order, scratch: Path) -> Clip:

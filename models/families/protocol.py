@@ -34,6 +34,10 @@ class Family(ABC):
         """Warnings about a request that fits the card. Raises `Refused` for what a card cannot express."""
         return []
 
+    def check_picture(self, spec: Spec, size: tuple[int, int]) -> None:
+        """Raises `Refused` for an input picture whose width and height the model cannot take."""
+        return
+
     def weight_bytes(self, stage: str, sequence_parallel: int, dtype: str) -> int | None:
         """What one process of "text_encoder", "denoiser" or "vae_decoder" holds; None if unknown.
 

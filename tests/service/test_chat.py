@@ -20,6 +20,7 @@ from tests.deployments.media.samples import FILES, INPUTS, cause, read
 from tests.models.vlm import tiny
 from tests.models.vlm.asking import user
 from tests.models.vlm.reference import Reference
+from tests.service.jobs.helpers import SMALL, completed, submit
 from tests.service.support import make_clip, processes_named, running
 
 REAL = Path(CPU_MODEL).name
@@ -289,3 +290,11 @@ def test_a_rewritten_prompt_and_the_best_seed_remake_the_clip(service):
     assert sum(ms for ms in best["stage_ms"].values() if not isinstance(ms, list)) <= wall_ms
     alone = make_clip(service, effective["prompt"], seed=effective["seed"])
     assert (alone["video_sha256"], alone["warnings"]) == (best["video_sha256"], best["warnings"])
+
+
+def test_each_clip_of_a_job_is_the_best_of_seeds_of_its_own(service):
+    job = completed(service, submit(service, n=2, best_of=2))
+    seeds = [[each["seed"] for each in clip["effective"]["candidates"]] for clip in job["clips"]]
+    assert seeds == [[7, 8], [9, 10]]
+    winner = make_clip(service, **SMALL | {"seed": job["clips"][1]["effective"]["seed"]})
+    assert winner["video_sha256"] == job["clips"][1]["video_sha256"]

@@ -72,3 +72,5 @@ def test_refusals(service, fields, message):
     answer = service.http.post("/v1/clips", json={"prompt": "a", **fields})
     assert answer.status_code == 400
     assert message in answer.json()["error"]
+    job = service.http.post("/v1/videos", json={"prompt": "a", **fields})
+    assert job.status_code == 400 and message in job.json()["error"]["message"]

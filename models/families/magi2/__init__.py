@@ -13,6 +13,7 @@ from models.checkpoint import INDEX, PINNED, Checkpoint
 from models.errors import Refused
 from models.families import check_options
 from models.families.magi2 import config as files
+from models.families.magi2.canvas import canvas_for
 from models.families.magi2.config import FPS, SAMPLE_RATE, TIME, Config, is_release
 from models.families.magi2.constants import NEGATIVE_PROMPT
 from models.families.magi2.windows import RELEASED_CORES, check_video_config, windows
@@ -43,6 +44,9 @@ class Magi2(Family):
                     f"{name} below 1 needs the other scale above 1; 1 in both turns guidance off", name
                 )
         return []
+
+    def check_picture(self, spec: Spec, size: tuple[int, int]) -> None:
+        canvas_for(size, max(spec.width, spec.height))
 
     def weight_bytes(self, stage: str, sequence_parallel: int, dtype: str) -> int | None:
         from models.weights import component_bytes

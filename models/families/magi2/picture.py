@@ -8,12 +8,11 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, Wa
 from PIL import Image
 
 from models.checkpoint import Checkpoint
-from models.errors import Refused
+from models.families.magi2.canvas import GRID, canvas_for
 from models.families.magi2.config import IMAGE_VAE
 from models.families.magi2.constants import LATENT_MEAN
 from models.families.magi2.weights import check_names, fill, read_pickle
 
-GRID = 32
 _WIDTH_FROM = "encoder.conv_in.weight"
 # diffusers' own converter misses a third of this layout.
 _RENAMES = {
@@ -35,14 +34,9 @@ _RENAMES = {
 
 
 def fit(picture: Image.Image, side: int) -> torch.Tensor:
-    """[1, 3, 1, height, width] from -1 to 1. The picture keeps its shape; `side` is its longer one."""
+    """[1, 3, 1, height, width] from -1 to 1."""
     w, h = picture.size
-    canvas = (side, h * side // w) if w > h else (w * side // h, side)
-    if min(canvas) < GRID:
-        raise Refused(
-            f"image is {w}x{h}, too narrow: at this size the limit is {side / GRID:g} to 1",
-            "image",
-        )
+    canvas = canvas_for(picture.size, side)
     scale = min(canvas[0] / w, canvas[1] / h)
     size = max(1, round(w * scale)), max(1, round(h * scale))
     sheet = Image.new("RGB", canvas, "white")

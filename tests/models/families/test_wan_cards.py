@@ -9,7 +9,7 @@ from models.families import find_family
 
 LARGE, I2V = {"num_attention_heads": 40, "num_layers": 40}, {"in_channels": 36}
 VAE_5B = {"z_dim": 48, "scale_factor_spatial": 16, "scale_factor_temporal": 4}
-# The index, transformer and VAE; then the tasks, the size's step, the default width and steps, the most ranks.
+# The index, transformer and VAE; then the tasks, the size's step, default width and steps, and most ranks.
 FORMS = {
     "1.3B": ({}, {}, {}, (("t2v",), 16, 832, 50, 12)),
     "I2V-14B": ({}, LARGE | I2V | {"image_dim": 1280}, {}, (("i2v",), 16, 832, 50, 40)),
