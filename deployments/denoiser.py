@@ -10,6 +10,7 @@ from typing import Any
 
 from ray import serve
 
+from deployments.detached import detached
 from deployments.rank import Site
 from deployments.rank_group import GroupLost, RankGroup
 from deployments.worker import STAGE_OPTIONS
@@ -56,12 +57,14 @@ class Denoiser:
     async def denoise(
         self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None, previews: bool = False
     ) -> AsyncIterator[Turn | Step | Finished]:
-        # The run is a task of its own, so that a cancel lands between steps and never inside one.
         events: Events = asyncio.Queue()
         gone = asyncio.Event()
         if self._runs or self._group.lost:
             events.put_nowait(Turn.WAITING)
-        run = asyncio.create_task(self._run((specs, text, pictures), previews, events, gone))
+        # Detached, so that a cancel lands between steps. Inside one, a rank that had begun would wait
+        # for ever for the others.
+        batch = specs, text, pictures
+        run = asyncio.create_task(self._run(batch, previews, events, gone), context=detached())
         self._runs.add(run)
         run.add_done_callback(self._runs.discard)
         try:

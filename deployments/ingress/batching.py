@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from deployments.detached import detached
 from deployments.ingress.errors import cause_of
 from deployments.ingress.resolve import Order
 from models.errors import OutOfMemory
@@ -18,7 +19,7 @@ class _Item(Generic[T]):
     order: Order
     key: str
     result: asyncio.Future[T]
-    context: contextvars.Context  # a batch runs under its first request's id
+    context: contextvars.Context  # a batch runs under its first request's id, but survives its cancel
 
 
 class Batcher(Generic[T]):
@@ -34,9 +35,7 @@ class Batcher(Generic[T]):
 
     async def submit(self, order: Order) -> T:
         loop = asyncio.get_running_loop()
-        item: _Item[T] = _Item(
-            order, order.spec.batch_key(), loop.create_future(), contextvars.copy_context()
-        )
+        item: _Item[T] = _Item(order, order.spec.batch_key(), loop.create_future(), detached())
         self._waiting.append(item)
         loop.call_soon(self._dispatch)  # after the request's other items have joined
         return await item.result

@@ -2,6 +2,8 @@
 
 import asyncio
 import hashlib
+import os
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from deployments.ingress.media.mp4 import Mp4Writer
@@ -75,9 +78,18 @@ class Recorder:
         dump = None
         if self._order.spec.step_dump:
             dump = self._path.with_suffix(".safetensors")
-            save_file(step_tensors(self._steps), dump)
+            save_dump(step_tensors(self._steps), dump)
         report = Report.of(self._order, run, 0, [step.ms for step in self._steps], self._writer.frames)
         return Clip(self._path, sha256, self._path.stat().st_size, dump, report)
+
+
+def save_dump(tensors: dict[str, np.ndarray], path: Path) -> None:
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:  # it hides a full disk in its message
+        if found := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        raise
 
 
 def step_tensors(steps: list[Step]) -> dict[str, np.ndarray]:

@@ -11,11 +11,10 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from safetensors.numpy import save_file
 
 from deployments.ingress.batching import Batcher
 from deployments.ingress.chain import Chain
-from deployments.ingress.recorder import Clip, step_tensors
+from deployments.ingress.recorder import Clip, save_dump, step_tensors
 from deployments.ingress.report import Report
 from deployments.ingress.resolve import Order
 from deployments.ingress.retries import with_retries
@@ -80,5 +79,5 @@ def _save(still: _Still, size: tuple[int, int], scratch: Path, output_format: st
     clip = Clip(path, hashlib.sha256(data).hexdigest(), len(data), None, still.report)
     if not still.steps:
         return clip
-    save_file(still.steps, path.with_suffix(".safetensors"))
+    save_dump(still.steps, path.with_suffix(".safetensors"))
     return replace(clip, steps=path.with_suffix(".safetensors"))

@@ -6,15 +6,13 @@ backlog, and scales each stage by its own.
 
 import asyncio
 import contextlib
-import contextvars
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 
-from ray.serve.context import _set_request_context
-
 from deployments import metrics
+from deployments.detached import detached
 from deployments.ingress.generation import Generation
 from deployments.ingress.jobs.database import open_database
 from deployments.ingress.jobs.job import Job, new_holder
@@ -79,14 +77,13 @@ class Runner:
             del self.live[job.id]
             live.close()
 
-        # In a context of its own, or Serve would cancel the job's calls with the request that made it.
-        live.task = asyncio.create_task(self._run(live), context=contextvars.Context())
+        context = detached("/v1/videos", job.request["request_id"])
+        live.task = asyncio.create_task(self._run(live), context=context)
         live.task.add_done_callback(ended)
 
     async def _run(self, live: Live) -> None:
         job = live.job
         holder = str(job.holder)
-        _set_request_context("/v1/videos", job.request["request_id"], _internal_request_id=holder)
         with contextlib.suppress(DatabaseDown):  # the lease runs out, and the job is taken up again
             try:
                 await self.work.run(live)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -25,7 +26,7 @@ from tests.service.jobs.helpers import (
     submit,
     until,
 )
-from tests.service.support import make_clip
+from tests.service.support import make_clip, processes_named
 
 ENDLESS = {**SMALL, "prompt": "slowstep", "steps": 1000}
 # A request as release 0.1 stores it. Never change this: every later release must run it.
@@ -107,6 +108,28 @@ def test_a_deadline_ends_a_request_and_a_job(stunts):
         assert stunts.http.post(route, json=ENDLESS | {"num_frames": 1}, headers=soon).status_code == 504
     assert ended(stunts, submit(stunts, headers=soon, **ENDLESS))["error"]["code"] == "deadline_exceeded"
     assert_denoiser_is_free(stunts)
+
+
+def test_a_cancel_at_any_moment_leaves_the_ranks_in_step(stunts):
+    """With quick steps, some cancels land while one rank has begun a step and the other has not."""
+    ranks = set(processes_named(stunts, "Rank"))
+    for k in range(100):
+        soon = {"X-Deadline-Seconds": f"{0.06 + k / 2000:.4f}"}
+        assert stunts.http.post("/v1/clips", json=ENDLESS | {"prompt": "a"}, headers=soon).status_code == 504
+    assert_denoiser_is_free(stunts)
+    assert set(processes_named(stunts, "Rank")) == ranks
+
+
+def test_images_outlive_the_request_that_began_their_batch(stunts):
+    def image(deadline):
+        body = SMALL | {"prompt": "slowstep", "num_frames": 1, "steps": 4}
+        headers = {"X-Deadline-Seconds": str(deadline)}
+        return stunts.http.post("/v1/images/generations", json=body, headers=headers).status_code
+
+    deadlines = [60] * 4 + [1.5] * 2 + [60] * 2
+    with ThreadPoolExecutor(len(deadlines)) as pool:
+        calls = [(pool.submit(image, deadline), time.sleep(0.05))[0] for deadline in deadlines]
+    assert all(call.result() == 200 for call, wait in zip(calls, deadlines, strict=True) if wait == 60)
 
 
 def test_either_replica_streams_a_jobs_events(stunts):
