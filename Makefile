@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo serve test quick lint
+.PHONY: demo serve test test-service test-rest quick lint
 
 demo: $(VENV)/.base
 	$(BIN)/reelserve generate "a red circle moving left" --private -o demo.mp4
@@ -12,9 +12,15 @@ demo: $(VENV)/.base
 serve: $(VENV)/.base
 	$(BIN)/reelserve up serve_config.yaml
 
+# Side by side: a service's tests often wait, and the others take the time that they leave.
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -n 2 --dist loadfile -m "not ray"
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going test-service test-rest
+
+test-service: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs tests/service
+
+test-rest: $(VENV)/.dev
+	OMP_NUM_THREADS=1 nice -n 19 $(BIN)/pytest -q -rs -m "not ray"
 
 quick: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "not ray and not slow"

@@ -11,7 +11,7 @@ from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanPipe
 from training import text, transformer, vae
 
 VAE_STEPS = 4_500
-TRANSFORMER_STEPS = 6_000
+TRANSFORMER_STEPS = 14_000
 
 
 def seed_stage(seed: int, stage: int) -> np.random.Generator:

@@ -11,7 +11,8 @@ FRAMES = 17
 SPEED = 2
 RADIUS = 11.0
 STARTS = (12, 20)
-LANES = (20, 28, 36, 44)
+# A whole token apart: in 8 steps the transformer would smear a shape over two nearer lanes.
+LANES = (16, 32, 48)
 
 COLOURS = {
     "red": (230, 30, 30),
@@ -33,7 +34,7 @@ class Scene:
     direction: str
     background: str
     along: float = 12  # the first centre's distance from the edge that the shape moves away from
-    across: float = 28  # the centre's other coordinate
+    across: float = 32  # the centre's other coordinate
     radius: float = RADIUS
 
     @property

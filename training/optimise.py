@@ -11,19 +11,13 @@ DECAY_SHARE = 0.7
 REPORT_EVERY = 100
 
 
-def optimise(
-    model: nn.Module,
-    loss_at: Callable[[int], torch.Tensor],
-    steps: int,
-    rate: float,
-    adam_only: tuple[str, ...] = (),
-) -> None:
-    """Muon on the matrices not named in `adam_only` and AdamW on the rest, at a rate that falls to zero."""
+def optimise(model: nn.Module, loss_at: Callable[[int], torch.Tensor], steps: int, rate: float) -> None:
+    """Muon on the matrices and AdamW on the rest, at a rate that falls to zero."""
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     matrices: list[torch.Tensor] = []
     others: list[torch.Tensor] = []
     for name, weight in weights.items():
-        for_muon = name.endswith("weight") and weight.ndim > 1 and not any(part in name for part in adam_only)
+        for_muon = name.endswith("weight") and weight.ndim > 1
         (matrices if for_muon else others).append(weight)
     # Muon takes only 2-D tensors, so it updates the convolutions through flat views.
     views = [matrix.detach().view(len(matrix), -1) for matrix in matrices]

@@ -15,7 +15,7 @@ from training.optimise import optimise
 from training.vae import CHANNELS, encode
 
 BATCH = 16
-RATE = 5e-3
+RATE = 8e-3
 FREE_CLIPS = 1200
 TEXT_ROWS = 14  # the longest caption, its end token and one row of padding
 CAPTIONS_PER_CLIP = 6
@@ -113,6 +113,5 @@ def train(examples: Examples, steps: int) -> WanTransformer3DModel:
     def loss_at(step: int) -> Tensor:
         return flow_loss(model, examples, *CYCLE[step % len(CYCLE)])
 
-    # A Muon update is dear beside so small a batch, so the layers that only read the prompt go without.
-    optimise(model, loss_at, steps, RATE, adam_only=("attn2", "condition_embedder"))
+    optimise(model, loss_at, steps, RATE)
     return model

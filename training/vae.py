@@ -17,6 +17,9 @@ PATCH = 2
 CELL = 8
 CROP = 32
 RATE = 3e-3
+# The normalised latents' deviation. At 1 a shape stands out of the noise within one sampling step,
+# before the prompt has had its say.
+LATENT_SCALE = 0.5
 
 
 @torch.no_grad()
@@ -134,5 +137,6 @@ def train(steps: int, rng: np.random.Generator) -> AutoencoderKLWan:
         optimise(vae, loss_at, steps, RATE)
     sample = encode(vae, [scene() for _ in range(min(steps, 256))])
     axes = (0, 2, 3, 4)
-    vae.register_to_config(latents_mean=sample.mean(axes).tolist(), latents_std=sample.std(axes).tolist())
+    std = sample.std(axes) / LATENT_SCALE
+    vae.register_to_config(latents_mean=sample.mean(axes).tolist(), latents_std=std.tolist())
     return vae

@@ -21,7 +21,7 @@ def test_reads_drawn_clips_of_any_size_and_position_through_noise():
         assert reading.steadiness > 0.9, scene
 
 
-@pytest.mark.parametrize("change", [{"radius": 9}, {"across": 32}, {"shape": "triangle"}, {"along": 16}])
+@pytest.mark.parametrize("change", [{"radius": 9}, {"across": 36}, {"shape": "triangle"}, {"along": 16}])
 def test_a_flickering_shape_is_less_steady(change):
     clip = draw(SCENE)
     assert read_clip(clip).steadiness == 1

@@ -106,15 +106,15 @@ def test_other_urls_are_refused(url):
 
 
 def test_local_paths_are_read_only_from_listed_folders(tmp_path):
-    shared = tmp_path / "shared"
-    shared.mkdir()
-    (shared / "a b").write_bytes(b"open")
-    (tmp_path / "shared-not").write_bytes(b"closed")
-    (shared / "link").symlink_to(tmp_path / "shared-not")
-    for url in (str(shared / "a b"), (shared / "a b").as_uri()):
-        assert read(url, local_folders=[str(shared)]) == b"open"
+    allowed = tmp_path / "allowed"
+    allowed.mkdir()
+    (allowed / "a b").write_bytes(b"open")
+    (tmp_path / "allowed-not").write_bytes(b"closed")
+    (allowed / "link").symlink_to(tmp_path / "allowed-not")
+    for url in (str(allowed / "a b"), (allowed / "a b").as_uri()):
+        assert read(url, local_folders=[str(allowed)]) == b"open"
         with pytest.raises(Refused, match="not allowed"):
             read(url)
-    for path in (shared / "link", shared / "../shared-not", tmp_path / "shared-not", tmp_path / "absent"):
+    for path in (allowed / "link", allowed / "../allowed-not", tmp_path / "allowed-not", tmp_path / "absent"):
         with pytest.raises(Refused, match="not allowed"):
-            read(str(path), local_folders=[str(shared)])
+            read(str(path), local_folders=[str(allowed)])

@@ -136,7 +136,7 @@ def test_out_of_memory_and_a_full_disk_fail_one_job_and_leave_no_file(stunts):
     for replica in replicas:
         replica.rlimit(limit, (6 * 2**20, psutil.RLIM_INFINITY))
     try:
-        large = {"width": 128, "height": 128, "num_frames": 17, "steps": 100, "guidance_scale": 1}
+        large = {"width": 192, "height": 160, "num_frames": 17, "steps": 100, "guidance_scale": 1}
         job = ended(stunts, submit(stunts, step_dump=True, acceleration="fastest", **large))
         assert job["error"]["code"] == "disk_full"
         assert files_under(data / "videos") == before and not files_under(data / "scratch")
