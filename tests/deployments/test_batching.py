@@ -1,5 +1,7 @@
 import asyncio
 
+from ray.serve.context import _get_serve_request_context, _set_request_context
+
 from deployments.ingress.batching import Batcher
 from deployments.ingress.resolve import resolve
 from models.errors import GenerationError, OutOfMemory
@@ -67,3 +69,15 @@ def test_a_batch_stops_only_when_all_its_callers_have_gone():
         await asyncio.wait_for(stopped.wait(), 30)
 
     asyncio.run(main())
+
+
+def test_a_batch_logs_as_its_first_request_but_is_not_cancelled_with_it():
+    async def generate(batch):
+        return [_get_serve_request_context()]
+
+    async def main():
+        _set_request_context(request_id="logged", _internal_request_id="cancelled by this")
+        return await Batcher(generate, lambda: 1, 16).submit(*orders(0))
+
+    context = asyncio.run(main())
+    assert context.request_id == "logged" and context._internal_request_id not in ("", "cancelled by this")

@@ -4,7 +4,6 @@ import asyncio
 import json
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -118,18 +117,6 @@ def test_a_cancel_at_any_moment_leaves_the_ranks_in_step(stunts):
         assert stunts.http.post("/v1/clips", json=ENDLESS | {"prompt": "a"}, headers=soon).status_code == 504
     assert_denoiser_is_free(stunts)
     assert set(processes_named(stunts, "Rank")) == ranks
-
-
-def test_images_outlive_the_request_that_began_their_batch(stunts):
-    def image(deadline):
-        body = SMALL | {"prompt": "slowstep", "num_frames": 1, "steps": 4}
-        headers = {"X-Deadline-Seconds": str(deadline)}
-        return stunts.http.post("/v1/images/generations", json=body, headers=headers).status_code
-
-    deadlines = [60] * 4 + [1.5] * 2 + [60] * 2
-    with ThreadPoolExecutor(len(deadlines)) as pool:
-        calls = [(pool.submit(image, deadline), time.sleep(0.05))[0] for deadline in deadlines]
-    assert all(call.result() == 200 for call, wait in zip(calls, deadlines, strict=True) if wait == 60)
 
 
 def test_either_replica_streams_a_jobs_events(stunts):
