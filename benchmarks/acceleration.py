@@ -18,6 +18,7 @@ from training.clips import COLOURS, DIRECTIONS, SHAPES
 from training.judge import read_clip
 
 STEPS = 30
+WAN_LAYERS = r"blocks\.\d+\.(attn1|attn2|ffn)"  # TaylorSeer's default patterns match none of them
 ASKED = [(c, s, d) for (c, d), s in zip(itertools.product(COLOURS, DIRECTIONS), itertools.cycle(SHAPES))]
 Way = Callable[[Spec], tuple[np.ndarray, float]]  # to the frames and the seconds spent denoising
 
@@ -71,7 +72,7 @@ def main() -> None:
     compare(presets | {f"{steps} steps": ours(pipeline, steps=steps) for steps in (12, 9)})
     hooks = {
         "first-block cache": FirstBlockCacheConfig(threshold=0.2),
-        "TaylorSeer cache": TaylorSeerCacheConfig(cache_interval=4),
+        "TaylorSeer cache": TaylorSeerCacheConfig(cache_interval=4, cache_identifiers=[WAN_LAYERS]),
     }
     compare({"stock diffusers": stock()} | {name: stock(config) for name, config in hooks.items()})
 
