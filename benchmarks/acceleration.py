@@ -69,7 +69,7 @@ def compare(ways: dict[str, Way]) -> None:
 def main() -> None:
     pipeline = LocalPipeline(demo.open_family(Checkpoint.open(str(demo.FOLDER)), {}), LoadOptions())
     presets = {name: ours(pipeline, name) for name in ("exact", "fast", "fastest")}
-    compare(presets | {f"{steps} steps": ours(pipeline, steps=steps) for steps in (12, 9)})
+    compare(presets | {f"{steps} steps": ours(pipeline, steps=steps) for steps in (13, 10)})
     hooks = {
         "first-block cache": FirstBlockCacheConfig(threshold=0.2),
         "TaylorSeer cache": TaylorSeerCacheConfig(cache_interval=4, cache_identifiers=[WAN_LAYERS]),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from models.tensors import Tensors
 
 Predictions = dict[str, Tensors]
+CLOSING = 2  # the last steps are computed whole: nothing after them would mend an error
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Preset:
 PRESETS = {
     "exact": Preset(careful=1, stride=1, guided=1),
     "fast": Preset(careful=0.1, stride=3, guided=1),
-    "fastest": Preset(careful=0.1, stride=4, guided=0.8),
+    "fastest": Preset(careful=0.1, stride=5, guided=0.8),
 }
 
 
@@ -48,8 +49,8 @@ class Shortcuts:
             return compute(branches)
         if (phase, tuple(branches)) != self._phase:
             self._phase, self._computed = (phase, tuple(branches)), []
-        ready = len(self._computed) == 2 and step >= preset.careful * self._steps
-        if ready and step - self._computed[-1][0] < preset.stride and step < self._steps - 1:
+        ready = len(self._computed) == 2 and preset.careful * self._steps <= step < self._steps - CLOSING
+        if ready and step - self._computed[-1][0] < preset.stride:
             self.skipped_steps.append(step)
             return self._extrapolate(step)
         if ready and len(branches) > 1 and step >= preset.guided * self._steps:

@@ -31,7 +31,7 @@ def test_exact_skips_nothing():
     assert (shortcuts.skipped(), set(computed.values()), len(computed)) == ({}, {("a", "b")}, 30)
 
 
-@pytest.mark.parametrize(("preset", "passes"), [("fast", 24), ("fastest", 18)])
+@pytest.mark.parametrize(("preset", "passes"), [("fast", 26), ("fastest", 19)])
 def test_the_report_is_what_was_skipped(preset, passes):
     shortcuts, computed = run(preset)
     assert sum(map(len, computed.values())) == passes
