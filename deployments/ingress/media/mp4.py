@@ -9,7 +9,8 @@ from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTr
 
 from models.errors import Refused
 
-X264 = {"crf": "17", "preset": "veryfast"}
+# Without cpu-independent, x264 on a CPU with AVX-512 can give other bytes for the same frames.
+X264 = {"crf": "17", "preset": "veryfast", "x264-params": "cpu-independent=1"}
 _BT709 = 1  # the matrix's code in a stream
 
 
