@@ -2,6 +2,7 @@
 
 import asyncio
 import enum
+import gc
 import math
 import time
 from collections.abc import AsyncIterator
@@ -45,6 +46,7 @@ class Denoiser:
         self._runs: set[asyncio.Task[None]] = set()
         self._group = RankGroup()
         await self._group.load(family, options, cfg, sequence)
+        gc.freeze()  # so that no collection holds up a step for long
 
     async def check_health(self) -> None:
         if self._group.lost:

@@ -1,5 +1,6 @@
 """The Ingress deployment: puts the routes together."""
 
+import gc
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -64,6 +65,7 @@ class Ingress:
         self._app.include_router(images.router(generation, store))
         self._app.include_router(page.router())
         self._app.include_router(videos.router(runner))
+        gc.freeze()  # walking the imported libraries would stall every request now and then
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

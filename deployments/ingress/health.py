@@ -17,7 +17,7 @@ from deployments.serve_state import applications
 
 FRESH_S = 0.25
 STALE_S = 1  # a younger answer is used if the controller is slow to give a new one
-QUICK_S, PATIENT_S = 0.1, 3
+QUICK_S, PATIENT_S = 0.02, 3
 SERVING = ("ok", "idle")  # idle: scaled to zero, and starts with the next request
 
 
