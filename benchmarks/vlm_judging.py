@@ -70,7 +70,7 @@ def wilson(hits: int, trials: int, z: float = 1.96) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Does the VLM's pick beat a random one on the demo model?")
     parser.add_argument("--source", default=CPU_MODEL)
-    parser.add_argument("--pairs", type=int, default=11)
+    parser.add_argument("--pairs", type=int, default=20)
     parser.add_argument("--frames", type=int, default=2)
     parser.add_argument("--threads", type=int, default=cores())
     options = parser.parse_args()
