@@ -1,5 +1,6 @@
 import base64
 import io
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -30,7 +31,8 @@ def test_the_items_of_n_share_a_batch_and_equal_their_solo_runs(client):
     assert answer.effective["batch_size"] == 3
     assert [item.seed for item in answer.data] == [10, 11, 12]
     assert answer.cache == [] and answer.stage_ms["denoise"] > 0
-    assert difference(answer.data[0], answer.data[1]) > 50
+    gaps = [difference(a, b) for a, b in itertools.combinations(answer.data, 2)]
+    assert min(gaps) > 1 and max(gaps) > 50  # two seeds may choose the same lane
     for item in answer.data:
         assert read_clip(np.asarray(picture(item))[None]).colour == "green"
         assert (
