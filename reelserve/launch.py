@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import yaml
 
 from reelserve.loopback import loopback_env
 from reelserve.packages import own_packages_env
+from reelserve.ports import free_port
 
 STOP_TIMEOUT_S = 15
 
@@ -37,11 +37,6 @@ def serve_config(args: Mapping[str, Any], deployments: list[dict[str, Any]] | No
     """A Serve config for the given `args`."""
     application = {"name": "reelserve", "route_prefix": "/", "import_path": "reelserve.app:build"}
     return {"applications": [application | {"args": dict(args), "deployments": deployments or []}]}
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Service:

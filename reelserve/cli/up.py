@@ -14,6 +14,7 @@ import typer
 
 from reelserve.cli.console import Exit, Failure, Json, say, show, show_json
 from reelserve.cli.services import started
+from reelserve.ports import free_port
 
 DASHBOARD_PORT = 8265
 # Ray runs in a stand-in home. It needs the user's logins for the storage and the database.
@@ -34,7 +35,7 @@ def up(
     """Run a service on this machine until Ctrl-C."""
     from deployments.ingress.access import Keys
     from reelserve.config import read_config, settings_of
-    from reelserve.launch import Service, free_port
+    from reelserve.launch import Service
 
     content = read_config(config)
     http = content.get("http_options") or {}

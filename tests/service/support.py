@@ -2,7 +2,8 @@ import contextlib
 
 import httpx
 
-from reelserve.launch import Service, free_port
+from reelserve.launch import Service
+from reelserve.ports import free_port
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ from reelserve.bench.fixtures import EXAMPLE
 from reelserve.bench.pixels import decode
 from reelserve.client import Client, ServiceError
 from reelserve.config import DEFAULT
-from reelserve.launch import free_port
+from reelserve.ports import free_port
 from tests.cluster.dashboard import series_and_labels
 from tests.reelserve.conftest import cli  # noqa: F401
 from tests.service.support import make_clip

@@ -3,7 +3,7 @@ import secrets
 
 import pytest
 
-from reelserve.launch import free_port
+from reelserve.ports import free_port
 from tests.service.jobs.helpers import MAX_QUEUE, STUNTS_ENV, stunt_config, until
 from tests.service.support import running
 
