@@ -1,6 +1,7 @@
 """Ports for servers that will bind them later. Standard library only: .ci/services runs it bare."""
 
 import contextlib
+import itertools
 import random
 import socket
 
@@ -12,7 +13,8 @@ _given: set[int] = set()
 
 def free_port() -> int:
     """A port that is free on loopback, and that this process has not been given before."""
-    for port in random.SystemRandom().sample(PORTS, len(PORTS)):
+    start = random.SystemRandom().randrange(len(PORTS))  # so that two launchers choose apart
+    for port in itertools.chain(PORTS[start:], PORTS[:start]):
         if port not in _given:
             with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
                 _given.add(port)
