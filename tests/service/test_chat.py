@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 from transformers import AutoTokenizer
 
+from deployments.ingress.health import STALE_S
 from deployments.vlm_catalog import CPU_MODEL
 from models.vlm.chat import Message, Picture, Video
 from reelserve.launch import serve_config
@@ -47,7 +48,7 @@ def service(tmp_path_factory):
             service.failed_answer = service.http.post(
                 "/v1/score", json={**body("Hi", model="tiny"), "target": "a"}
             )
-            time.sleep(0.5)
+            time.sleep(STALE_S)
             service.failed_health = service.http.get("/health")
             tiny.save("qwen3_5", folder / "tiny")
             yield service
@@ -94,7 +95,7 @@ def test_a_failed_load_is_reported_and_tried_again(service):
     assert service.failed_health.status_code == 200  # clips can still start
     assert service.failed_health.json()["stages"]["Vlm-tiny"]["status"] == "failed"
     assert ask(service, "Hi", model="tiny").usage.completion_tokens > 0
-    time.sleep(0.5)
+    time.sleep(STALE_S)
     assert service.http.get("/health").json()["stages"]["Vlm-tiny"]["status"] == "ok"
 
 

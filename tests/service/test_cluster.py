@@ -2,12 +2,14 @@
 
 import contextlib
 import hashlib
+import time
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
+from deployments.ingress.health import STALE_S
 from reelserve.launch import Service
 from tests import servers
 from tests.service.jobs.helpers import (
@@ -71,6 +73,7 @@ def test_queued_jobs_bring_a_second_denoiser_which_leaves_after_them(cluster):
         return len(set(notes(cluster.notes, "step"))) == 2
 
     until(both_work, 400)
+    time.sleep(STALE_S)  # /health may answer from a state this old
     assert denoisers(cluster) == 2
     assert len({completed(cluster, job)["video_sha256"] for job in jobs}) == 1
     until(lambda: make_clip(cluster, **SMALL) and denoisers(cluster) == 1)
