@@ -48,6 +48,7 @@ class Model:
         return LoadOptions(
             device="cuda" if on_gpu else "cpu",
             dtype=auto_dtype if settings.dtype == "auto" else settings.dtype,
+            vae_dtype=settings.vae_dtype,
             threads=settings.threads,
             attention=settings.attention,
             compile=auto_compile if settings.compile is None else settings.compile,

@@ -27,6 +27,15 @@ class Loader:
         self.modules: dict[str, torch.nn.Module] = {}
         self.effective: dict[str, object] = {}  # what the stage adds to an answer's `effective`
 
+    def vae_dtype(self, reference: torch.dtype | None = None) -> torch.dtype:
+        """The configured one. Under `auto` it is `reference`, where the stock pipeline differs from `dtype`."""
+        name = self.options.vae_dtype
+        dtype = getattr(torch, DTYPES[name]) if name else reference or self.dtype
+        self.effective["vae_dtype"] = next(
+            key for key, full in DTYPES.items() if getattr(torch, full) == dtype
+        )
+        return dtype
+
     def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
         """A component with weights, as the class that the checkpoint names."""
         module, info = self._load(component, dtype=dtype or self.dtype, output_loading_info=True)

@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass, field
 
+from models.memory.stage import Budget
+
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -21,6 +23,8 @@ def cores() -> int:
 class LoadOptions:
     device: str = "cpu"  # "cpu" or "cuda"
     dtype: str = "fp32"  # a key of DTYPES
+    vae_dtype: str | None = None  # a key of DTYPES; None is the reference pipeline's choice
+    budget: Budget | None = None  # None if the stage's memory has not been planned
     shares_gpu: bool = False  # then memory goes back to the driver after each request
     threads: int | None = None  # None shares the machine's cores among a replica's ranks
     attention: str = "auto"  # or a diffusers backend name

@@ -37,6 +37,7 @@ class ModelSettings(Section):
     defaults: dict[str, Any] = Field(default={})
     gpus: Auto[GpuShares] = None
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    vae_dtype: Auto[Literal["bf16", "fp16", "fp32"]] = None
     cfg_parallel: int = 1  # the family's card says which are valid
     sequence_parallel: int = 1
     threads: Auto[Count] = None

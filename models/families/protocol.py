@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
     from models.loading import Loader
+    from models.memory.stage import StageMemory
     from models.noise import Noise
+    from models.options import LoadOptions
     from models.tensors import Tensors
 
 
@@ -51,6 +53,12 @@ class Family(ABC):
             if self.stage_of(name) == stage
         ]
         return None if None in sizes else sum(filter(None, sizes))
+
+    def memory(self, stage: str, options: LoadOptions, cfg: int = 1, sequence: int = 1) -> StageMemory | None:
+        """The estimate for one process of a stage, from config files. None if they do not tell."""
+        from models.memory.estimate import estimate
+
+        return estimate(self, stage, options, cfg, sequence)
 
     def stage_of(self, component: str) -> str:
         """The stage that loads a component of the checkpoint."""
