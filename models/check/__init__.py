@@ -1,0 +1,1 @@
+"""`reelserve check`: tests this machine, then runs each model beside its stock pipeline."""
