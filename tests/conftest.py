@@ -1,0 +1,33 @@
+"""The device fixtures. They import torch only when used, since many tests need none."""
+
+import pytest
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.cuda)
+
+
+@pytest.fixture
+def standin():
+    """The stand-in for `cuda:0`, even where there is a GPU. Yields its counters."""
+    from tests.gpu.standin import standin_gpu
+
+    with standin_gpu() as device:
+        yield device
+
+
+@pytest.fixture
+def gpu(request):
+    """Makes "cuda" work: a real GPU if there is one, and otherwise the stand-in."""
+    import torch
+
+    from tests.gpu.devices import Gpu
+    from tests.gpu.standin import state
+
+    real = state.device is None and torch.cuda.is_available()
+    if not real:
+        request.getfixturevalue("standin")
+    return Gpu(real)
