@@ -1,0 +1,33 @@
+"""Recognises out-of-memory errors, and helps to avoid them and to recover. Importing it loads no torch."""
+
+import os
+import traceback
+
+# torch.OutOfMemoryError comes only from the CUDA allocator. The CPU allocator, the driver, cuBLAS and cuDNN
+# raise plain runtime errors with these words.
+_MESSAGES = "can't allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED"
+_ALLOCATOR_VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    import torch
+
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _MESSAGES)
+
+
+def clear_frames(error: BaseException | None) -> None:
+    """Frees the tensors that the tracebacks of an error and of its causes hold in local variables."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def use_expandable_segments() -> None:
+    """Turns on the allocator mode that fragments least, unless the user has configured the allocator.
+
+    torch reads the variable once, so call this before the process first uses CUDA.
+    """
+    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
