@@ -136,6 +136,7 @@ def test_checkpoints_load_straight_to_the_device(gpu, library, tmp_path):
 
         saved = T5EncoderModel(T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2))
     saved.save_pretrained(tmp_path)
-    loaded = type(saved).from_pretrained(tmp_path, device_map="cuda").state_dict()
+    offline = {"use_kernels": False} if library == "transformers" else {}
+    loaded = type(saved).from_pretrained(tmp_path, device_map="cuda", **offline).state_dict()
     for name, weight in saved.state_dict().items():
         assert loaded[name].is_cuda and torch.equal(loaded[name].cpu(), weight)

@@ -110,6 +110,8 @@ def _on_host(func, args, kwargs, tensors, on_device):
             dtype = kwargs.get("dtype") or args[0].dtype
             return args[0] if op is aten.copy_ else torch.zeros(args[0].shape, dtype=dtype)
     if on_device and kwargs.get("device"):
+        if op is aten.empty:  # before the host is asked for more than it has
+            memory.require_room(_elements_made(args) * (kwargs.get("dtype") or torch.float32).itemsize)
         meta = meta or _elements_made(args) > state.device.hollow_above
         kwargs = kwargs | {"device": META if meta else CPU}
 

@@ -64,17 +64,23 @@ def standin_gpu(capability=(9, 0), memory=80 * 2**30):
 
 def _import_what_probes_on_import():
     import torch._dynamo
+    import torch.utils._device
 
-    torch._dynamo.trace_rules.get_torch_obj_rule_map()  # it holds torch's functions by identity
+    # These cache torch's functions by identity, so they must see the originals.
+    torch._dynamo.trace_rules.get_torch_obj_rule_map()
+    torch.overrides.get_ignored_functions()
+    torch.utils._device._device_constructors()
     with contextlib.suppress(ImportError):
         import torchao.quantization  # noqa: F401
 
 
 def _forget_probes():
     for module in filter(None, map(sys.modules.get, _PROBING_MODULES)):
-        for name, value in list(vars(module).items()):
+        members = list(vars(module).items())
+        members += [each for _, cls in members if isinstance(cls, type) for each in vars(cls).items()]
+        for name, value in members:
             if any(word in name for word in _PROBE_WORDS):
-                while value is not None and not isinstance(value, type):
+                while callable(value):  # the cache may be under other decorators
                     if hasattr(value, "cache_clear"):
                         value.cache_clear()
                     value = getattr(value, "__wrapped__", None)

@@ -27,6 +27,23 @@ def _efficient_accepts(q, k, mask):
     )
 
 
+_BACKENDS = {
+    SDPBackend.FLASH_ATTENTION: (torch.backends.cuda.flash_sdp_enabled, _flash_accepts),
+    SDPBackend.EFFICIENT_ATTENTION: (torch.backends.cuda.mem_efficient_sdp_enabled, _efficient_accepts),
+    SDPBackend.MATH: (torch.backends.cuda.math_sdp_enabled, lambda *_: True),
+    SDPBackend.CUDNN_ATTENTION: (torch.backends.cuda.cudnn_sdp_enabled, _cudnn_accepts),
+}
+
+
+def _choice(q, k, v, attn_mask=None, *_, **__):
+    first = [SDPBackend.CUDNN_ATTENTION] if state.device.capability[0] in (9, 10) else []
+    for backend in [*first, *_BACKENDS]:
+        enabled, accepts = _BACKENDS[backend]
+        if enabled() and accepts(q, k, attn_mask):
+            return int(backend)
+    raise RuntimeError("No available kernel. Aborting execution.")
+
+
 def _attention(q, k, v, attn_mask=None, *args, **kwargs):
     flags = torch.backends.cuda
     if not q.dtype == k.dtype == v.dtype:
@@ -35,13 +52,7 @@ def _attention(q, k, v, attn_mask=None, *args, **kwargs):
         )
     if attn_mask is not None and attn_mask.dtype not in (torch.bool, q.dtype):
         raise RuntimeError("invalid dtype for bias - should match query's dtype")
-    fused = (
-        (flags.flash_sdp_enabled(), _flash_accepts),
-        (flags.cudnn_sdp_enabled(), _cudnn_accepts),
-        (flags.mem_efficient_sdp_enabled(), _efficient_accepts),
-    )
-    if not flags.math_sdp_enabled() and not any(on and accepts(q, k, attn_mask) for on, accepts in fused):
-        raise RuntimeError("No available kernel. Aborting execution.")
+    _choice(q, k, v, attn_mask)
     _count_attention(q, k, v)
     if q.is_meta:
         return _attention_output(q, v)
@@ -60,7 +71,7 @@ def _attention_output(q, v):
     return torch.empty_like(q) if q.shape[-1] == v.shape[-1] else q.new_empty(*q.shape[:-1], v.shape[-1])
 
 
-def _with_logsumexp(name, accepts):
+def _with_logsumexp(name, accepts, lay_out):
     def kernel(q, k, v, *_, scale=None, **__):
         if not accepts(q, k, None):
             raise RuntimeError(f"{name} attention does not support {q.dtype} keys of {tuple(k.shape)} here")
@@ -69,8 +80,9 @@ def _with_logsumexp(name, accepts):
             output, logsumexp = _attention_output(q, v), q.new_empty(q.shape[:3], dtype=torch.float32)
         else:
             output, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, scale=scale)
-        unused = [q.new_empty(0) for _ in range(5)]
-        return output, logsumexp, *unused[:2], 0, 0, *unused[2:]
+        outputs = 4 if accepts is _efficient_accepts else 9  # the rest serve the backward pass
+        unused = [0 if index in (4, 5) else q.new_empty(0) for index in range(2, outputs)]
+        return output, lay_out(logsumexp), *unused
 
     return kernel
 
@@ -81,7 +93,13 @@ def _rms_norm(x, shape, weight, eps):
 
 KERNELS = {
     SDPA: _attention,
-    aten._scaled_dot_product_flash_attention: _with_logsumexp("Flash", _flash_accepts),
-    aten._scaled_dot_product_cudnn_attention: _with_logsumexp("cuDNN", _cudnn_accepts),
+    aten._scaled_dot_product_flash_attention: _with_logsumexp("Flash", _flash_accepts, lambda x: x),
+    aten._scaled_dot_product_cudnn_attention: _with_logsumexp(
+        "cuDNN", _cudnn_accepts, lambda x: x[..., None]
+    ),
+    aten._scaled_dot_product_efficient_attention: _with_logsumexp(
+        "Efficient", _efficient_accepts, lambda x: torch.nn.functional.pad(x, (0, -x.shape[-1] % 32))
+    ),
+    aten._fused_sdp_choice: _choice,
     aten._fused_rms_norm: _rms_norm,
 }

@@ -12,13 +12,17 @@ _counting = threading.RLock()  # re-entrant, because the garbage collector can f
 _NO_BYTES = 4096  # the address of hollow storage: not null, and never read
 
 
+def require_room(size):
+    if size and state.device.live + size > state.device.limit:
+        raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size / 2**20:.2f} MiB.")
+
+
 def to_device(tensor):
     """A CPU or meta tensor relabelled as cuda:0. It shares the bytes, and counts as an allocation."""
     device, host = state.device, tensor.untyped_storage()
     size, block = host.nbytes(), streams.Block()
     with _counting:
-        if size and device.live + size > device.limit:
-            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size / 2**20:.2f} MiB.")
+        require_room(size)
         device.live += size
         device.peak = max(device.peak, device.live)
     address = _NO_BYTES if tensor.is_meta else host.data_ptr()
