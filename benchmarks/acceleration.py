@@ -8,8 +8,8 @@ from statistics import median
 import numpy as np
 from diffusers import FirstBlockCacheConfig, TaylorSeerCacheConfig, WanPipeline
 
-from benchmarks.stock import TimedStock
 from models import demo
+from models.check.timed_pipeline import TimedStock
 from models.checkpoint import Checkpoint
 from models.local import LocalPipeline
 from models.options import LoadOptions

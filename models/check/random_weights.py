@@ -7,11 +7,9 @@ It takes the time and memory of the trained model, and generates noise.
 
 import argparse
 import importlib
-import json
 import math
 import shutil
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +21,7 @@ from safetensors.torch import save_file
 
 from models import demo
 from models.check import released_wan
+from models.check.released_wan import write_configs
 from models.checkpoint import INDEX, Checkpoint
 from models.errors import SetupError
 from models.memory.stage import GIB
@@ -43,12 +42,6 @@ def write_checkpoint(source: str, folder: Path, dtype: str = "bf16", revision: s
     else:
         _copy_configs(source, revision, folder)
     return add_weights(folder, dtype)
-
-
-def write_configs(files: Mapping[str, Mapping[str, Any]], folder: Path) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(json.dumps(content, indent=2))
 
 
 def add_weights(folder: Path, dtype: str) -> Path:

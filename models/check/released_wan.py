@@ -1,11 +1,29 @@
 """The config files of Wan2.1-T2V-1.3B, so that a first check needs no network."""
 
 import inspect
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from models.checkpoint import INDEX
 
 HUB_ID = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+
+
+def offline_source(source: str, scratch: Path) -> str:
+    """For this model a folder of its config files, made in `scratch`. Any other source stays as it is."""
+    if source.lower() != HUB_ID.lower():
+        return source
+    folder = scratch / HUB_ID
+    write_configs(config_files(), folder)
+    return str(folder)
+
+
+def write_configs(files: Mapping[str, Mapping[str, Any]], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps(content, indent=2))
 
 
 def config_files() -> dict[str, dict[str, Any]]:

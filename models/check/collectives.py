@@ -1,0 +1,95 @@
+"""Tests the link between ranks: one process a GPU on 127.0.0.1, joined as a denoiser's ranks are."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from models.check.report import Finding
+from models.parallel.mesh import join
+
+TIMEOUT_S = 120
+ELEMENTS = {"cuda": 2**22, "cpu": 2**14}  # from each rank to each other
+
+
+def check_collectives(device: str, ranks: int, timeout_s: float = TIMEOUT_S) -> Finding:
+    """NCCL on "cuda" and gloo on "cpu"."""
+    name = "nccl" if device == "cuda" else "gloo"
+    root = str(Path(__file__).parents[2])
+    environment = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "WARN", **os.environ}
+    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as folder:
+        logs, processes = [Path(folder, str(rank)) for rank in range(ranks)], []
+        try:
+            for rank, log in enumerate(logs):
+                arguments = map(str, (device, rank, ranks, listener.getsockname()[1], listener.fileno()))
+                with log.open("wb") as output:
+                    processes.append(
+                        subprocess.Popen(
+                            [sys.executable, "-m", __name__, *arguments],
+                            stdout=output,
+                            stderr=subprocess.STDOUT,
+                            cwd=root,
+                            env=environment,
+                            pass_fds=[listener.fileno()] if rank == 0 else [],
+                        )
+                    )
+            codes = _wait(processes, timeout_s)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+        lines = [log.read_text(errors="replace").strip().splitlines() for log in logs]
+    for rank, code in enumerate(codes):
+        if code:
+            return Finding(
+                name, "failed", f"rank {rank} exited with {code}: {' '.join(lines[rank][-2:])[:600]}"
+            )
+    if None in codes:
+        advice = "; try NCCL_P2P_DISABLE=1, and see NCCL_DEBUG=INFO" if device == "cuda" else ""
+        return Finding(
+            name, "failed", f"{ranks} ranks did not finish an all-to-all in {timeout_s:g} s{advice}"
+        )
+    speed = next(line for line in lines[0] if line.endswith("GB/s"))
+    return Finding(name, "ok", f"an all-to-all among {ranks} ranks arrived intact; each sent {speed}")
+
+
+def _wait(processes: list[subprocess.Popen[bytes]], timeout_s: float) -> list[int | None]:
+    """Until all have ended or one has failed, since the others would wait for it."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        codes = [process.poll() for process in processes]
+        if any(codes) or None not in codes or time.monotonic() > deadline:
+            return codes
+        time.sleep(0.05)
+
+
+def _run_rank(device: str, rank: int, ranks: int, port: int, listener_fd: int) -> None:
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    listener = socket.socket(fileno=listener_fd) if rank == 0 else None
+    group = join(rank, 1, ranks, device, ("127.0.0.1", port), listener).sequence.group
+
+    def message(sender: int, receiver: int) -> torch.Tensor:
+        return torch.arange(ELEMENTS[device], dtype=torch.int32, device=device) + sender * ranks + receiver
+
+    sent = torch.stack([message(rank, other) for other in range(ranks)])
+    expected = torch.stack([message(other, rank) for other in range(ranks)])
+    for _ in range(3):  # the first sets the connections up, and the last is timed
+        received = torch.zeros_like(sent)
+        start = time.perf_counter()
+        dist.all_to_all_single(received, sent, group=group)
+        if not torch.equal(received, expected):  # which also waits for the device
+            sys.exit("the all-to-all delivered wrong values; try NCCL_P2P_DISABLE=1")
+        seconds = time.perf_counter() - start
+    print(f"{sent[1:].nbytes / seconds / 1e9:.1f} GB/s", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _run_rank(sys.argv[1], *map(int, sys.argv[2:]))

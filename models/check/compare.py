@@ -1,0 +1,113 @@
+"""Checks one diffusion model: our stages, then its stock pipeline, never both in memory."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import psutil
+import torch
+
+from models.check import errors
+from models.check.cases import ModelCase, shrink
+from models.check.ours import Ours, run_ours
+from models.check.report import ModelResult, StageResult, describe
+from models.check.stock import Stock, run_stock
+from models.check.stock_call import stock_class
+from models.memory.fit import STAGES
+from models.memory.stage import GIB
+from models.spec import Spec
+
+# The estimates are good to a fifth, and do not count cuBLAS's and cuDNN's workspaces.
+PLAN_TOLERANCE, WORKSPACE_BYTES = 1.2, GIB // 4
+SHOWN = ("device", "dtype", "vae_dtype", "attention", "compile", "quant", "vae_tiling")
+
+
+def check_model(case: ModelCase, result: ModelResult, say: Callable[[str], None]) -> None:
+    """Fills `result` in as it goes, so that what was measured outlasts a failure."""
+    spec, has_stock = case.spec, stock_class(case.family, case.spec.task) is not None
+    result.settings |= {"size": _size(spec), "steps": spec.steps}
+    exact = all(options.dtype == "fp32" for options in case.stage_options.values())
+    exact = exact and case.stage_options["vae_decoder"].vae_dtype in (None, "fp32")
+    small = shrink(case.family, spec, case.options.device)
+    specs = [spec] if exact or small == spec or not has_stock else [spec, small]
+    with _without_tf32() if exact else contextlib.nullcontext():
+        say(f"{case.name}: running our stages at {_size(spec)}")
+        ours = run_ours(case, specs)
+        result.settings |= {key: ours.effective[0].get(key) for key in SHOWN}
+        result.stages = [_stage_result(case, ours, stage, result) for stage in STAGES]
+        if not has_stock:
+            result.notes.append("diffusers has no pipeline for this model, so it ran alone")
+            return
+        say(f"{case.name}: running the stock pipeline")
+        if (stock := _try_stock(case, specs, ours, result, float32=False)) is None:
+            return
+    _add_stock_times(ours, stock, result)
+    if exact:
+        result.errors = errors.float32_errors(ours.runs[0], stock.runs[0], same_tiles=not stock.forced_tiles)
+        return
+    result.errors = errors.direct_errors(ours.runs[0], stock.runs[0])
+    say(f"{case.name}: running the stock pipeline in float32 at {_size(small)}")
+    with _without_tf32():
+        truth = _try_stock(case, [small], replace(ours, effective=ours.effective[-1:]), result, float32=True)
+    if truth:
+        runs = ours.runs[-1], stock.runs[-1], truth.runs[0]
+        result.errors += errors.half_precision_errors(*runs, f"float32, {_size(small)}")
+
+
+def _try_stock(
+    case: ModelCase, specs: list[Spec], ours: Ours, result: ModelResult, float32: bool
+) -> Stock | None:
+    """A stock pipeline that cannot run here is no fault of the service."""
+    name = "the float32 reference" if float32 else "the stock pipeline"
+    needed = sum(
+        case.family.weight_bytes(s, 1, "fp32" if float32 else case.options.dtype) or 0 for s in STAGES
+    )
+    if needed > (free := psutil.virtual_memory().available):  # the kernel would kill the process
+        result.warnings.append(
+            f"not compared with {name}: it needs {needed / GIB:.1f} GiB of host memory, "
+            f"and {free / GIB:.1f} is free"
+        )
+        return None
+    try:
+        return run_stock(case, specs, ours.effective, float32=float32)
+    except Exception as error:
+        result.warnings.append(f"not compared with {name}, which failed: {describe(error)}")
+        return None
+
+
+def _stage_result(case: ModelCase, ours: Ours, stage: str, result: ModelResult) -> StageResult:
+    options, peak = case.stage_options[stage], ours.peak_bytes[stage]
+    budget, planned = options.budget, None
+    if budget and options.device == "cuda":
+        planned = budget.peak(case.spec, options.offload, options.vae_tiling)
+        if peak > PLAN_TOLERANCE * planned + WORKSPACE_BYTES:
+            line = f"the {stage} took {peak / GIB:.1f} GiB where {planned / GIB:.1f} were planned"
+            if peak > budget.bytes:
+                result.failures.append(f"{line}, and has only {budget.bytes / GIB:.1f} in the service")
+            else:
+                result.warnings.append(f"{line}, so larger requests may be accepted and not fit")
+    return StageResult(stage, ours.seconds[stage], None, peak, planned, options.offload)
+
+
+def _add_stock_times(ours: Ours, stock: Stock, result: ModelResult) -> None:
+    seconds = stock.runs[0].seconds
+    if ours.effective[0].get("split") == "whole":  # our denoiser runs the whole pipeline
+        seconds = {"denoiser": sum(seconds.values())}
+    result.stages = [replace(stage, stock_seconds=seconds.get(stage.stage)) for stage in result.stages]
+    result.settings["stock_offload"] = stock.offload
+    if stock.forced_tiles:
+        result.notes.append("the stock VAE fitted only in tiles, which change its pixels")
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default cuDNN rounds float32 convolutions to 10 bits, which is more error than is allowed here."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
+
+
+def _size(spec: Spec) -> str:
+    return f"{spec.width}x{spec.height}" + (f"x{spec.num_frames}" if spec.num_frames > 1 else "")

@@ -1,0 +1,47 @@
+"""Time and memory on either device, and the outputs that the two sides of a check are compared by."""
+
+import gc
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+
+from models.spec import Spec
+
+
+@dataclass
+class Run:
+    """One request's outputs, in host memory."""
+
+    pixels: np.ndarray  # uint8 [frames, height, width, 3]
+    latents: torch.Tensor | None  # after the last step; None if the pipeline does not show them
+    sound: np.ndarray | None = None  # [channels, samples]
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def free_memory(device: str) -> int:
+    """Frees what is unreachable, and returns the bytes still in use: live tensors, or resident memory."""
+    gc.collect()
+    if device == "cpu":
+        return psutil.Process().memory_info().rss
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_allocated()
+
+
+def gradient(width: int, height: int) -> Image.Image:
+    """A picture for models that need one."""
+    x, y = np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height))
+    return Image.fromarray(np.stack([x, y, 255 - x], axis=-1).astype(np.uint8))
+
+
+def pictures_for(spec: Spec) -> list[Image.Image]:
+    return [gradient(spec.width, spec.height)] if spec.task == "i2v" else []

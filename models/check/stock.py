@@ -1,0 +1,182 @@
+"""Loads and runs a model's stock pipeline, with as little offload as fits."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from models.check.cases import ModelCase
+from models.check.measuring import Run, free_memory
+from models.check.stock_call import stock_arguments, stock_class
+from models.check.timed_pipeline import TimedStock, to_bytes
+from models.checkpoint import INDEX
+from models.fitting.quant import quantise
+from models.loading import Loader
+from models.options import DTYPES
+from models.parallel.mesh import Mesh
+from models.scheduler_names import own_config, own_shift
+from models.schedulers import make_scheduler
+from models.spec import Spec
+
+# Each is an offload form and whether the VAE must tile. A run that is out of memory tries the next.
+ATTEMPTS = (("none", False), ("model", False), ("sequential", False), ("sequential", True))
+STAGE_OF = {"text_encode": "text_encoder", "denoise": "denoiser"}  # the other spans are the VAE's
+
+
+@dataclass(frozen=True)
+class Stock:
+    runs: list[Run]
+    offload: str
+    forced_tiles: bool
+
+
+def run_stock(
+    case: ModelCase, specs: Sequence[Spec], effective: Sequence[Mapping[str, Any]], *, float32: bool = False
+) -> Stock:
+    """`effective` says how our stages ran each request. The `float32` run is neither quantised nor timed."""
+    device = case.options.device
+
+    def attempt(offload: str, tiles: bool) -> Stock | None:
+        pipeline = _load(case, specs[0], effective[0], float32)
+        if not _place(pipeline, device, offload):
+            return None
+        timed, runs = TimedStock(pipeline), []
+        for index in [*([] if float32 else [0]), *range(len(specs))]:  # the extra first run warms up
+            if hasattr(getattr(pipeline, "vae", None), "use_tiling"):
+                pipeline.vae.use_tiling = bool(effective[index].get("vae_tiling") or (tiles and index == 0))
+            runs.append(_run(timed, case, specs[index]))
+        return Stock(runs[-len(specs) :], offload, tiles)
+
+    try:
+        for offload, tiles in ATTEMPTS[:-1]:
+            free_memory(device)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                if stock := attempt(offload, tiles):
+                    return stock
+        free_memory(device)
+        stock = attempt(*ATTEMPTS[-1])
+        assert stock is not None
+        return stock
+    finally:
+        free_memory(device)
+
+
+def _load(case: ModelCase, spec: Spec, effective: Mapping[str, Any], float32: bool) -> Any:
+    family, options = case.family, case.options
+    checkpoint, cls = family.checkpoint, stock_class(family, spec.task)
+    dtypes = {"default": "fp32" if float32 else options.dtype}
+    if not float32:
+        dtypes |= dict.fromkeys(family.FLOAT32_COMPONENTS, "fp32")
+        dtypes["vae"] = effective.get("vae_dtype") or dtypes.get("vae", options.dtype)
+    absent = [name for name, entry in checkpoint.json(INDEX).items() if entry == [None, None]]
+    absent += [name for name in checkpoint.components() if family.stage_of(name) == "none"]
+    absent += ["safety_checker"] if effective.get("safety_checker") is False else []
+    components = {name: None for name in absent if name in inspect.signature(cls.__init__).parameters}
+    components.pop("scheduler", None)
+    pipeline = cls.from_pretrained(
+        checkpoint.source,
+        revision=checkpoint.revision,
+        dtype={name: getattr(torch, DTYPES[dtype]) for name, dtype in dtypes.items()},
+        **components,
+    )
+    if "scheduler" in checkpoint.components():
+        config = own_config(checkpoint)
+        if spec.scheduler not in (None, config["_class_name"]) or spec.flow_shift not in (
+            None,
+            own_shift(config),
+        ):
+            pipeline.scheduler = make_scheduler(config, spec)
+    if getattr(pipeline, "vae", None) is not None:
+        _cast_inputs(pipeline.vae)
+    _load_loras(pipeline, case, spec)
+    if options.quant and not float32:
+        loader = Loader(checkpoint, replace(options, device="cpu"), Mesh())
+        loader.modules.update(_modules(pipeline))
+        quantise(loader)
+    return pipeline
+
+
+def _modules(pipeline: Any) -> dict[str, torch.nn.Module]:
+    return {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
+
+
+def _cast_inputs(vae: Any) -> None:
+    """Most pipelines take it that their VAE has the denoiser's dtype, which `vae_dtype` may change."""
+
+    def casting(method: Any) -> Any:
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(vae.dtype) if tensor.is_floating_point() else tensor
+
+        return lambda *arguments, **keywords: method(
+            *tree_map_only(torch.Tensor, cast, arguments), **keywords
+        )
+
+    vae.decode = casting(vae.decode)
+
+
+def _load_loras(pipeline: Any, case: ModelCase, spec: Spec) -> None:
+    adapters = {f"lora{index}": name for index, name in enumerate(spec.lora)}
+    for adapter, name in adapters.items():
+        lora = case.options.loras[name]
+        path = Path(lora.source)
+        source, file = (str(path.parent), path.name) if path.is_file() else (lora.source, lora.weight_name)
+        for second in {"high": [False], "low": [True], "both": [False, True]}[lora.expert]:
+            expert = {"load_into_transformer_2": True} if second else {}
+            pipeline.load_lora_weights(source, weight_name=file, adapter_name=adapter, **expert)
+    if adapters:
+        pipeline.set_adapters(list(adapters), [spec.lora[name] for name in adapters.values()])
+
+
+def _place(pipeline: Any, device: str, offload: str) -> bool:
+    """False if the weights alone rule this form out."""
+    if device == "cpu":
+        return True
+    sizes = [sum(p.nbytes for p in module.parameters()) for module in _modules(pipeline).values()]
+    if {"none": sum(sizes), "model": max(sizes), "sequential": 0}[offload] > torch.cuda.mem_get_info()[0]:
+        return False
+    if offload == "none":
+        pipeline.to(device)
+    elif offload == "model":
+        pipeline.enable_model_cpu_offload(device=device)
+    else:
+        pipeline.enable_sequential_cpu_offload(device=device)
+    return True
+
+
+def _run(timed: TimedStock, case: ModelCase, spec: Spec) -> Run:
+    arguments = stock_arguments(timed.pipeline, case.family, spec)
+    torch.manual_seed(spec.noise_seed)  # for a decoder that draws from the global generator
+    with _float32_noise():
+        output = timed.call(arguments, spec.noise_seed)
+    frames = output[0][0] if output[0][0].ndim == 4 else output[0]
+    seconds: dict[str, float] = {}
+    for span, taken in timed.seconds.items():
+        stage = STAGE_OF.get(span, "vae_decoder")
+        seconds[stage] = seconds.get(stage, 0) + taken
+    sound = getattr(output, "audio", None)
+    return Run(
+        to_bytes(frames[-spec.num_frames :]),  # CogVideoX pads some lengths at the front
+        None if timed.latents is None else timed.latents.float().cpu(),
+        None if sound is None else torch.as_tensor(sound[0]).float().cpu().clamp(-1, 1).numpy(),
+        seconds,
+    )
+
+
+@contextlib.contextmanager
+def _float32_noise() -> Iterator[None]:
+    """We draw noise in float32. Many pipelines draw it in their own dtype, which gives other numbers."""
+    randn = torch.randn
+
+    def draw(*size: Any, dtype: torch.dtype | None = None, **keywords: Any) -> torch.Tensor:
+        if keywords.get("generator") is None:
+            return randn(*size, dtype=dtype, **keywords)
+        return randn(*size, dtype=torch.float32, **keywords).to(dtype or torch.float32)
+
+    with mock.patch.object(torch, "randn", draw):
+        yield

@@ -1,0 +1,97 @@
+"""Checks a VLM: a short greedy answer from our engine, then one from transformers' `generate`."""
+
+import asyncio
+from typing import Any
+
+import torch
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from models.check.cases import VlmCase
+from models.check.measuring import free_memory, gradient, now
+from models.check.report import Error, ModelResult, StageResult
+from models.vlm.chat import Chat, Message, Picture, Reply, Sampling
+from models.vlm.engine import Engine
+from models.vlm.loading import load
+from models.vlm.prompt import Prompter
+from models.vlm.vocabulary import Vocabulary
+
+TOKENS = 16
+MESSAGES = [Message("user", [Picture(gradient(224, 224)), "Which colours does this picture have?"])]
+# bf16 spaces logits near 20 by 0.125, so a few roundings give this much.
+FLOAT32_LIMIT, HALF_PRECISION_LIMIT = 1e-3, 0.3
+
+Tokens = list[tuple[bytes, float]]  # each token's bytes and log-probability
+
+
+def check_vlm(case: VlmCase, result: ModelResult) -> None:
+    device = "cuda" if case.on_gpu else "cpu"
+    before = free_memory(device)
+    reply, seconds, dtype = _run_ours(case)
+    peak = torch.cuda.max_memory_allocated() - before if case.on_gpu else None
+    result.settings |= {"device": device, "dtype": str(dtype).removeprefix("torch.")}
+    result.stages = [StageResult("vlm", seconds, None, peak)]
+    result.notes.append(f"it answered {reply.content!r}")
+    free_memory(device)
+    theirs, stock_seconds = _run_stock(case, device, dtype)
+    result.stages = [StageResult("vlm", seconds, stock_seconds, peak)]
+
+    ours = [(token.data, token.logprob) for token in reply.tokens]
+    worst = 0.0
+    for index, ((our_token, our_logprob), (token, logprob)) in enumerate(zip(ours, theirs, strict=False)):
+        worst = max(worst, abs(our_logprob - logprob))
+        if our_token != token:  # from here on the two continue different texts
+            lines = result.failures if dtype == torch.float32 else result.notes
+            lines.append(f"the answer differs from that of `generate` from token {index + 1} on")
+            break
+    if not ours:
+        result.warnings.append("not compared with `generate`: the answer is empty")
+        return
+    limit = FLOAT32_LIMIT if dtype == torch.float32 else HALF_PRECISION_LIMIT
+    result.errors = [Error("log-probabilities", "generate", worst, limit=limit)]
+
+
+def _run_ours(case: VlmCase) -> tuple[Reply, float, torch.dtype]:
+    model, processor = load(case.source, case.revision, case.dtype, case.trust_remote_code, case.on_gpu)
+    engine = Engine(model, processor)
+    greedy = Sampling(temperature=0, repetition_penalty=1)
+    chat = Chat(MESSAGES, greedy, TOKENS, top_logprobs=0, thinking=False)
+    try:
+        for _ in range(2):  # the first warms up
+            if case.on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            start = now()
+            reply = asyncio.run(engine.complete(chat))
+        return reply, now() - start, model.dtype
+    finally:
+        engine.close()
+
+
+def _run_stock(case: VlmCase, device: str, dtype: torch.dtype) -> tuple[Tokens, float]:
+    options: dict[str, Any] = {"revision": case.revision, "trust_remote_code": case.trust_remote_code}
+    processor = AutoProcessor.from_pretrained(case.source, **options)
+    model = AutoModelForImageTextToText.from_pretrained(
+        case.source, dtype=dtype, device_map=device, **options
+    )
+    vocabulary = Vocabulary(processor)
+    prompter = Prompter(model, processor, vocabulary)  # so that both see the picture in the same tiles
+    for _ in range(2):
+        start = now()
+        prompt = prompter.build(MESSAGES, False)
+        inputs = {name: _to(value, device, dtype) for name, value in prompt.inputs.items()}
+        output = model.generate(
+            **inputs,
+            max_new_tokens=TOKENS,
+            do_sample=False,
+            repetition_penalty=1.0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+    seconds, ids = now() - start, output.sequences[0, len(prompt.ids) :].tolist()
+    steps = zip(ids, output.logits, strict=True)
+    return [(vocabulary.bytes_of(i), float(row[0].float().log_softmax(-1)[i])) for i, row in steps], seconds
+
+
+def _to(value: Any, device: str, dtype: torch.dtype) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.to(device, dtype if value.is_floating_point() else value.dtype)

@@ -1,0 +1,157 @@
+"""`reelserve check`: turns a config into the cases that models/check/ runs."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from reelserve.cli.console import Exit, Failure, Json, say, show, show_json
+from reelserve.files import BadInput
+
+if TYPE_CHECKING:
+    from deployments.catalog import Model
+    from deployments.hardware import Node
+    from deployments.settings.model import ModelSettings
+    from deployments.settings.service import Settings
+    from deployments.vlm_catalog import VlmModel
+    from models.check.cases import ModelCase, Overrides, VlmCase
+    from models.check.report import ModelResult
+
+
+def check(
+    config: Annotated[Path | None, typer.Argument(help="A Serve config. Default: the packaged one.")] = None,
+    model: Annotated[list[str] | None, typer.Option(help="Check only this model; may be repeated.")] = None,
+    random_weights: Annotated[bool, typer.Option("--random-weights", help="Download no weights.")] = False,
+    size: Annotated[
+        str | None, typer.Option(help="WIDTHxHEIGHT. Default: the model's on a GPU, a small one on a CPU.")
+    ] = None,
+    frames: Annotated[int | None, typer.Option(help="Default: as for --size.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Default: 4, or the model's own if at most 8.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Test this machine, and run each model beside its stock pipeline."""
+    from deployments.hardware import cluster_nodes
+    from models.check.cases import Overrides
+    from reelserve.config import read_config, settings_of
+
+    overrides, settings, nodes = (
+        Overrides(size, frames, steps),
+        settings_of(read_config(config)),
+        cluster_nodes(),
+    )
+    with tempfile.TemporaryDirectory(prefix="reelserve-check-") as scratch:
+        if random_weights:
+            offline = [_offline(entry, nodes, Path(scratch)) for entry in settings.models]
+            settings = settings.model_copy(update={"models": offline})
+        refusal, cases = _cases(settings, nodes, overrides)
+        names = [case.name for case in cases]
+        if unknown := [name for name in model or () if name not in names]:
+            raise BadInput(f"--model: the config has no {unknown[0]}; valid: {', '.join(names)}")
+
+        from models.check.machine import check_machine
+        from models.check.report import Finding, ModelResult, Report
+        from models.check.run import check_case
+
+        report = Report(check_machine())
+        if refusal:
+            report.machine.append(Finding("config", "failed", refusal))
+        for case in (case for case in cases if not model or case.name in model):
+            if isinstance(case, ModelResult):
+                report.models.append(case)
+            else:
+                report.models.append(check_case(case, random_weights=random_weights, say=say))
+    if as_json:
+        show_json(report.to_json())
+    else:
+        show(report.to_text())
+    if report.failed:
+        raise Failure(f"failed: {', '.join(report.failed)}", Exit.FAILED)
+
+
+def _offline(entry: ModelSettings, nodes: Sequence[Node], scratch: Path) -> ModelSettings:
+    """The default model's config files are built in, so a first check needs no network."""
+    from models.check import released_wan
+
+    if entry.revision:
+        return entry
+    on_gpu = any(node.gpus for node in nodes)
+    source = released_wan.HUB_ID if entry.source == "auto" and on_gpu else entry.source
+    return entry.model_copy(update={"source": released_wan.offline_source(source, scratch)})
+
+
+def _cases(
+    settings: Settings, nodes: Sequence[Node], overrides: Overrides
+) -> tuple[str | None, list[ModelCase | VlmCase | ModelResult]]:
+    """Why the service would not start here, if so, and the cases. A model that fails to open is a result."""
+    from deployments.lineup import line_up
+    from models.check.report import ModelResult, describe
+    from models.errors import Refused, SetupError
+
+    refusal, planned, vlms = None, None, None
+    if not settings.wait_for_resources:  # otherwise the config is for machines that are yet to come
+        try:
+            served, vlms = line_up(settings, nodes)
+            planned = [model for model, _ in served]
+        except SetupError as error:
+            refusal = f"the service would not start here: {describe(error)}"
+    cases: list[ModelCase | VlmCase | ModelResult] = []
+    for index, entry in enumerate(settings.models):
+        name = planned[index].name if planned else entry.name or Path(entry.source).name
+        try:
+            whole = planned and entry.cfg_parallel * entry.sequence_parallel * entry.vae_parallel == 1
+            model = planned[index] if planned and whole else _alone(settings, entry, nodes)
+            cases.append(_model_case(model, entry, overrides))
+        except (SetupError, Refused) as error:
+            cases.append(ModelResult(name, failures=[describe(error)]))
+    return refusal, [*cases, *_vlm_cases(settings, vlms, nodes)]
+
+
+def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> Model:
+    """The model as it would be served on one rank, with this machine to itself."""
+    from deployments.lineup import line_up
+
+    defaults = {
+        key: value for key, value in entry.defaults.items() if key not in ("enhance_prompt", "best_of")
+    }
+    one_rank = {"cfg_parallel": 1, "sequence_parallel": 1, "vae_parallel": 1, "defaults": defaults}
+    if not any(node.gpus for node in nodes):
+        one_rank["gpus"] = None
+    changes = {"models": [entry.model_copy(update=one_rank)], "vlm": [], "wait_for_resources": False}
+    [(model, _)], _ = line_up(settings.model_copy(update=changes), nodes)
+    return model
+
+
+def _model_case(model: Model, entry: ModelSettings, overrides: Overrides) -> ModelCase:
+    from deployments.ingress.resolve import resolve
+    from models.check.cases import PROMPT, ModelCase, request_for
+
+    default = resolve(model, {"prompt": PROMPT} | ({} if "t2v" in model.card.tasks else {"image": ""})).spec
+    spec = request_for(model.family, default, model.stage_options["denoiser"].device, overrides)
+    notes = [model.reason] if model.reason else []
+    if (ranks := entry.cfg_parallel * entry.sequence_parallel) > 1:
+        notes.append(f"the config gives it {ranks} ranks; it was checked on one, with the plan for one")
+    if entry.vae_parallel > 1:
+        notes.append(f"the config decodes in {entry.vae_parallel} parts; it was checked in one")
+    if default.acceleration != spec.acceleration:
+        notes.append(f"acceleration: {default.acceleration} is lossy, so it was checked with exact")
+    return ModelCase(model.name, model.family, model.stage_options, spec, notes)
+
+
+def _vlm_cases(
+    settings: Settings, planned: Sequence[VlmModel] | None, nodes: Sequence[Node]
+) -> Iterator[VlmCase]:
+    from deployments.vlm_catalog import CPU_MODEL
+    from models.check.cases import VlmCase
+
+    for index, entry in enumerate(settings.vlm):
+        if planned:
+            name, source, on_gpu = planned[index].name, planned[index].source, planned[index].gpus > 0
+        else:
+            source = CPU_MODEL if entry.source == "auto" else entry.source
+            name, on_gpu = entry.name or Path(source).name, entry.gpus != 0 and any(n.gpus for n in nodes)
+        chosen = entry.source == "auto"
+        yield VlmCase(name, source, on_gpu, entry.revision, entry.dtype, entry.trust_remote_code, chosen)
