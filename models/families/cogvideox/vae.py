@@ -16,8 +16,8 @@ from models.tensors import Tensors
 
 class CogVideoXVae(VaeStage):
     def __init__(self, loader: Loader) -> None:
-        self._vae = loader.model("vae")
-        self._device, self._dtype = loader.device, loader.dtype
+        self._device, self._dtype = loader.device, loader.vae_dtype()
+        self._vae = loader.model("vae", self._dtype)
 
     def encode_picture(self, spec: Spec, picture: Image, noise: Noise) -> Tensors:
         config = self._vae.config

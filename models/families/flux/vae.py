@@ -13,7 +13,8 @@ from models.tensors import Tensors
 
 class FluxVae(VaeStage):
     def __init__(self, loader: Loader) -> None:
-        self._vae, self._dtype = loader.model("vae"), loader.dtype
+        self._dtype = loader.vae_dtype()
+        self._vae = loader.model("vae", self._dtype)
 
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
         config = self._vae.config

@@ -64,7 +64,8 @@ class KleinDenoiser(FluxDenoiser):
 
 class KleinVae(VaeStage):
     def __init__(self, loader: Loader) -> None:
-        self._vae, self._dtype = loader.model("vae"), loader.dtype
+        self._dtype = loader.vae_dtype()
+        self._vae = loader.model("vae", self._dtype)
         # The latents' scale is kept as the statistics of a batch norm that is never called.
         norm, epsilon = self._vae.bn, self._vae.config.batch_norm_eps
         self._mean = norm.running_mean.to(loader.device, torch.float32).view(-1, 1, 1)

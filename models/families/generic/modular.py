@@ -24,7 +24,9 @@ def _stage(loader: Loader, family: Generic, block: str, own: tuple[str, ...]) ->
     pipeline = blocks.init_pipeline()
     pipeline.set_progress_bar_config(disable=True)
     for name in loader.checkpoint.components():
-        if name.startswith(own):
+        if name == "vae" and name in own:
+            pipeline.vae = loader.model(name, loader.vae_dtype())
+        elif name.startswith(own):
             setattr(pipeline, name, loader.component(name))
         elif name in ("transformer", "vae"):  # without these the blocks assume the released sizes
             setattr(pipeline, name, loader.outline(name))
@@ -57,6 +59,7 @@ class BlockDenoiser:
         self._block = _stage(loader, family, "denoise", ("transformer",))
         self._loops = Loops(loader, [self._block.transformer])
         self._scheduler, self._card = own_config(loader.checkpoint), family.card
+        self._dtype = loader.dtype
         self._takes_lists = family.pipeline == "ZImagePipeline"
         # Z-Image's blocks read the grid from this, and otherwise assume the released one.
         self._block.image_processor = VaeImageProcessor(vae_scale_factor=family.card.grid.width.step)
@@ -67,6 +70,8 @@ class BlockDenoiser:
         inputs: dict[str, Any] = dict(batch.prompts[0])
         if self._guide(batch):
             inputs |= {f"negative_{name}": tensor for name, tensor in batch.negatives[0].items()}
+        # The blocks take their dtype from the embeddings, and the text encoder's may differ from ours.
+        inputs = {name: t.to(self._dtype) if t.is_floating_point() else t for name, t in inputs.items()}
         if self._takes_lists:
             inputs = {name: list(tensor) for name, tensor in inputs.items()}
         if not self._card.guided_by:  # the scale is the model's input
@@ -101,7 +106,8 @@ class BlockDenoiser:
 class BlockVae(VaeStage):
     def __init__(self, loader: Loader, family: Generic) -> None:
         self._block = _stage(loader, family, "decode", ("vae",))
+        self._dtype = loader.vae_dtype()
 
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
-        images = self._block(latents=latents["image"], output_type="pt", output="images")
+        images = self._block(latents=latents["image"].to(self._dtype), output_type="pt", output="images")
         yield images.float().unsqueeze(2) * 2 - 1

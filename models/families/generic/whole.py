@@ -1,6 +1,7 @@
 """Runs a stock pipeline from prompt to pixels in the denoiser. The other stages only pass things on."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -44,7 +45,12 @@ class WholePipeline:
                 f"cache_negative needs a text stage, but {family.pipeline} runs whole; remove it"
             )
         self._family = family
-        components = {name: loader.component(name) for name in loader.checkpoint.components()}
+        names = loader.checkpoint.components()
+        if loader.options.vae_dtype and "vae" not in names:
+            raise SetupError(f"vae_dtype cannot apply, because {family.pipeline} has no vae; valid: auto")
+        components = {
+            name: _load_vae(loader, family) if name == "vae" else loader.component(name) for name in names
+        }
         self._pipeline = _assemble(loader, family.pipeline, components)
         self._scheduler = getattr(self._pipeline, "scheduler", None)
         self._loops = Loops(loader, [m for name, m in loader.modules.items() if name.startswith(DENOISERS)])
@@ -126,6 +132,26 @@ class WholePipeline:
             )
         require_finite(self._family.pipeline, frames)
         return frames.float().clamp_(0, 1).mul_(255).round_().to(torch.uint8)
+
+
+def _load_vae(loader: Loader, family: Generic) -> Any:
+    """In `vae_dtype`. Most pipelines assume that the VAE has their own dtype, so its input is cast."""
+    config = loader.checkpoint.config("vae")
+    upcasts = "force_upcast" in family.call.source and config.get("force_upcast", True)
+    overflows = upcasts and loader.dtype == torch.float16
+    is_wan = config.get("_class_name") == "AutoencoderKLWan"  # its model cards advise float32
+    dtype = loader.vae_dtype(torch.float32 if overflows or is_wan else None)
+    vae = loader.model("vae", dtype)
+    if upcasts:  # or the pipeline would override an explicit fp16
+        vae.register_to_config(force_upcast=False)
+    decode = vae.decode
+
+    @functools.wraps(decode)
+    def cast_and_decode(latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return decode(latents.to(dtype), *args, **kwargs)
+
+    vae.decode = cast_and_decode
+    return vae
 
 
 def _assemble(loader: Loader, name: str, components: dict[str, Any]) -> Any:

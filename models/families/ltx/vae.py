@@ -18,8 +18,8 @@ class LtxVae(VaeStage):
     resample = "lanczos"
 
     def __init__(self, loader: Loader, options: Mapping[str, Any]) -> None:
-        self._vae = loader.model("vae")
-        self._options, self._device, self._dtype = options, loader.device, loader.dtype
+        self._options, self._device, self._dtype = options, loader.device, loader.vae_dtype()
+        self._vae = loader.model("vae", self._dtype)
         self._mean, self._std = (
             values.to(self._device, torch.float32).view(1, -1, 1, 1, 1)
             for values in (self._vae.latents_mean, self._vae.latents_std)

@@ -18,7 +18,7 @@ class SdVae(VaeStage):
         overflows = (
             xl and loader.dtype == torch.float16 and loader.checkpoint.config("vae").get("force_upcast", True)
         )
-        self._dtype = torch.float32 if overflows else loader.dtype
+        self._dtype = loader.vae_dtype(torch.float32 if overflows else None)
         self._vae, self._xl = loader.model("vae", self._dtype), xl
         self._checker = None
         if check:

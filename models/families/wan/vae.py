@@ -24,7 +24,8 @@ PIXELS_PER_CALL = 2**17
 
 class WanVae(VaeStage):
     def __init__(self, loader: Loader) -> None:
-        self._vae = loader.model("vae", torch.float32)  # as the model cards advise
+        self._dtype = loader.vae_dtype(torch.float32)  # the model cards advise float32
+        self._vae = loader.model("vae", self._dtype)
         speed_up(self._vae)
         self._device = loader.device
         config = self._vae.config
@@ -38,7 +39,8 @@ class WanVae(VaeStage):
     def encode_picture(self, spec: Spec, picture: Image, noise: Noise) -> Tensors:
         config = self._vae.config
         resizer = VideoProcessor(vae_scale_factor=config.scale_factor_spatial)
-        video = resizer.preprocess(picture, spec.height, spec.width).unsqueeze(2).to(self._device)
+        video = resizer.preprocess(picture, spec.height, spec.width).unsqueeze(2)
+        video = video.to(self._device, self._dtype)
         if not self._picture_is_first_frame:
             video = pad(video, (0, 0, 0, 0, 0, spec.num_frames - 1))
         try:
@@ -60,7 +62,7 @@ class WanVae(VaeStage):
 
     def decode_part(self, batch: Batch, latents: Tensors, part: int, parts: int) -> Iterator[torch.Tensor]:
         vae, spec = self._vae, batch.spec
-        z = latents["video"].float() * self._std + self._mean
+        z = (latents["video"].float() * self._std + self._mean).to(self._dtype)
         left, right = strip(z.shape[-1], part, parts)
         if vae.use_tiling:
             stride = spec.width // z.shape[-1]

@@ -39,9 +39,9 @@ def _causal_convolution(conv: Any, x: torch.Tensor, earlier: torch.Tensor | None
 
 
 def _norm(norm: Any, x: torch.Tensor) -> torch.Tensor:
-    """One full-size temporary instead of four."""
-    length = torch.linalg.vector_norm(x, dim=1, keepdim=True).clamp_min_(1e-12)
-    return (x * (norm.scale / length)).mul_(norm.gamma)
+    """One full-size temporary instead of four. The norm is float32: in fp16 it could overflow or be 0."""
+    length = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).clamp_min_(1e-12)
+    return torch.mul(x, norm.scale / length, out=torch.empty_like(x)).mul_(norm.gamma)
 
 
 def _as_transposed(conv: torch.nn.Conv2d) -> torch.nn.Module:
