@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f cluster/Dockerfile -t reelserve .
-# This image has never been built. torch's wheels bring CUDA; the host brings the driver.
+# This image has never been built. torch's wheels bring CUDA; the host brings the driver, 580 or later.
 FROM python:3.11-slim-bookworm
 
 # Compilers for torch.compile, rsync for `ray up`, wget for KubeRay's probes.
@@ -13,11 +13,14 @@ COPY deployments /src/deployments
 COPY models /src/models
 RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[postgres,s3,quant]" && rm -rf /src
 
+# The first user of most machine images has this id too, so the token that `ray up` mounts is readable.
 RUN useradd --create-home --uid 1000 ray
 USER ray
+# `ray up` reads this from the image to expand `~` in its mounts. Without it, the token lands in /root.
+ENV HOME=/home/ray
 WORKDIR /home/ray
 # Made here, so that volumes mounted on them belong to the user.
-RUN mkdir -p .cache .local/share/reelserve
+RUN mkdir -p .cache .local/share/reelserve .ray
 # A published port reaches the container from outside its loopback.
 COPY --chown=ray serve_config.yaml serve_config.yaml
 RUN sed -i 's/host: 127.0.0.1/host: 0.0.0.0/' serve_config.yaml

@@ -5,14 +5,18 @@ max_workers: 4
 idle_timeout_minutes: 10 # a new node takes minutes to load a model
 
 provider: {type: aws, region: us-west-2, cache_stopped_nodes: false}
-auth: {ssh_user: ubuntu}
+auth: {ssh_user: ubuntu} # it must have uid 1000, like the image's user
+auth_mode: token # `ray up` copies this machine's token to every node
 
 docker:
   image: registry.example.com/reelserve:0.1.0
   container_name: reelserve
   run_options: [--env-file=/home/ubuntu/reelserve.env, --ulimit=nofile=65536:65536]
+  # Ray adds only --runtime=nvidia, which shows no GPU to an image that does not ask for one.
+  # Not on the head, where Docker would refuse it.
+  worker_run_options: [--gpus=all]
 
-# The machine image needs Docker, the AWS CLI, NVIDIA's container toolkit and a driver for CUDA 13.
+# The machine image needs Docker, the AWS CLI, NVIDIA's container toolkit and driver 580 or later.
 head_node_type: head
 available_node_types:
   head:

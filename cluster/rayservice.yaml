@@ -5,6 +5,8 @@ kind: RayService
 metadata:
   name: reelserve
 spec:
+  # After an upgrade the old cluster stays this long, so that its clips finish. KubeRay's default is 60.
+  rayClusterDeletionDelaySeconds: 7200
   serveConfigV2: |
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
@@ -16,18 +18,20 @@ spec:
             - source: Wan-AI/Wan2.2-TI2V-5B-Diffusers
               cfg_parallel: 2
               sequence_parallel: 2
-              gpus: {text_encoder: 0.25, denoiser: 0.55, vae_decoder: 0.25}
-          vlm: {source: Qwen/Qwen3.5-2B, gpus: 0.25}
+              gpus: {text_encoder: 0.01, denoiser: 0.95, vae_decoder: 0.01}
+          vlm: {source: Qwen/Qwen3.5-2B, gpus: 0.01}
           wait_for_resources: true
           api_keys_env: REELSERVE_CLUSTER_KEYS
           database: postgresql://reelserve@postgres.example.com/reelserve
           storage: s3://example-bucket/reelserve
         deployments:
           - name: TextEncoder
+            max_replicas_per_node: 1
             autoscaling_config: {min_replicas: 2, max_replicas: 4, target_ongoing_requests: 4}
           - name: Denoiser
             autoscaling_config: {min_replicas: 2, max_replicas: 4, target_ongoing_requests: 2}
           - name: VaeDecoder
+            max_replicas_per_node: 1
             autoscaling_config: {min_replicas: 2, max_replicas: 4, target_ongoing_requests: 4}
           - name: Ingress
             num_replicas: 2
@@ -60,11 +64,14 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            # An evicted pod drains its replicas first. Ray's time-out, below, must end before this one.
+            terminationGracePeriodSeconds: 7260
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: ray-worker
                 image: *image
                 envFrom: *secrets
+                env: [{name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "7200"}]
                 ports:
                   - {name: serve, containerPort: 8000}
                   - {name: metrics, containerPort: 8080}

@@ -14,6 +14,7 @@ properties:
     additionalProperties: false
     properties:
       serveConfigV2: {type: string}
+      rayClusterDeletionDelaySeconds: {type: integer, minimum: 0}
       excludeHeadPodFromServeSvc: {type: boolean}
       rayClusterConfig:
         type: object

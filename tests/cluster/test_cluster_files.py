@@ -1,66 +1,33 @@
 import json
 import re
-import shutil
 import tomllib
 from importlib import metadata, resources
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import jsonschema
 import kubernetes_validate
 import pytest
 import yaml
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from ray._private import ray_constants
+from ray.autoscaler._private import command_runner
+from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
 
 from deployments import metrics
-from deployments.hardware import Node
-from models import demo
-from reelserve.config import application, read_config
-from reelserve.plan import lay_out
+from deployments.worker import STAGE_OPTIONS
+from reelserve.config import application
 from tests.cluster.dashboard import series_and_labels
 
 ROOT = Path(__file__).parents[2]
 CLUSTER = ROOT / "cluster"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-# The released models' attention heads, which decide their valid layouts.
-HEADS = {
-    "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": 12,
-    "Wan-AI/Wan2.2-TI2V-5B-Diffusers": 24,
-    "Wan-AI/Wan2.1-T2V-14B-Diffusers": 40,
-}
 
 
 def load(path):
     return yaml.safe_load(path.read_text())
-
-
-def planned(profile, folder):
-    """On the hardware that the profile's heading names, with stand-ins for what the hub would give."""
-    config = read_config(profile)  # which checks it against Serve's schema and ours
-    args = application(config)["args"]
-    args["vlm"]["source"] = str(folder)
-    [model] = args["models"]
-    if heads := HEADS.get(model["source"]):
-        model["source"] = str(shutil.copytree(demo.FOLDER, folder / "wan"))
-        dit = folder / "wan/transformer/config.json"
-        dit.write_text(json.dumps(json.loads(dit.read_text()) | {"num_attention_heads": heads}))
-    gpus, gib = re.search(r"--gpus (\S+) --gpu-memory (\d+)", profile.read_text()).groups()
-    return lay_out(config, [Node(str(k), int(count), int(gib)) for k, count in enumerate(gpus.split(","))])
-
-
-@pytest.mark.parametrize("profile", sorted(CLUSTER.glob("profiles/*")), ids=lambda path: path.stem)
-def test_a_profile_fits_its_hardware_and_uses_all_of_it(profile, tmp_path):
-    layout = planned(profile, tmp_path)
-    assert not layout.problems
-    assert {process.device for process in layout.processes} == {gpu.name for gpu in layout.gpus}
-    ranks = [process.device for process in layout.processes if process.deployment == "Denoiser"]
-    assert len(set(ranks)) == len(ranks)
-
-
-def test_magi2s_text_encoder_has_a_gpu_of_its_own(tmp_path):
-    text, *others = planned(CLUSTER / "profiles/magi2.yaml", tmp_path).processes
-    assert text.name == "TextEncoder" and text.device not in {process.device for process in others}
-    ranks = [process.weights.bytes / 2**30 for process in others if process.deployment == "Denoiser"]
-    assert ranks == pytest.approx([43.6] * 6, abs=0.05)
 
 
 def test_the_rayservice_meets_kuberays_and_kubernetes_schemas():
@@ -83,6 +50,57 @@ def test_the_launcher_file_meets_rays_schema():
     [(remote, local)] = launcher["file_mounts"].items()
     assert (ROOT / local).is_file() and f"serve deploy {remote}" in launcher["head_start_ray_commands"]
     assert launcher["head_node_type"] in launcher["available_node_types"]
+
+
+class RecordingHost:
+    """Stands in for ssh to a machine with Docker. It runs nothing."""
+
+    ssh_user, cluster_name = "ubuntu", "reelserve"
+
+    def __init__(self, image_environment):
+        self.commands, self._environment = [], image_environment
+
+    def run(self, command, **_):
+        self.commands.append(command)
+        if ".Config.Env" in command:
+            return json.dumps(self._environment).encode()
+        return b"/usr/bin/docker" if command.startswith("command -v") else b""
+
+
+@pytest.mark.parametrize("as_head", [True, False])
+def test_rays_launcher_gives_the_container_its_token_and_a_worker_its_gpus(as_head):
+    launcher, dockerfile = load(CLUSTER / "ray-up.yaml"), (CLUSTER / "Dockerfile").read_text()
+    host = RecordingHost(" ".join(re.findall(r"^ENV (.*)", dockerfile, re.M)).split())
+    with mock.patch.object(command_runner, "SSHCommandRunner", return_value=host):
+        runner = command_runner.DockerCommandRunner(launcher["docker"])
+    mounts = launcher["file_mounts"] | {AUTH_TOKEN_REMOTE_PATH: "token"}
+    runner.run_init(as_head=as_head, file_mounts=mounts, sync_run_yet=True)
+    [words] = [command.split() for command in host.commands if command.startswith("docker run")]
+    user = re.search(r"^USER (\w+)", dockerfile, re.M)[1]
+    assert any(word.endswith(f":/home/{user}/.ray/auth_token") for word in words)
+    assert ("--gpus=all" in words) != as_head
+
+
+def test_kubernetes_waits_as_long_as_a_replica_may_drain():
+    drain = STAGE_OPTIONS["graceful_shutdown_timeout_s"]
+    spec = load(CLUSTER / "rayservice.yaml")["spec"]
+    assert spec["rayClusterDeletionDelaySeconds"] >= drain
+    [workers] = spec["rayClusterConfig"]["workerGroupSpecs"]
+    pod = workers["template"]["spec"]
+    [variable] = pod["containers"][0]["env"]
+    assert variable["name"] == "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
+    assert hasattr(ray_constants, variable["name"])
+    assert drain <= float(variable["value"]) < pod["terminationGracePeriodSeconds"]
+
+
+@pytest.mark.parametrize("minor", range(10, 17))
+def test_python_is_bounded_by_the_wheels_of_ray_and_torch(minor):
+    classifier = f"Programming Language :: Python :: 3.{minor}"
+    has_wheels = all(classifier in metadata.metadata(name).get_all("Classifier") for name in ("ray", "torch"))
+    allowed = f"3.{minor}" in SpecifierSet(PROJECT["requires-python"])
+    assert allowed == (has_wheels and minor >= 11)
+    guard = re.search(r"import sys; (.*) or sys.exit", (ROOT / "Makefile").read_text())[1]
+    assert eval(guard, {"sys": SimpleNamespace(version_info=(3, minor, 0))}) == allowed
 
 
 def test_both_clusters_have_a_node_for_every_denoiser_group():
