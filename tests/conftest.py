@@ -1,5 +1,7 @@
 """The device fixtures. They import torch only when used, since many tests need none."""
 
+import gc
+
 import pytest
 
 
@@ -30,4 +32,7 @@ def gpu(request):
     real = state.device is None and torch.cuda.is_available()
     if not real:
         request.getfixturevalue("standin")
-    return Gpu(real)
+    # A full collection is slow with these libraries loaded. This limits it to what the test creates.
+    gc.freeze()
+    yield Gpu(real)
+    gc.unfreeze()

@@ -53,6 +53,7 @@ ALLOWED = {
     "a host mask": (lambda: torch.arange(3, device="cuda")[torch.tensor([True, False, True])], [0, 2]),
     "copying across": (lambda: ones(2).copy_(torch.zeros(2)), [0, 0]),
     "a list of device scalars": (lambda: torch.tensor([ones(()), ones(()) * 2], device="cuda"), [1, 2]),
+    "a meta template": (lambda: torch.ones_like(torch.empty(2, device="meta"), device="cuda"), [1, 1]),
     "an out argument": (lambda: torch.add(ones(2), 1, out=ones(0)), [2, 2]),
     "a device generator": (
         lambda: torch.rand(2, device="cuda", generator=torch.Generator("cuda")) < 1,

@@ -95,20 +95,14 @@ def _compute(func, args, kwargs, tensors, target):
 
 def _on_host(func, args, kwargs, tensors, on_device):
     op = func.overloadpacket
-    meta = any(map(memory.is_hollow, tensors))
+    # Unless a test asks for hollow tensors, `empty_like(on_meta, device="cuda")` has bytes, as on a GPU.
+    hollowing = state.device.hollow_above < float("inf")
+    meta = any(memory.is_hollow(tensor) and (hollowing or tensor.is_cuda) for tensor in tensors)
     if meta and op is aten._local_scalar_dense:
         return True if args[0].dtype == torch.bool else 1
-    if meta and op in COPIES:
-        if (
-            op is aten._to_copy
-            and args[0].is_meta
-            and on_device
-            and state.device.hollow_above == float("inf")
-        ):
-            raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-        if not on_device and kwargs.get("device", CPU).type == "cpu":  # hollow tensors read back as zeros
-            dtype = kwargs.get("dtype") or args[0].dtype
-            return args[0] if op is aten.copy_ else torch.zeros(args[0].shape, dtype=dtype)
+    if meta and op in COPIES and not on_device and kwargs.get("device", CPU).type == "cpu":
+        dtype = kwargs.get("dtype") or args[0].dtype  # hollow tensors read back as zeros
+        return args[0] if op is aten.copy_ else torch.zeros(args[0].shape, dtype=dtype)
     if on_device and kwargs.get("device"):
         if op is aten.empty:  # before the host is asked for more than it has
             memory.require_room(_elements_made(args) * (kwargs.get("dtype") or torch.float32).itemsize)
