@@ -25,7 +25,8 @@ class Attention:
         """Attention to keys that this rank holds in full."""
         if q.shape[1] == 0:  # more ranks than tokens
             return q
-        backend = self._backend if mask is None else "native"  # most other kernels take no mask
+        # Most other kernels take no mask.
+        backend = backend_for_keys(self._backend, k) if mask is None else "native"
         return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend)
 
     def across(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sizes: list[int]) -> torch.Tensor:
@@ -33,6 +34,11 @@ class Attention:
         if self.axis.size == 1:
             return self.local(q, k, v)
         return _exchanged(self.axis, q, k, v, sizes, self.local)
+
+
+def backend_for_keys(backend: str, k: torch.Tensor) -> str:
+    """cuDNN refuses a single key, which an empty prompt gives. Any kernel would just return its value."""
+    return "native" if k.shape[1] == 1 else backend
 
 
 def choose_backend(options: LoadOptions, card: Card) -> str:
@@ -53,9 +59,15 @@ def choose_backend(options: LoadOptions, card: Card) -> str:
 
 
 def _fastest_first(generation: int) -> tuple[str, ...]:
-    if generation == 9:  # FlashAttention 3 is built for Hopper alone
-        return "_flash_3", "_native_cudnn", "flash"
-    return ("_native_cudnn", "flash") if generation > 9 else ("flash",)
+    """The optional kernels to prefer to `native`.
+
+    On Hopper and data-centre Blackwell (9 and 10) torch itself picks cuDNN wherever cuDNN can run. Naming
+    it would only lose that fallback and copy q, k and v. FlashAttention 3 is built for Hopper alone, and
+    FlashAttention 2 needs Ampere.
+    """
+    if generation == 9:
+        return ("_flash_3",)
+    return () if generation < 8 or generation == 10 else ("flash",)
 
 
 def _fault(name: str, device: torch.device, dtype: torch.dtype, *, exact: bool) -> str | None:

@@ -12,6 +12,7 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from models.attention import backend_for_keys
 from models.loading import Loader
 from models.parallel import ulysses
 
@@ -59,7 +60,8 @@ class Rerouted(TorchFunctionMode):
         self.used = True
 
         def kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-            return dispatch_attention_fn(q, k, v, attn_mask, *args, backend=self._backend, **kwargs)
+            backend = backend_for_keys(self._backend, k)
+            return dispatch_attention_fn(q, k, v, attn_mask, *args, backend=backend, **kwargs)
 
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
         return ulysses.attend(self._axis, q, k, v, self.sizes, kernel).transpose(1, 2)
