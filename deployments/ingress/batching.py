@@ -10,6 +10,7 @@ from deployments.detached import detached
 from deployments.ingress.errors import cause_of
 from deployments.ingress.resolve import Order
 from models.errors import OutOfMemory
+from models.shortage import RecoveringLimit
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ class Batcher(Generic[T]):
         self._run, self._lanes, self._max_batch = run, lanes, max_batch
         self._waiting: list[_Item[T]] = []
         self._running: set[asyncio.Task[None]] = set()
-        self._fits: dict[tuple[int, int], int] = {}  # by size, learnt from running out of memory
+        self._fits: dict[tuple[int, int], RecoveringLimit] = {}  # for sizes that ran out of memory
 
     async def submit(self, order: Order) -> T:
         loop = asyncio.get_running_loop()
@@ -44,10 +45,14 @@ class Batcher(Generic[T]):
         self._waiting = [item for item in self._waiting if not item.result.done()]
         while self._waiting and len(self._running) < self._lanes():
             first = self._waiting[0]
-            limit = self._fits.get(_size(first.order), self._max_batch)
-            batch = [item for item in self._waiting if item.key == first.key][:limit]
+            batch = [item for item in self._waiting if item.key == first.key][: self._limit(first.order)]
             self._waiting = [item for item in self._waiting if item not in batch]
             self._start(batch)
+
+    def _limit(self, order: Order) -> int:
+        learnt = self._fits.get(_size(order))
+        planned = order.model.max_batch(order.spec)
+        return max(1, min(planned, learnt.value if learnt else self._max_batch))
 
     def _start(self, batch: list[_Item[T]]) -> None:
         task = asyncio.create_task(self._settle(batch), context=batch[0].context)
@@ -78,8 +83,7 @@ class Batcher(Generic[T]):
                     batch[0].result.set_exception(error)
                 return
             if isinstance(cause_of(error), OutOfMemory):
-                size = _size(batch[0].order)
-                self._fits[size] = min(half, self._fits.get(size, half))
+                self._fits.setdefault(_size(batch[0].order), RecoveringLimit(self._max_batch)).lower_to(half)
             await self._settle(batch[:half])
             await self._settle(batch[half:])
             return

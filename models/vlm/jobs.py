@@ -24,6 +24,8 @@ class Job:
         self.done = False  # also set from outside, to cancel
         self.suspect = False  # was in a batch that failed, so it runs alone
         self.passed_over = 0
+        self.retries = 0  # after running out of memory alone
+        self.not_before = 0.0  # when the next one is due, by time.monotonic
 
     @property
     def length(self) -> int:
@@ -70,13 +72,17 @@ class Answer(Job):
             batch.step([chunk])
 
     def advance(self, logits: torch.Tensor) -> None:
-        token = self._sampler.pick(_checked(logits), self.tokens)
+        # All tensor work comes before any change, so that running out of memory loses no token.
+        rivals = self._chat.top_logprobs
+        with self._sampler.rewound_on_error():
+            token = self._sampler.pick(_checked(logits), self.tokens)
+            scored = None if rivals is None else _token(self._vocabulary, logits, token, rivals)
         self.tokens.append(token)
         if token in self._ends:
             return self._end(Reply(), "stop")
         piece = self._writer.write(token)
-        if self._chat.top_logprobs is not None:
-            self._undecided.append(_token(self._vocabulary, logits, token, self._chat.top_logprobs))
+        if scored is not None:
+            self._undecided.append(scored)
             if self._writer.state != "start":  # now it is known whether they are content or reasoning
                 piece.tokens = [] if self._writer.state in ("thinking", "gap") else self._undecided
                 self._undecided = []

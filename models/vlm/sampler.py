@@ -1,6 +1,8 @@
 """Pick one request's next token. Each has its own generator, so its neighbours change nothing."""
 
+import contextlib
 import secrets
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -41,6 +43,16 @@ class Sampler:
                 self._warpers.append(TopPLogitsWarper(sampling.top_p))
             if sampling.min_p:
                 self._warpers.append(MinPLogitsWarper(sampling.min_p))
+
+    @contextlib.contextmanager
+    def rewound_on_error(self) -> Iterator[None]:
+        """So that a token which is tried again draws the same random numbers."""
+        state = self._generator.get_state()
+        try:
+            yield
+        except Exception:
+            self._generator.set_state(state)
+            raise
 
     def pick(self, logits: torch.Tensor, said: list[int]) -> int:
         scores = self._penalised(logits[None].clone(), said)

@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 from models.errors import GenerationError, OutOfMemory, Stopped
+from models.out_of_memory import is_out_of_memory
+from models.shortage import RecoveringLimit
 from models.vlm.batch import Batch
 from models.vlm.jobs import Job
 
@@ -17,6 +20,7 @@ log = logging.getLogger(__name__)
 _READ_BETWEEN_STEPS = 512  # prompt tokens; then the running answers get their turn
 _PATIENCE = 32  # how many smaller requests may pass one that is waiting for room
 _FREE_PADDING = 4096  # tokens; past this, padding may at most double a batch
+RETRY_AFTER_S = (0.5, 2.0, 8.0)  # for a request that ran out of memory alone: a neighbour may free some
 
 
 @dataclass(eq=False)
@@ -34,11 +38,19 @@ class Scheduler:
 
     def __init__(self, model: Any, max_batch: int, max_tokens: int) -> None:
         self._model = model
-        self.max_batch, self.max_tokens = max_batch, max_tokens
+        self._max_batch, self._max_tokens = RecoveringLimit(max_batch), RecoveringLimit(max_tokens)
         self.broken = False
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._waiting: deque[Job] = deque()
         self._groups: list[_Group] = []
+
+    @property
+    def max_batch(self) -> int:
+        return self._max_batch.value
+
+    @property
+    def max_tokens(self) -> int:
+        return self._max_tokens.value
 
     def submit(self, job: Job | None) -> None:
         """From any thread. None ends `run`."""
@@ -51,7 +63,7 @@ class Scheduler:
             self._merge()
             self._step_all()
             self._shed()
-            if not (self._groups or self._waiting):
+            if self._idle_s() != 0:
                 self._rest()
         for job in [*self._waiting, *self._running]:
             job.finish(Stopped("the VLM has shut down"))
@@ -64,19 +76,27 @@ class Scheduler:
     def _held(self) -> int:
         return sum(group.batch.size for group in self._groups)
 
+    def _idle_s(self) -> float | None:
+        """How long there is nothing to do. None is until a request arrives."""
+        if self._groups:
+            return 0
+        due = min((job.not_before for job in self._waiting), default=None)
+        return None if due is None else max(0, due - time.monotonic())
+
     def _receive(self) -> bool:
-        while not self._inbox.empty() or not (self._waiting or self._groups):
-            if (job := self._inbox.get()) is None:
-                return False
-            self._waiting.append(job)
-        return True
+        try:
+            while (job := self._inbox.get(timeout=self._idle_s())) is not None:
+                self._waiting.append(job)
+        except queue.Empty:
+            return True
+        return False
 
     def _rest(self) -> None:
         try:
             torch.cuda.empty_cache()  # other stages may share this GPU
             torch.zeros(1, device=self._model.device).item()
         except RuntimeError as error:  # after some CUDA errors, every call fails until the process ends
-            self.broken = not _out_of_memory(error)
+            self.broken = not is_out_of_memory(error)
 
     def _admit(self) -> None:
         read = 0
@@ -95,9 +115,11 @@ class Scheduler:
         self._waiting = deque(job for job in self._waiting if not job.done)
         # With room to grow, so that what was just shed does not come straight back.
         room = self.max_tokens * 7 // 8 - self._held
-        for job in self._waiting:
+        now = time.monotonic()
+        due = [job for job in self._waiting if job.not_before <= now]
+        for job in due:
             if not self._groups or job.length <= room:
-                self._waiting[0].passed_over += job is not self._waiting[0]
+                due[0].passed_over += job is not due[0]
                 self._waiting.remove(job)
                 return job
             if job.passed_over >= _PATIENCE:
@@ -137,6 +159,8 @@ class Scheduler:
                 try:
                     job.advance(row[-1])
                 except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
                     _fail(job, error)
             self._keep(group, [row for row, job in enumerate(group.jobs) if not job.done])
         except Exception as error:
@@ -165,14 +189,19 @@ class Scheduler:
 
     def _recover(self, jobs: list[Job], size: int, error: Exception) -> None:
         """Fail a request only once it is the one that can be at fault."""
-        full = _out_of_memory(error)
+        full = is_out_of_memory(error)
         if full and (len(jobs) > 1 or self._groups):
             if len(jobs) > 1:
-                self.max_batch = min(self.max_batch, len(jobs) // 2)
-            self.max_tokens = min(self.max_tokens, (self._held + size) // 2)
+                self._max_batch.lower_to(len(jobs) // 2)
+            self._max_tokens.lower_to((self._held + size) // 2)
             log.warning(
-                "out of memory; now %d rows a pass, %d tokens in all", self.max_batch, self.max_tokens
+                "out of memory; for now %d rows a pass, %d tokens in all", self.max_batch, self.max_tokens
             )
+        elif full and jobs[0].retries < len(RETRY_AFTER_S):
+            wait = RETRY_AFTER_S[jobs[0].retries]
+            jobs[0].retries += 1
+            jobs[0].not_before = time.monotonic() + wait
+            log.warning("out of memory with one request; trying it again in %g s", wait)
         elif len(jobs) > 1:
             log.warning("a batch failed, so its requests now run alone", exc_info=error)
             for job in jobs:
@@ -183,12 +212,8 @@ class Scheduler:
 
 
 def _fail(job: Job, error: Exception) -> None:
-    if _out_of_memory(error):
+    if is_out_of_memory(error):
         job.finish(OutOfMemory(f"the VLM ran out of memory at {job.length} tokens; send less at a time"))
     elif not job.done:
         log.error("a request failed", exc_info=error)
         job.finish(GenerationError(f"the VLM failed: {error}"))
-
-
-def _out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

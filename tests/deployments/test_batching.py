@@ -4,6 +4,7 @@ from ray.serve.context import _get_serve_request_context, _set_request_context
 
 from deployments.ingress.batching import Batcher
 from deployments.ingress.resolve import resolve
+from models import shortage
 from models.errors import GenerationError, OutOfMemory
 from tests.deployments.served import model
 
@@ -41,6 +42,26 @@ def test_out_of_memory_halves_and_is_remembered():
     results, tried = run([orders(*range(4))] * 2, lambda seeds: len(seeds) > 2 and OutOfMemory())
     assert results == [[0, 1, 2, 3]] * 2
     assert tried == [[0, 1, 2, 3], [0, 1], [2, 3], [0, 1], [2, 3]]
+
+
+def test_batches_grow_back_after_a_passing_shortage(monkeypatch):
+    clock, calls = [0], []
+    monkeypatch.setattr(shortage, "monotonic", lambda: clock[0])
+
+    def fault(seeds):
+        calls.append(seeds)
+        if len(calls) == 5:
+            clock[0] = shortage.FIRST_HOLD_S
+        return len(calls) == 1 and OutOfMemory()
+
+    _, tried = run([orders(*range(4))] * 3, fault)
+    assert [len(batch) for batch in tried] == [4, 2, 2, 2, 2, 4]
+
+
+def test_a_batch_holds_no_more_than_the_memory_plan_allows(monkeypatch):
+    monkeypatch.setattr(type(DEMO), "max_batch", lambda _, spec: 2 if spec.steps == 2 else 100)
+    _, tried = run([orders(0, 1, 2, steps=2), orders(*range(5), steps=3)], max_batch=4)
+    assert [len(batch) for batch in tried] == [2, 1, 4, 1]
 
 
 def test_a_bad_item_fails_alone():

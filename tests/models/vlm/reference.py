@@ -45,7 +45,8 @@ class Reference:
     def score(self, inputs, target):
         """In one pass over the prompt and the target, with no cache."""
         ids = self.tokenizer(target, add_special_tokens=False, return_tensors="pt")["input_ids"]
+        ids = ids.to(self.model.device)
         more = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "mm_token_type_ids": ids * 0}
         inputs = {k: torch.cat([v, more[k]], 1) if k in more else v for k, v in inputs.items()}
         logits = self.model(**inputs).logits[0, -ids.shape[1] - 1 : -1]
-        return logits.log_softmax(-1).gather(1, ids.T)[:, 0].tolist()
+        return logits.float().log_softmax(-1).gather(1, ids.T)[:, 0].tolist()

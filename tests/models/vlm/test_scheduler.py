@@ -6,10 +6,17 @@ import threading
 import pytest
 import torch
 
+from models import shortage
 from models.errors import GenerationError, OutOfMemory
+from models.vlm import jobs, scheduler
 from tests.models.vlm.asking import answer, assert_same, chat, picture, together, user
 
 KIND = "qwen3_5"  # has both keys and values and a recurrent state to lose
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(scheduler, "RETRY_AFTER_S", (0.01, 0.02, 0.03))
 
 
 def requests(count=6):
@@ -90,7 +97,8 @@ def test_cancelling_stops_a_prompt_being_read(start):
     assert len(finished) == 1
 
 
-def test_out_of_memory_halves_the_batch_retries_and_remembers(start):
+def test_out_of_memory_halves_the_batch_for_a_while(start, monkeypatch):
+    monkeypatch.setattr(shortage, "monotonic", lambda: 0)
     engine, model = start(KIND)
 
     def fault(rows, _):
@@ -103,6 +111,66 @@ def test_out_of_memory_halves_the_batch_retries_and_remembers(start):
     passes.clear()
     assert_as_solo(start, together(engine, requests()))
     assert max(rows for rows, _ in passes) <= 3
+    monkeypatch.setattr(shortage, "monotonic", lambda: shortage.LONGEST_HOLD_S)
+    assert (engine.scheduler.max_batch, engine.scheduler.max_tokens) == (16, 65536)
+
+
+@pytest.mark.parametrize("failing", [{1, 2, 3}, {5, 9}], ids=["while-reading", "while-answering"])
+def test_a_lone_request_outlasts_a_passing_shortage(start, failing):
+    engine, model = start(KIND)
+
+    def fault(*_):
+        if len(passes) in failing:
+            raise torch.OutOfMemoryError
+
+    passes = watch(model, fault)
+    assert_as_solo(start, together(engine, requests(1)))
+    assert (engine.scheduler.max_batch, engine.scheduler.max_tokens) == (16, 65536)
+
+
+def test_a_shortage_after_a_token_is_drawn_changes_no_token(start, monkeypatch):
+    calls, score = [], jobs._token
+
+    def short_twice(*args):
+        calls.append(args)
+        if len(calls) in (1, 6):
+            raise torch.OutOfMemoryError
+        return score(*args)
+
+    monkeypatch.setattr(jobs, "_token", short_twice)
+    assert_as_solo(start, together(start(KIND)[0], requests(1)))
+
+
+def test_a_lasting_shortage_is_tried_a_bounded_number_of_times(start):
+    engine, model = start(KIND)
+
+    def fault(*_):
+        raise torch.OutOfMemoryError
+
+    passes = watch(model, fault)
+    with pytest.raises(OutOfMemory):
+        answer(engine, chat("Hi"))
+    assert len(passes) == 4
+
+
+def test_a_request_waiting_to_be_tried_again_holds_up_nobody(start, monkeypatch):
+    monkeypatch.setattr(scheduler, "RETRY_AFTER_S", (3600,))
+    (engine, model), failed = start(KIND), threading.Event()
+
+    def fault(*_):
+        if not failed.is_set():
+            failed.set()
+            raise torch.OutOfMemoryError
+
+    watch(model, fault)
+
+    async def scenario():
+        waiting = asyncio.create_task(engine.complete(chat("First")))
+        await asyncio.to_thread(failed.wait, 30)
+        assert (await asyncio.wait_for(engine.complete(chat("Second")), 60)).ending
+        assert not waiting.done()
+
+    asyncio.run(scenario())
 
 
 @pytest.mark.parametrize(
