@@ -11,7 +11,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from models.errors import SetupError
-from models.options import DTYPES
+from models.loading import device_for
+from models.options import DTYPES, LoadOptions
 from models.vlm.packing import pack_linears
 
 
@@ -22,18 +23,21 @@ def load(
     trust_remote_code: bool = False,
     gpu: bool = False,
 ) -> tuple[Any, Any]:
-    """The model and its processor. `auto` is the checkpoint's own dtype on a GPU and float32 on a CPU."""
+    """The model and its processor."""
     if source.startswith(("/", ".")) and not Path(source).is_dir():
         raise SetupError(f"cannot load the VLM {source}: there is no such folder")
-    device = "cuda" if gpu and torch.cuda.is_available() else "cpu"
+    device = device_for(LoadOptions(device="cuda" if gpu else "cpu"))
+    dtype = _dtype_on(device, dtype)
     options = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         processor = AutoProcessor.from_pretrained(source, **options)
         model, report = AutoModelForImageTextToText.from_pretrained(
             source,
-            dtype=DTYPES.get(dtype, "auto" if device == "cuda" else "float32"),
-            device_map=device,
+            dtype=dtype,
+            device_map=device.type,
             output_loading_info=True,
+            # By default a GPU makes transformers fetch compiled kernels from the hub, and fail if it cannot.
+            use_kernels=False,
             **options,
         )
     except Exception as error:  # the hub, the file formats and the allocator each have their own
@@ -44,6 +48,21 @@ def load(
     # cuDNN plans its attention anew for each length, and here the length changes with every token.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return model.eval(), processor
+
+
+def _dtype_on(device: torch.device, setting: str) -> str:
+    """As transformers names it, whose `auto` is the checkpoint's own."""
+    if device.type == "cpu":
+        return DTYPES.get(setting, "float32")
+    major, minor = torch.cuda.get_device_capability(device)
+    if major >= 8:
+        return DTYPES.get(setting, "auto")
+    if setting == "bf16":
+        raise SetupError(
+            f"vlm.dtype bf16 needs a GPU of compute capability 8.0 (Ampere) or later, and "
+            f"{torch.cuda.get_device_name(device)} has {major}.{minor}; valid: auto, fp16, fp32"
+        )
+    return DTYPES.get(setting, "float16")
 
 
 def _bad_weights(report: dict[str, Any]) -> str | None:

@@ -1,0 +1,93 @@
+"""The VLM on the device."""
+
+import asyncio
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from models.errors import OutOfMemory, SetupError
+from models.vlm import scheduler
+from models.vlm.engine import Engine
+from models.vlm.loading import load
+from tests.models.vlm import tiny
+from tests.models.vlm.asking import answer, assert_same, chat, logprobs, picture, together, user, video
+from tests.models.vlm.reference import Reference
+
+TARGET = "A red circle is moving to the left of a blue square, on a white background."
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return functools.cache(lambda kind: tiny.save(kind, tmp_path_factory.mktemp(kind)))
+
+
+@contextlib.contextmanager
+def serving(folder, dtype):
+    model, processor = load(folder, dtype=dtype, gpu=True)
+    assert model.device.type == "cuda"
+    assert not model.use_kernels, "start-up must not need the hub's kernels"
+    with contextlib.closing(Engine(model, processor)) as engine:
+        yield engine, model
+        assert engine.alive
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_bf16_is_as_accurate_as_transformers_and_batches(checkpoint, gpu, kind):
+    stock, messages = Reference(checkpoint(kind)), user(picture(1), "What moves?")
+    switch = {"enable_thinking": False} if kind == "qwen3_5" else {}
+    inputs = stock.inputs(messages, {"do_image_splitting": False} if kind == "smolvlm" else {}, **switch)
+    exact = np.array(stock.score(inputs, TARGET))
+
+    stock.model = type(stock.model).from_pretrained(checkpoint(kind), dtype=torch.bfloat16).cuda()
+    baseline = np.linalg.norm(stock.score(inputs.to("cuda", torch.bfloat16), TARGET) - exact)
+    penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "logit_bias": {5: 1.0}}
+    requests = [
+        chat(picture(1), "Hi", tokens=4),
+        chat(video([0, 1], 2), tokens=6, temperature=1, top_k=9, top_p=0.9, min_p=0.01, seed=1),
+        chat("Only text", tokens=5, **penalties),
+    ]
+    with serving(checkpoint(kind), "bf16") as (engine, _):
+        error = np.linalg.norm(logprobs(asyncio.run(engine.score(messages, TARGET))) - exact)
+        replies = together(engine, requests)
+        assert 0 < asyncio.run(engine.judge(messages)) < 1
+    assert 0 < error <= 1.5 * baseline
+    assert [(len(reply.tokens), reply.ending.dtype) for reply in replies] == [
+        (n, "bfloat16") for n in (4, 6, 5)
+    ]
+
+
+def test_out_of_memory_leaves_nothing_behind(checkpoint, gpu, monkeypatch):
+    monkeypatch.setattr(scheduler, "RETRY_AFTER_S", (0.01,))
+    request = chat(picture(1), "Hi", tokens=4, temperature=1, seed=1)
+
+    def fill_the_device(*_):
+        torch.empty(2**48, dtype=torch.uint8, device="cuda")
+
+    with serving(checkpoint("qwen3_5"), "fp32") as (engine, model):
+        first = answer(engine, request)
+    resting = gpu.allocated()
+    del engine, model
+    with serving(checkpoint("qwen3_5"), "fp32") as (engine, model):
+        with model.lm_head.register_forward_hook(fill_the_device), pytest.raises(OutOfMemory):
+            answer(engine, request)
+        assert_same(answer(engine, request), first)
+    assert gpu.allocated() <= resting
+
+
+def test_before_ampere_auto_is_fp16_and_bf16_is_refused(checkpoint, standin):
+    folder = checkpoint("llava")
+    assert load(folder, gpu=True)[0].dtype == torch.float32  # the checkpoint's own
+    standin.capability = (7, 5)
+    assert load(folder, gpu=True)[0].dtype == torch.float16
+    assert load(folder, dtype="fp32", gpu=True)[0].dtype == torch.float32
+    with pytest.raises(SetupError, match=r"bf16 needs .* has 7\.5; valid: auto, fp16"):
+        load(folder, dtype="bf16", gpu=True)
+
+
+def test_a_gpu_that_torch_cannot_use_is_an_error_and_not_the_cpu(checkpoint, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SetupError, match="GPU"):
+        load(checkpoint("llava"), gpu=True)
