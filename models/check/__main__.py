@@ -16,6 +16,7 @@ from models.errors import SetupError
 from models.families import find_family
 from models.memory.fit import FASTEST_FIRST, STAGES, fit_alone, without_auto
 from models.options import DTYPES, LoadOptions
+from models.out_of_memory import use_expandable_segments
 
 FAILED, BAD_INPUT = 1, 2
 
@@ -27,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SetupError as error:
         _say(f"error: {error}")
         return BAD_INPUT
+    use_expandable_segments()  # as the service does, and before CUDA starts
     from models.check.machine import check_machine
     from models.check.run import check_case
 

@@ -73,9 +73,10 @@ def request_for(family: Family, default: Spec, device: str, overrides: Overrides
         width, height = map(int, overrides.size.split("x"))
         spec = replace(spec, width=width, height=height)
     spec = replace(spec, num_frames=overrides.frames or spec.num_frames)
-    steps = overrides.steps or (spec.steps if spec.steps <= MOST_DISTILLED_STEPS else FEW_STEPS)
+    keeps_steps = spec.steps <= MOST_DISTILLED_STEPS or spec.timesteps or spec.sigmas
+    steps = overrides.steps or (spec.steps if keeps_steps else FEW_STEPS)
     if steps != spec.steps:
-        spec = replace(spec, steps=steps)
+        spec = replace(spec, steps=steps, timesteps=None, sigmas=None)
     family.card.grid.check(spec.width, spec.height, spec.num_frames)
     sizes = list(family.card.resolutions.values())
     if sizes and (spec.width, spec.height) not in sizes:

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import psutil
 import torch
 
 from models.check import errors
 from models.check.cases import ModelCase, shrink
+from models.check.measuring import free_host_bytes
 from models.check.ours import Ours, run_ours
 from models.check.report import ModelResult, StageResult, describe
 from models.check.stock import Stock, run_stock
@@ -62,7 +62,7 @@ def _try_stock(
     needed = sum(
         case.family.weight_bytes(s, 1, "fp32" if float32 else case.options.dtype) or 0 for s in STAGES
     )
-    if needed > (free := psutil.virtual_memory().available):  # the kernel would kill the process
+    if needed > (free := free_host_bytes()):  # the kernel would kill the process
         result.warnings.append(
             f"not compared with {name}: it needs {needed / GIB:.1f} GiB of host memory, "
             f"and {free / GIB:.1f} is free"

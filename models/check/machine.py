@@ -6,13 +6,13 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
 import torch
 from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from models.check.collectives import check_collectives
 from models.check.errors import relative_error
+from models.check.measuring import free_host_bytes
 from models.check.report import Finding, describe
 from models.memory.stage import GIB
 from models.options import cores
@@ -36,12 +36,12 @@ def check_machine() -> list[Finding]:
 
 
 def check_host() -> Finding:
-    memory, cache = psutil.virtual_memory(), Path(HF_HUB_CACHE)
+    cache = Path(HF_HUB_CACHE)
     disk = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
     return Finding(
         "host",
         "ok",
-        f"{cores()} cores, {memory.available / GIB:.0f} of {memory.total / GIB:.0f} GiB of memory free, "
+        f"{cores()} cores, {free_host_bytes() / GIB:.0f} GiB of memory free, "
         f"{disk / GIB:.0f} GiB of disk for models",
     )
 
@@ -101,7 +101,9 @@ def check_attention(device: str) -> Finding:
     inputs = torch.randn(3, 1, 333, 2, 128, generator=torch.Generator().manual_seed(0)).to(dtype)
     q, k, v = inputs.double().transpose(2, 3)
     want = ((q @ k.mT / 128**0.5).softmax(-1) @ v).transpose(1, 2)
-    agree, wrong, absent = [], [], []
+    agree: list[str] = []
+    wrong: list[str] = []
+    absent: list[str] = []
     for name in GPU_KERNELS if device == "cuda" else GPU_KERNELS[:2]:
         try:
             with attention_backend(name):

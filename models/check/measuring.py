@@ -1,8 +1,10 @@
 """Time and memory on either device, and the outputs that the two sides of a check are compared by."""
 
+import contextlib
 import gc
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -10,6 +12,8 @@ import torch
 from PIL import Image
 
 from models.spec import Spec
+
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass
@@ -35,6 +39,14 @@ def free_memory(device: str) -> int:
         return psutil.Process().memory_info().rss
     torch.cuda.empty_cache()
     return torch.cuda.memory_allocated()
+
+
+def free_host_bytes() -> int:
+    free = psutil.virtual_memory().available
+    for path in CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            free = min(free, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
+    return free
 
 
 def gradient(width: int, height: int) -> Image.Image:

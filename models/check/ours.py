@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from models.check.cases import ModelCase
 from models.check.measuring import Run, free_memory, now, pictures_for
@@ -57,6 +58,8 @@ def run_ours(case: ModelCase, specs: Sequence[Spec]) -> Ours:
     if specs[0].task == "i2v":
         pictures = run_stage("vae_decoder", VaeEngine, encode_picture)
     denoised = run_stage("denoiser", DenoiseEngine, denoise)
+    if case.options.compile is not False:
+        torch.compiler.reset()  # compiled graphs may hold on to weights
     decoded = run_stage("vae_decoder", VaeEngine, lambda vae, k: list(vae.decode([specs[k]], denoised[k][0])))
     free_memory(case.options.device)
 

@@ -142,7 +142,7 @@ def _write_shards(folder: Path, stem: str, tensors: dict[str, torch.Tensor], bit
             size = 0
         shards[-1].append(name)
         size += tensor.nbytes
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"{stem}-{number:05}-of-{len(shards):05}" if len(shards) > 1 else stem
         weight_map |= dict.fromkeys(names, f"{file}.safetensors")

@@ -13,15 +13,14 @@ from torch.utils._pytree import tree_map_only
 
 from models.check.cases import ModelCase
 from models.check.measuring import Run, free_memory
-from models.check.stock_call import stock_arguments, stock_class
+from models.check.stock_call import set_scheduler, stock_arguments, stock_class
 from models.check.timed_pipeline import TimedStock, to_bytes
 from models.checkpoint import INDEX
 from models.fitting.quant import quantise
 from models.loading import Loader
 from models.options import DTYPES
+from models.out_of_memory import clear_frames, is_out_of_memory
 from models.parallel.mesh import Mesh
-from models.scheduler_names import own_config, own_shift
-from models.schedulers import make_scheduler
 from models.spec import Spec
 
 # Each is an offload form and whether the VAE must tile. A run that is out of memory tries the next.
@@ -41,11 +40,14 @@ def run_stock(
 ) -> Stock:
     """`effective` says how our stages ran each request. The `float32` run is neither quantised nor timed."""
     device = case.options.device
+    attempts = list(ATTEMPTS)
 
-    def attempt(offload: str, tiles: bool) -> Stock | None:
+    def attempt() -> Stock:
         pipeline = _load(case, specs[0], effective[0], float32)
-        if not _place(pipeline, device, offload):
-            return None
+        while not _weights_fit(pipeline, device, attempts[0][0]):
+            attempts.pop(0)
+        offload, tiles = attempts[0]
+        _place(pipeline, device, offload)
         timed, runs = TimedStock(pipeline), []
         for index in [*([] if float32 else [0]), *range(len(specs))]:  # the extra first run warms up
             if hasattr(getattr(pipeline, "vae", None), "use_tiling"):
@@ -53,18 +55,16 @@ def run_stock(
             runs.append(_run(timed, case, specs[index]))
         return Stock(runs[-len(specs) :], offload, tiles)
 
-    try:
-        for offload, tiles in ATTEMPTS[:-1]:
+    while True:
+        try:
+            return attempt()
+        except Exception as error:
+            attempts.pop(0)
+            if not (attempts and device == "cuda" and is_out_of_memory(error)):
+                raise
+            clear_frames(error)
+        finally:
             free_memory(device)
-            with contextlib.suppress(torch.OutOfMemoryError):
-                if stock := attempt(offload, tiles):
-                    return stock
-        free_memory(device)
-        stock = attempt(*ATTEMPTS[-1])
-        assert stock is not None
-        return stock
-    finally:
-        free_memory(device)
 
 
 def _load(case: ModelCase, spec: Spec, effective: Mapping[str, Any], float32: bool) -> Any:
@@ -86,12 +86,7 @@ def _load(case: ModelCase, spec: Spec, effective: Mapping[str, Any], float32: bo
         **components,
     )
     if "scheduler" in checkpoint.components():
-        config = own_config(checkpoint)
-        if spec.scheduler not in (None, config["_class_name"]) or spec.flow_shift not in (
-            None,
-            own_shift(config),
-        ):
-            pipeline.scheduler = make_scheduler(config, spec)
+        set_scheduler(pipeline, family, spec)
     if getattr(pipeline, "vae", None) is not None:
         _cast_inputs(pipeline.vae)
     _load_loras(pipeline, case, spec)
@@ -133,20 +128,20 @@ def _load_loras(pipeline: Any, case: ModelCase, spec: Spec) -> None:
         pipeline.set_adapters(list(adapters), [spec.lora[name] for name in adapters.values()])
 
 
-def _place(pipeline: Any, device: str, offload: str) -> bool:
-    """False if the weights alone rule this form out."""
-    if device == "cpu":
+def _weights_fit(pipeline: Any, device: str, offload: str) -> bool:
+    if device == "cpu" or offload == "sequential":
         return True
     sizes = [sum(p.nbytes for p in module.parameters()) for module in _modules(pipeline).values()]
-    if {"none": sum(sizes), "model": max(sizes), "sequential": 0}[offload] > torch.cuda.mem_get_info()[0]:
-        return False
+    return (sum(sizes) if offload == "none" else max(sizes)) <= torch.cuda.mem_get_info()[0]
+
+
+def _place(pipeline: Any, device: str, offload: str) -> None:
     if offload == "none":
         pipeline.to(device)
     elif offload == "model":
         pipeline.enable_model_cpu_offload(device=device)
     else:
         pipeline.enable_sequential_cpu_offload(device=device)
-    return True
 
 
 def _run(timed: TimedStock, case: ModelCase, spec: Spec) -> Run:

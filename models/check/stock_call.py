@@ -1,5 +1,6 @@
 """Which stock pipeline a family follows, and the call that asks it for the same thing as a request."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -13,9 +14,12 @@ from models.families.flux2 import Klein
 from models.families.generic import Generic
 from models.families.generic.card import FRAME_COUNTS, FRAME_RATES
 from models.families.ltx import Ltx
-from models.families.ltx.config import on_distilled_schedule
+from models.families.ltx.config import on_distilled_schedule, without_size_shift
 from models.families.ltx2 import STG_BLOCKS, Ltx2
 from models.families.protocol import Family
+from models.families.wan import Wan
+from models.scheduler_names import own_config, own_shift
+from models.schedulers import custom_schedule, make_scheduler
 from models.spec import GUIDANCE_FIELDS, Spec
 
 
@@ -25,13 +29,33 @@ def stock_class(family: Family, task: str) -> Any:
     built_in = all(load.__module__.startswith("models.families.") for load in loaders)
     if not built_in or family.checkpoint.file(INDEX) is None:
         return None
+    if isinstance(family, Wan) and family.distilled:  # diffusers has no DMD sampling
+        return None
     name = str(family.checkpoint.json(INDEX).get("_class_name"))
     if isinstance(family, Ltx) and family.conditioned:
         name = "LTXConditionPipeline"
     elif not isinstance(family, Generic):  # one checkpoint may serve both tasks, whichever its index names
-        name = name.replace("ImageToVideo", "")
+        name = name.replace("ImageToVideo", "").replace("LTXCondition", "LTX")
         name = name.replace("Pipeline", "ImageToVideoPipeline") if task == "i2v" else name
     return getattr(diffusers, name, None)
+
+
+def set_scheduler(pipeline: Any, family: Family, spec: Spec) -> None:
+    """The checkpoint's own stays, unless the request or the family changes it."""
+    config = own = own_config(family.checkpoint)
+    if isinstance(family, Ltx) and family.conditioned:
+        config = without_size_shift(own)
+    chosen = spec.scheduler not in (None, own["_class_name"]) or spec.flow_shift not in (None, own_shift(own))
+    if chosen or config != own or (spec.steps == 1 and own.get("shift_terminal")):
+        pipeline.scheduler = make_scheduler(config, spec)
+    schedule, set_timesteps = _schedule(family, spec), pipeline.scheduler.set_timesteps
+    if schedule and not _call_takes(pipeline, family, schedule):
+
+        @functools.wraps(set_timesteps)
+        def set_schedule(*_: Any, **keywords: Any) -> None:
+            set_timesteps(**{key: keywords[key] for key in ("device", "mu") if key in keywords}, **schedule)
+
+        pipeline.scheduler.set_timesteps = set_schedule
 
 
 def stock_arguments(pipeline: Any, family: Family, spec: Spec) -> dict[str, Any]:
@@ -45,6 +69,8 @@ def stock_arguments(pipeline: Any, family: Family, spec: Spec) -> dict[str, Any]
         "image": next(iter(pictures_for(spec)), None),
         **_family_arguments(family, spec),
     }
+    if _call_takes(pipeline, family, schedule := _schedule(family, spec)):
+        values |= {name: list(given) for name, given in schedule.items()}
     if isinstance(family, Klein) and spec.negative_prompt and family.card.guided(spec):
         text = {name: values[name] for name in ("max_sequence_length", "text_encoder_out_layers")}
         with torch.no_grad():  # its call has no negative_prompt
@@ -61,15 +87,28 @@ def _family_arguments(family: Family, spec: Spec) -> dict[str, Any]:
         values["max_sequence_length"] = family.text_length
     if isinstance(family, Klein):
         values["text_encoder_out_layers"] = family.text_layers
-    if isinstance(family, Ltx) and on_distilled_schedule(family.options, spec):
-        from models.families.ltx.denoise import DISTILLED_TIMESTEPS
-
-        values["timesteps"] = list(DISTILLED_TIMESTEPS)
-    if isinstance(family, Ltx2):
-        from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
-
-        if on_distilled_schedule(family.options, spec):
-            values["sigmas"] = DISTILLED_SIGMA_VALUES
-        if not values.get(STG_BLOCKS):  # stock would spend a pass on it that changes nothing
-            values |= {"stg_scale": 0.0, "audio_stg_scale": 0.0}
+    if isinstance(family, Ltx2) and not values.get(STG_BLOCKS):  # stock would spend a useless pass on it
+        values |= {"stg_scale": 0.0, "audio_stg_scale": 0.0}
     return values
+
+
+def _schedule(family: Family, spec: Spec) -> dict[str, Any]:
+    """The request's `timesteps` or `sigmas`, or those of a distilled LTX. Empty for the usual ones."""
+    schedule = custom_schedule(spec)
+    if schedule or not (isinstance(family, Ltx | Ltx2) and on_distilled_schedule(family.options, spec)):
+        return schedule
+    from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
+
+    from models.families.ltx.denoise import DISTILLED_TIMESTEPS
+
+    if isinstance(family, Ltx2):
+        return {"sigmas": DISTILLED_SIGMA_VALUES}
+    if family.conditioned:
+        return {"timesteps": DISTILLED_TIMESTEPS}
+    return {"sigmas": [timestep / 1000 for timestep in DISTILLED_TIMESTEPS]}
+
+
+def _call_takes(pipeline: Any, family: Family, schedule: dict[str, Any]) -> bool:
+    if isinstance(family, Ltx) and not family.conditioned:  # it has `timesteps`, but fails if they are given
+        return False
+    return set(schedule) <= set(inspect.signature(pipeline.__call__).parameters)

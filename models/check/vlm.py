@@ -9,6 +9,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from models.check.cases import VlmCase
 from models.check.measuring import free_memory, gradient, now
 from models.check.report import Error, ModelResult, StageResult
+from models.options import cores
 from models.vlm.chat import Chat, Message, Picture, Reply, Sampling
 from models.vlm.engine import Engine
 from models.vlm.loading import load
@@ -52,7 +53,7 @@ def check_vlm(case: VlmCase, result: ModelResult) -> None:
 
 def _run_ours(case: VlmCase) -> tuple[Reply, float, torch.dtype]:
     model, processor = load(case.source, case.revision, case.dtype, case.trust_remote_code, case.on_gpu)
-    engine = Engine(model, processor)
+    engine = Engine(model, processor, threads=cores())
     greedy = Sampling(temperature=0, repetition_penalty=1)
     chat = Chat(MESSAGES, greedy, TOKENS, top_logprobs=0, thinking=False)
     try:
@@ -70,7 +71,7 @@ def _run_stock(case: VlmCase, device: str, dtype: torch.dtype) -> tuple[Tokens, 
     options: dict[str, Any] = {"revision": case.revision, "trust_remote_code": case.trust_remote_code}
     processor = AutoProcessor.from_pretrained(case.source, **options)
     model = AutoModelForImageTextToText.from_pretrained(
-        case.source, dtype=dtype, device_map=device, **options
+        case.source, dtype=dtype, device_map=device, use_kernels=False, **options
     )
     vocabulary = Vocabulary(processor)
     prompter = Prompter(model, processor, vocabulary)  # so that both see the picture in the same tiles

@@ -36,8 +36,10 @@ def check(
     """Test this machine, and run each model beside its stock pipeline."""
     from deployments.hardware import cluster_nodes
     from models.check.cases import Overrides
+    from models.out_of_memory import use_expandable_segments
     from reelserve.config import read_config, settings_of
 
+    use_expandable_segments()  # as the service does, and before CUDA starts
     overrides, settings, nodes = (
         Overrides(size, frames, steps),
         settings_of(read_config(config)),
