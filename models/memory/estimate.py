@@ -1,0 +1,176 @@
+"""A stage's memory: the components that it loads, and the rule for its activations.
+
+A family without a rule of its own gets the general ones, which read widths from the tensors' shapes.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from models.checkpoint import INDEX
+from models.families.cogvideox import CogVideoX
+from models.families.flux import Flux
+from models.families.flux2 import Klein
+from models.families.generic import Generic
+from models.families.ltx import Ltx
+from models.families.ltx2 import Ltx2
+from models.families.protocol import Family
+from models.families.sd import StableDiffusion
+from models.families.wan import Wan
+from models.memory import denoisers, text_encoders
+from models.memory.components import Component, block_of, read_components, read_config
+from models.memory.sizes import DENOISERS, is_quantised, module_size
+from models.memory.stage import Activations, ModuleSize, StageMemory
+from models.memory.vaes import FLOAT32, RGB, VaeActivations, vae_activations
+from models.options import LoadOptions
+from models.spec import Spec
+from models.weights import FLOAT_BYTES, has_weights, within_reach
+
+_RULES = {
+    Wan: denoisers.wan,
+    Ltx: denoisers.ltx,
+    Ltx2: denoisers.ltx2,
+    CogVideoX: denoisers.cogvideox,
+    Flux: denoisers.flux,
+    Klein: denoisers.flux,
+}
+_USUAL_TEXT_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class InTurn:
+    """Parts that run one after another, so that only the largest counts."""
+
+    parts: tuple[Activations, ...] = ()
+
+    def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
+        return max((part(spec, batch, tiled) for part in self.parts), default=0)
+
+
+def estimate(family: Family, stage: str, options: LoadOptions, cfg: int, sequence: int) -> StageMemory | None:
+    memory = _from_components(family, stage, options, cfg, sequence)
+    if type(family).weight_bytes is Family.weight_bytes:
+        return memory
+    # A plug-in that counts its own weights may shard them, or keep them in a layout of its own.
+    stated = family.weight_bytes(stage, sequence, options.dtype)
+    if stated is None:
+        return memory
+    usual = Family.weight_bytes(family, stage, sequence, options.dtype) if memory else None
+    if memory is None or not memory.weights:
+        return StageMemory((ModuleSize(stage, stated),), InTurn())
+    share = stated / (usual or memory.weights)
+    modules = (
+        ModuleSize(m.name, *(round(n * share) for n in (m.total, m.in_blocks, m.largest_block)))
+        for m in memory.modules
+    )
+    return replace(memory, modules=tuple(modules))
+
+
+def _from_components(
+    family: Family, stage: str, options: LoadOptions, cfg: int, sequence: int
+) -> StageMemory | None:
+    checkpoint = family.checkpoint
+    if not within_reach(checkpoint, INDEX) or checkpoint.file(INDEX) is None:
+        return None
+    whole = isinstance(family, Generic) and not family.blocks
+    if (
+        whole and stage != "denoiser"
+    ):  # they pass things on; the VAE stage turns 16 frames at a time to floats
+        passing = VaeActivations(FLOAT32, 3 * RGB, frames=16, streams=True)
+        return StageMemory((), passing if stage == "vae_decoder" else InTurn())
+    classes = {name: entry for name, entry in checkpoint.components().items() if _is_loaded(family, name)}
+    names = [name for name in classes if family.stage_of(name) == stage]
+    parts = read_components(checkpoint, classes, names)
+    if not parts:
+        return None
+    if isinstance(family, Klein) and stage == "text_encoder":
+        parts = {name: _first_layers(part, max(family.text_layers) + 1) for name, part in parts.items()}
+    dtypes = {name: _dtype(family, name, options) for name in parts}
+    modules = tuple(
+        module_size(part, dtypes[name], options, whole=stage == "vae_decoder") for name, part in parts.items()
+    )
+    if stage == "text_encoder":
+        return StageMemory(modules, _text(family, parts, options))
+    if stage == "vae_decoder":
+        vae = _vae(family, parts, dtypes)
+        return vae and StageMemory(modules, vae, can_tile=vae.tile is not None)
+    if (denoiser := _denoiser(family, parts, options, cfg, sequence)) is None:
+        return None
+    others = filter(None, (_text(family, parts, options), _vae(family, parts, dtypes))) if whole else ()
+    return StageMemory(modules, InTurn((denoiser, *others)), denoiser.state)
+
+
+def _is_loaded(family: Family, component: str) -> bool:
+    checkpoint = family.checkpoint
+    if isinstance(family, Wan) and component == "image_encoder":
+        return bool(checkpoint.config("transformer").get("image_dim"))
+    if isinstance(family, Wan) and component == "transformer_2":
+        return checkpoint.json(INDEX).get("boundary_ratio") is not None
+    if isinstance(family, StableDiffusion) and component == "safety_checker":
+        return family.safety_checker
+    return has_weights(component) and family.stage_of(component) != "none"
+
+
+def _dtype(family: Family, component: str, options: LoadOptions) -> str:
+    if component == "vae" and options.vae_dtype:
+        return options.vae_dtype
+    if isinstance(family, StableDiffusion) and family.xl and component == "vae" and options.dtype == "fp16":
+        return "fp32" if family.checkpoint.config("vae").get("force_upcast", True) else "fp16"
+    return "fp32" if component in family.FLOAT32_COMPONENTS else options.dtype
+
+
+def _first_layers(encoder: Component, count: int) -> Component:
+    def layer(name: str) -> int:
+        return int((block_of(name) or "0").rpartition(".")[2])
+
+    return replace(encoder, tensors={name: t for name, t in encoder.tensors.items() if layer(name) < count})
+
+
+def _text_length(family: Family) -> int:
+    if isinstance(family, Generic):
+        settings = {**family.call.defaults, **family.arguments}
+    else:
+        settings = dict(getattr(family, "options", None) or {})
+    return getattr(family, "text_length", None) or settings.get("max_sequence_length") or _USUAL_TEXT_LENGTH
+
+
+def _text(family: Family, parts: Mapping[str, Component], options: LoadOptions) -> Activations:
+    tokens, itemsize = _text_length(family), FLOAT_BYTES[options.dtype]
+    encoders = [part for name, part in parts.items() if name.startswith("text_encoder")]
+    if isinstance(family, Ltx2) and encoders:  # one prompt at a time
+        result = 2 * tokens * encoders[0].widths()[0] * itemsize
+        working = text_encoders.ltx2_bytes(encoders[0], tokens, itemsize)
+        return text_encoders.TextActivations(family.card, result, working)
+    each = sum(text_encoders.encoder_bytes(encoder, tokens, itemsize) for encoder in encoders)
+    if isinstance(family, Generic):
+        return text_encoders.TextActivations(family.card, 0, each)
+    return text_encoders.TextActivations(family.card, each)
+
+
+def _vae(family: Family, parts: Mapping[str, Component], dtypes: Mapping[str, str]) -> VaeActivations | None:
+    if "vae" not in parts:
+        return None
+    return replace(vae_activations(parts["vae"], FLOAT_BYTES[dtypes["vae"]]), streams=isinstance(family, Wan))
+
+
+def _denoiser(
+    family: Family, parts: Mapping[str, Component], options: LoadOptions, cfg: int, sequence: int
+) -> denoisers.DenoiserActivations | None:
+    model = next((part for name, part in parts.items() if name.startswith(DENOISERS)), None)
+    if model is None:
+        return None
+    grid, config = family.card.grid, model.config
+    # A size must be a whole number of tokens, so the grid's steps are a token's sides.
+    time, space = grid.num_frames.step * (config.get("patch_size_t") or 1), grid.width.step
+    vae = read_config(family.checkpoint, "vae") or {}
+    rule = next((rule for cls, rule in _RULES.items() if isinstance(family, cls)), denoisers.transformer)
+    if "block_out_channels" in config:
+        rule, space = denoisers.unet, 2 ** (len(vae.get("block_out_channels", [0] * 4)) - 1)
+    patch = config.get("patch_size") or 1
+    cells = math.prod(patch) if isinstance(patch, list) else patch**2 * (config.get("patch_size_t") or 1)
+    channels = cells * (config.get("out_channels") or config.get("in_channels") or 4)
+    # Quantised weights are turned back to floats, one layer at a time, by way of float32.
+    quantised = [t for name, t in model.tensors.items() if is_quantised(model, name, options)]
+    unpacked = max((t.bytes("fp32") + t.bytes(options.dtype) for t in quantised), default=0)
+    base = denoisers.DenoiserActivations(family.card, cfg, sequence, (time, space), channels, fixed=unpacked)
+    return rule(base, model, FLOAT_BYTES[options.dtype], _text_length(family))
