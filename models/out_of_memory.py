@@ -18,9 +18,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def clear_frames(error: BaseException | None) -> None:
-    """Frees the tensors that the tracebacks of an error and of its causes hold in local variables."""
+    """Frees the tensors that the tracebacks of an error and of its causes hold.
+
+    Even a cleared frame keeps its function's closure, so each traceback is replaced by its text.
+    """
     while error is not None:
-        traceback.clear_frames(error.__traceback__)
+        if error.__traceback__:
+            error.add_note("Raised at:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
+            traceback.clear_frames(error.__traceback__)
+            error.__traceback__ = None
         error = error.__context__
 
 

@@ -5,24 +5,26 @@ import gc
 import resource
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
 
 from models.determinism import set_deterministic
-from models.errors import DeviceFailed, OutOfMemory
+from models.errors import DeviceFailed, OutOfMemory, SetupError
 from models.families.protocol import Family
 from models.fitting.cpu_kernels import speed_up_linear_layers
-from models.fitting.offload import Residence
+from models.fitting.offload import Offloader
 from models.loading import Loader
 from models.options import LoadOptions, cores
+from models.out_of_memory import clear_frames, is_out_of_memory
 from models.parallel.mesh import Mesh
 from models.wire import Span, Trace
 
 Stage = TypeVar("Stage")
+_OFFLOAD_KEYS = {"text_encoder": "text_encoder_offload", "denoiser": "offload", "vae_decoder": "vae_offload"}
 
 
 class Engine(Generic[Stage]):
@@ -35,38 +37,65 @@ class Engine(Generic[Stage]):
         self.card = family.card
         torch.set_num_threads(options.threads or family.card.cpu_threads or max(1, cores() // mesh.size))
         set_deterministic(options.deterministic)
+        options = replace(options, offload=_offload_form(name, options))
         self.loader = Loader(family.checkpoint, options, mesh)
+        self.loader.effective[_OFFLOAD_KEYS[name]] = options.offload
         self.loader.effective["deterministic"] = torch.are_deterministic_algorithms_enabled()
         self.device = self.loader.device
-        self.stage = load(self.loader)
-        self.adapt()
-        if self.device.type == "cpu" and not options.compile:
-            speed_up_linear_layers(self.loader.modules.values())
-        # Moving a VAE layer by layer would cost more than it saves.
-        mode = "model" if name == "vae_decoder" and options.offload != "none" else options.offload
-        self.residence = Residence(self.loader, mode)
+        try:
+            self.stage = load(self.loader)
+            self.adapt()
+            if self.device.type == "cpu" and not options.compile:
+                speed_up_linear_layers(self.loader.modules.values())
+            self.offloader = Offloader(self.loader)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            clear_frames(error)
+            self.loader.modules.clear()
+            raise SetupError(_does_not_load(name, self.loader)) from error
+        self.release()  # loading leaves cached memory that another stage may need
 
     def adapt(self) -> None:
-        """Changes to the weights, made while they are still in host memory."""
+        """Changes to the weights, made before offload takes charge of them."""
+
+    def release(self) -> None:
+        """Gives offloaded weights and cached memory back to the GPU's driver, so that another stage can run.
+
+        It may be called between any two steps or chunks. The request then goes on to the same result.
+        """
+        with self._on_device():
+            self.offloader.release()
+
+    def end_request(self) -> None:
+        """Call it once the request's tensors have been dropped, since it may empty the cache."""
+        with self._on_device():
+            self.offloader.end_request()
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        try:
+            with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+                yield
+        except (torch.AcceleratorError, torch.distributed.DistBackendError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise DeviceFailed(f"the {self.name}'s device failed: {error}") from error
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Device and gradient mode belong to the thread, so each call sets them."""
-        on_gpu = self.device.type == "cuda"
         try:
-            with torch.no_grad(), torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
+            with torch.no_grad(), self._on_device():
                 yield
-                if on_gpu:
-                    torch.cuda.synchronize()
+                if self.device.type == "cuda":
+                    torch.cuda.current_stream().synchronize()  # a prefetch on the copy stream goes on
         except (RuntimeError, MemoryError) as error:
-            if not _out_of_memory(error):
-                if isinstance(error, torch.AcceleratorError | torch.distributed.DistBackendError):
-                    raise DeviceFailed(f"the {self.name}'s device failed: {error}") from error
+            if not is_out_of_memory(error):
                 raise
-            traceback.clear_frames(error.__traceback__)  # they hold the tensors
-            self.residence.release()
+            clear_frames(error)
             gc.collect()
-            torch.cuda.empty_cache()
+            self.release()
             raise OutOfMemory(
                 f"the {self.name} ran out of memory; ask for a smaller size or fewer frames"
             ) from None
@@ -97,7 +126,19 @@ class Engine(Generic[Stage]):
         return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, 1)
 
 
-def _out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator, the driver, cuBLAS and cuDNN each have their own words for it.
-    words = "can't allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED"
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(w in str(error) for w in words)
+def _offload_form(stage: str, options: LoadOptions) -> str:
+    """The form in force. `auto` is left unresolved only where there is no memory plan to choose by."""
+    if options.device == "cpu" or options.offload in ("none", "auto"):
+        return "none"
+    # Moving a VAE block by block would cost more than it saves.
+    return "model" if stage == "vae_decoder" else options.offload
+
+
+def _does_not_load(stage: str, loader: Loader) -> str:
+    quant = stage == "denoiser" and not loader.options.quant
+    if loader.weights_device.type == "cuda":
+        place, fixes = "GPU", ["set offload: sequential"]
+    else:
+        place, fixes = "host", ["use a machine with more memory"]
+    fixes += ["set quant: int8"] if quant else []
+    return f"the {stage} ran out of {place} memory while loading; free some, or {', or '.join(fixes)}"

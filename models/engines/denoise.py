@@ -1,9 +1,11 @@
 """The denoise loop of every family. The caller drives it a step at a time, alike on all ranks."""
 
+import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
+from typing import Concatenate, ParamSpec, TypeVar
 
 from models.acceleration import PRESETS, Shortcuts
 from models.attention import choose_backend
@@ -15,12 +17,16 @@ from models.fitting.lora import Adapters
 from models.fitting.quant import quantise
 from models.noise import Noise
 from models.options import LoadOptions
+from models.out_of_memory import clear_frames
 from models.parallel.branches import deal
 from models.parallel.mesh import Mesh
 from models.preview import Previewer
 from models.spec import Spec
 from models.tensors import pack, pack_all, require_finite, unpack_all
 from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Notes, Span, Step, Trace
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -31,8 +37,29 @@ class _Run:
     trace: Trace
     started: float
     shortcuts: Shortcuts
+    bytes_moved_before: int
     steps_run: int = 0
+    resident_blocks: int = 0
     previewer: Previewer | None = None
+
+
+def _abandons_on_error(
+    method: Callable[Concatenate["DenoiseEngine", Arguments], Result],
+) -> Callable[Concatenate["DenoiseEngine", Arguments], Result]:
+    """A decorator, because the method's own frame holds the run's tensors until it has been left."""
+
+    @wraps(method)
+    def guarded(engine: "DenoiseEngine", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return method(engine, *args, **kwargs)
+        except BaseException as error:
+            clear_frames(error)
+            engine._drop_run()
+            gc.collect()
+            engine.release()
+            raise
+
+    return guarded
 
 
 class DenoiseEngine(Engine[DenoiseStage]):
@@ -40,24 +67,27 @@ class DenoiseEngine(Engine[DenoiseStage]):
         set_deterministic(options.deterministic)  # first, because it rules out some attention kernels
         options = replace(options, attention=choose_backend(options, family.card))
         super().__init__("denoiser", family, family.load_denoiser, options, mesh)
-        self._compiled = options.compile is not False and compile_blocks(self.loader, self._warm_up)
         self._run: _Run | None = None
+        self._compiled = options.compile is not False and compile_blocks(self.loader, self._warm_up)
 
     def adapt(self) -> None:
-        self._adapters = Adapters(self.loader)
         quantise(self.loader)
+        self._adapters = Adapters(self.loader)
 
+    @_abandons_on_error
     def _warm_up(self) -> None:
         spec = Spec("", task=self.card.tasks[0], **self.card.defaults)
         with self.running():
             self.stage.warm_up(spec)  # type: ignore[attr-defined]
-        self.residence.release()
+        self.release()
 
+    @_abandons_on_error
     def start(self, specs: Sequence[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
         """Returns the number of steps to take."""
-        self.abandon()
+        self._drop_run()
+        self.offloader.begin_request(specs[0], len(specs))
         self.reset_peak_memory()
-        started = time.time()
+        started, moved = time.time(), self.offloader.bytes_moved
         with self.running():
             batch = Batch(
                 specs,
@@ -70,19 +100,24 @@ class DenoiseEngine(Engine[DenoiseStage]):
             sampler = self.stage.start(batch)
         trace = text.trace | pictures.trace if pictures else text.trace
         shortcuts = Shortcuts(PRESETS[batch.spec.acceleration], sampler.steps)
-        self._run = _Run(batch, sampler, text.notes, trace, started, shortcuts)
+        self._run = _Run(batch, sampler, text.notes, trace, started, shortcuts, moved)
         return sampler.steps
 
+    @_abandons_on_error
     def step_and_preview(self) -> Step:
         """Previews need the starting noise, so the first step must be taken this way."""
         run = self._current()
         with self.running():
             run.previewer = run.previewer or Previewer(run.batch.spec, run.sampler.latents)
-            step = self.step()
+            step = self._step()
             picture = run.previewer.picture(run.sampler.latents)
         return step if picture is None else replace(step, preview=picture.numpy())
 
+    @_abandons_on_error
     def step(self) -> Step:
+        return self._step()
+
+    def _step(self) -> Step:
         run, start = self._current(), time.perf_counter()
         sampler, index = run.sampler, run.steps_run
         with self.running():
@@ -91,16 +126,25 @@ class DenoiseEngine(Engine[DenoiseStage]):
             sampler.advance(index, run.shortcuts.predict(index, sampler.branches(index), phase, compute))
             require_finite(f"denoising step {index + 1}", sampler.latents)
         run.steps_run += 1
+        run.resident_blocks = self.offloader.resident_blocks or run.resident_blocks
         dump = pack(sampler.latents.float()) if run.batch.spec.step_dump else None
         return Step(index, sampler.steps, (time.perf_counter() - start) * 1000, dump)
 
+    @_abandons_on_error
     def finish(self) -> tuple[Latents, Denoised]:
+        result = self._result()
+        self.abandon()
+        return result
+
+    def _result(self) -> tuple[Latents, Denoised]:
         run, mesh = self._current(), self.loader.mesh
         noise = run.batch.noise
         with self.running():
             result = run.sampler.result()
             require_finite("the denoiser", *result.values())
             latents = Latents(pack_all(result), noise.states(with_draws=False))
+        moved = self.offloader.bytes_moved - run.bytes_moved_before
+        streams = self.loader.options.offload == "sequential"
         drawn = run.started + noise.seconds
         trace = Trace(
             [Span("noise", run.started, drawn), Span("denoise", drawn, time.time())],
@@ -111,7 +155,8 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 "dtype": self.loader.options.dtype,
                 "attention": self.loader.options.attention,
                 "compile": self._compiled,
-                "offload": self.loader.options.offload,
+                "offload_bytes_per_step": moved // max(1, run.steps_run),
+                "resident_blocks": run.resident_blocks if streams else None,
                 "quant": self.loader.options.quant,
                 "cfg_parallel": mesh.cfg.size,
                 "sequence_parallel": mesh.sequence.size,
@@ -119,7 +164,6 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 **self.loader.effective,
             },
         )
-        self.abandon()
         added, reused = run.batch.warnings, ["denoise_steps"] if run.shortcuts.skipped() else []
         notes = [
             Notes(n.warnings + added.get(item, []), n.cache + reused) for item, n in enumerate(run.notes)
@@ -127,11 +171,14 @@ class DenoiseEngine(Engine[DenoiseStage]):
         return latents, Denoised(noise.sha256(), notes, run.trace | trace)
 
     def abandon(self) -> None:
-        """Drop the current batch's tensors."""
-        if self._run and (close := getattr(self._run.sampler, "close", None)):
+        """Drop the current batch's tensors, and only then empty the cache."""
+        self._drop_run()
+        self.end_request()
+
+    def _drop_run(self) -> None:
+        run, self._run = self._run, None
+        if run and (close := getattr(run.sampler, "close", None)):
             close()
-        self._run = None
-        self.residence.release()
 
     def _current(self) -> _Run:
         if self._run is None:

@@ -1,14 +1,16 @@
 """Prompts to embeddings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from models.engines.base import Engine
 from models.families.protocol import Encoding, Family, Prompt, TextStage
 from models.fitting.lora import Adapters
 from models.options import LoadOptions
+from models.out_of_memory import clear_frames
 from models.parallel.mesh import Mesh
 from models.spec import Spec
-from models.tensors import pack_all, require_finite
+from models.tensors import Tensors, pack_all, require_finite
 from models.wire import EncodedText, Notes
 
 
@@ -20,13 +22,27 @@ class TextEngine(Engine[TextStage]):
             default = self.card.defaults.get("negative_prompt") or ""
             prompts = [Prompt(default, True, task) for task in self.card.tasks]
             with self.running():
-                self._fixed = self._encode(prompts)
+                encodings = self._encode(prompts)
+                # In host memory, so that an idle stage holds nothing on the GPU but its weights.
+                self._fixed = {p: replace(e, tensors=_on_host(e.tensors)) for p, e in encodings.items()}
+            del encodings
+            self.release()
 
     def adapt(self) -> None:
         self._adapters = Adapters(self.loader)
 
     def encode(self, specs: Sequence[Spec]) -> EncodedText:
+        self.offloader.begin_request(specs[0], len(specs))
         self.reset_peak_memory()
+        try:
+            return self._encode_request(specs)
+        except BaseException as error:
+            clear_frames(error)
+            raise
+        finally:
+            self.end_request()
+
+    def _encode_request(self, specs: Sequence[Spec]) -> EncodedText:
         prompts = [Prompt(spec.prompt, False, spec.task) for spec in specs]
         negatives = [Prompt(s.negative_prompt or "", True, s.task) for s in specs if self.card.guided(s)]
         with self.measured("text_encode") as trace:
@@ -42,12 +58,13 @@ class TextEngine(Engine[TextStage]):
         return EncodedText([packed[p] for p in prompts], [packed[p] for p in negatives], notes, trace)
 
     def _encode(self, prompts: list[Prompt]) -> dict[Prompt, Encoding]:
-        try:
-            encodings = self.stage.encode(prompts)
-        finally:
-            self.residence.release()
+        encodings = self.stage.encode(prompts)
         require_finite("the text encoder", *(t for e in encodings for t in e.tensors.values()))
         return dict(zip(prompts, encodings, strict=True))
+
+
+def _on_host(tensors: Tensors) -> Tensors:
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
 def cut_warning(prompt: Prompt, cut: tuple[int, int]) -> str:

@@ -1,5 +1,6 @@
 """Pictures to latents, and latents to frames and sound."""
 
+import time
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
@@ -12,10 +13,15 @@ from models.families.protocol import Batch, Family, VaeStage
 from models.fitting.tiling import Tiling
 from models.noise import Noise
 from models.options import LoadOptions
+from models.out_of_memory import clear_frames
 from models.parallel.mesh import Mesh
 from models.spec import Spec
-from models.tensors import Tensors, pack_all, require_finite, to_host, unpack_all
+from models.tensors import Tensors, pack_all, require_finite, unpack_all
 from models.wire import EncodedPictures, Frames, Latents, Sound
+
+# After running out of memory, the pauses before trying the same way again: the shortage may be a neighbour's.
+RETRY_PAUSES_S = (0.5, 2.0)
+VALUES_PER_SLICE = 2**24  # of a clip, converted to 8 bits at a time
 
 
 class VaeEngine(Engine[VaeStage]):
@@ -25,6 +31,19 @@ class VaeEngine(Engine[VaeStage]):
 
     def encode(self, specs: Sequence[Spec], pictures: Sequence[Image]) -> EncodedPictures:
         self.reset_peak_memory()
+        attempts = self._attempts(self._tiling.for_picture(specs[0]), len(specs))
+        tiled = next(attempts)
+        try:
+            while True:
+                try:
+                    return self._encode(specs, pictures, tiled)
+                except OutOfMemory as error:
+                    tiled = _next_attempt(attempts, error)
+        finally:
+            self.end_request()
+
+    def _encode(self, specs: Sequence[Spec], pictures: Sequence[Image], tiled: bool) -> EncodedPictures:
+        self._tiling.switch(tiled)
         encoded, states = [], []
         with self.measured("image_encode") as trace:
             for spec, picture in zip(specs, pictures, strict=True):
@@ -33,7 +52,7 @@ class VaeEngine(Engine[VaeStage]):
                 require_finite("encoding the picture", *tensors.values())
                 encoded.append(pack_all(tensors))
                 states += noise.states(with_draws=True)
-        self.residence.release()
+        trace.effective["vae_encode_tiling"] = tiled
         return EncodedPictures(encoded, states, trace)
 
     def decode(
@@ -46,32 +65,50 @@ class VaeEngine(Engine[VaeStage]):
         self.reset_peak_memory()
         try:
             if specs[0].audio and self.card.sample_rate and part == 0:
-                with self.measured("audio_decode") as trace:
-                    samples = self.stage.decode_audio(*self._unpack(specs, latents))
-                    require_finite("the audio decoder", samples)
-                    wave = samples.float().clamp(-1, 1).cpu().numpy()
-                yield Sound(wave, self.card.sample_rate, trace)
+                yield self._sound(specs, latents, self.card.sample_rate)
             yield from self._fitted_frames(specs, latents, part, parts)
+        except BaseException as error:
+            clear_frames(error)
+            raise
         finally:
-            self._tiling.switch(False)
-            self.residence.release()
+            self.end_request()
+
+    def end_request(self) -> None:
+        self._tiling.switch(False)
+        super().end_request()
+
+    def _sound(self, specs: Sequence[Spec], latents: Latents, sample_rate: int) -> Sound:
+        with self.measured("audio_decode") as trace:
+            samples = self.stage.decode_audio(*self._unpack(specs, latents))
+            require_finite("the audio decoder", samples)
+            wave = samples.float().clamp(-1, 1).cpu().numpy()
+        return Sound(wave, sample_rate, trace)
+
+    def _attempts(self, tiled: bool, batch: int) -> Iterator[bool]:
+        """Whether each attempt tiles. Tiles change the pixels, so they come last, for this request only."""
+        yield tiled
+        if batch > 1:  # a batch is better halved, which the caller does
+            return
+        for pause in RETRY_PAUSES_S:
+            time.sleep(pause)
+            yield tiled
+        if not tiled and self._tiling.allowed:
+            yield True
 
     def _fitted_frames(self, specs: Sequence[Spec], latents: Latents, *part: int) -> Iterator[Frames]:
-        tiled, sent = self._tiling.wanted(specs[0]), 0
-        try:
-            for frames in self._frames(specs, latents, tiled, *part):
-                sent += frames.pixels.shape[1]
-                yield frames
-            return
-        except OutOfMemory:
-            # A batch is better halved, which the caller does.
-            if tiled or len(specs) > 1 or not self._tiling.learn(specs[0]):
-                raise
-        for frames in self._frames(specs, latents, True, *part):
-            count = frames.pixels.shape[1]
-            if count > sent:
-                yield replace(frames, pixels=frames.pixels[:, sent:])
-            sent = max(0, sent - count)
+        attempts = self._attempts(self._tiling.for_decode(specs[0], len(specs)), len(specs))
+        tiled, sent = next(attempts), 0
+        while True:
+            decoded = 0
+            try:
+                for frames in self._frames(specs, latents, tiled, *part):
+                    start, decoded = decoded, decoded + frames.pixels.shape[1]
+                    if decoded > sent:  # a later attempt skips the frames that have already gone out
+                        yield replace(frames, pixels=frames.pixels[:, sent - start :])
+                        sent = decoded
+                return
+            except OutOfMemory as error:
+                tiled = _next_attempt(attempts, error)
 
     def _frames(
         self, specs: Sequence[Spec], latents: Latents, tiled: bool, part: int, parts: int
@@ -86,7 +123,8 @@ class VaeEngine(Engine[VaeStage]):
                 chunk = next(chunks, None)
                 if chunk is None:
                     return
-                pixels = to_host(_to_bytes(chunk, self.stage.truncates)).numpy()
+                pixels = _to_bytes(chunk, self.stage.truncates).numpy()
+                del chunk  # or it would stay on the device while the next is decoded
             trace.effective |= {"vae_tiling": tiled, "vae_parallel": parts}
             warnings = dict(batch.warnings)
             batch.warnings.clear()
@@ -97,7 +135,21 @@ class VaeEngine(Engine[VaeStage]):
         return Batch(specs, noise), unpack_all(latents.arrays, self.device)
 
 
+def _next_attempt(attempts: Iterator[bool], error: OutOfMemory) -> bool:
+    clear_frames(error)
+    tiled = next(attempts, None)
+    if tiled is None:
+        raise error
+    return tiled
+
+
 def _to_bytes(frames: torch.Tensor, truncate: bool) -> torch.Tensor:
-    require_finite("the VAE", frames)  # the cast would turn NaN into black
-    scaled = (frames.float() / 2 + 0.5).clamp_(0, 1).mul_(255)
-    return (scaled if truncate else scaled.round_()).to(torch.uint8).permute(0, 2, 3, 4, 1).contiguous()
+    """[batch, frames, height, width, 3] on the host. Slices keep a long clip's temporaries small."""
+    clips = frames.permute(0, 2, 3, 4, 1)
+    pixels = torch.empty(clips.shape, dtype=torch.uint8, pin_memory=frames.is_cuda)
+    count = max(1, VALUES_PER_SLICE // max(1, clips[:, :1].numel()))
+    for part, out in zip(clips.split(count, 1), pixels.split(count, 1), strict=True):
+        require_finite("the VAE", part)  # the cast would turn NaN into black
+        scaled = (part.float() / 2).add_(0.5).clamp_(0, 1).mul_(255)
+        out.copy_((scaled if truncate else scaled.round_()).to(torch.uint8))
+    return pixels

@@ -23,7 +23,14 @@ def compile_blocks(loader: Loader, warm_up: Callable[[], None]) -> bool:
         block.forward = torch.compile(block.forward)
     try:
         warm_up()
-    except OutOfMemory:  # smaller clips may well fit, and are compiled when they come
+    except OutOfMemory as error:
+        # The others may be waiting for this rank in a collective. Failing makes the group end them all.
+        if loader.mesh.size > 1:
+            raise SetupError(
+                "a rank ran out of memory while warming up on the default clip; "
+                "set smaller `defaults`, raise sequence_parallel, or set compile: false and offload"
+            ) from error
+        # Smaller clips may well fit, and are compiled when they come.
         logging.getLogger(__name__).warning("The default clip does not fit; set smaller `defaults`")
     except torch._dynamo.exc.TorchDynamoException as error:
         # A rank that went on alone would be out of step with the others.

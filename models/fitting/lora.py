@@ -9,8 +9,10 @@ import torch
 
 from models.checkpoint import INDEX
 from models.errors import SetupError
+from models.fitting.quant import quantised_weights_hidden
 from models.loading import Loader
 from models.options import Lora
+from models.out_of_memory import is_out_of_memory
 
 
 class Adapters:
@@ -20,8 +22,9 @@ class Adapters:
         self._names = {name: f"lora{index}" for index, name in enumerate(loader.options.loras)}
         self._selected: Mapping[str, float] | None = None
         if self._names and (host := _host(loader)):
-            for name, lora in loader.options.loras.items():
-                _load(host, name, self._names[name], lora)
+            with quantised_weights_hidden(self._modules):
+                for name, lora in loader.options.loras.items():
+                    _load(host, name, self._names[name], lora)
             self.select({})
         else:
             self._names = {}
@@ -69,6 +72,8 @@ def _load(host: Any, name: str, adapter: str, lora: Lora) -> None:
             extra = {"load_into_transformer_2": True} if second else {}
             host.load_lora_weights(where[0], weight_name=where[1], adapter_name=adapter, **extra)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise SetupError(f"loras.{name}: cannot load {lora.source}: {str(error)[:500]}") from error
     parts = host.components.values()
     if not any(f".{adapter}." in key for part in parts for key, _ in part.named_parameters()):

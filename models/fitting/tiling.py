@@ -1,6 +1,6 @@
-"""Decides when the VAE decodes in tiles. Tiles blend at their seams, so whole frames are preferred."""
+"""Decides when the VAE works in tiles. Tiles blend at their seams, so whole frames are preferred."""
 
-import math
+from dataclasses import replace
 
 import psutil
 
@@ -18,31 +18,30 @@ class Tiling:
         self._vae = vae if hasattr(vae, "use_tiling") else None
         self._setting = loader.options.vae_tiling
         self._on_cpu = loader.device.type == "cpu"
-        self._too_large = math.inf
+        self._budget, self._offload = loader.options.budget, loader.options.offload
+        self.allowed = self._vae is not None and self._setting is not False
         if self._setting and self._vae is None:
             raise SetupError("vae_tiling: this model's VAE cannot decode in tiles; valid: auto, false")
 
-    def wanted(self, spec: Spec) -> bool:
-        if self._vae is None or self._setting is not None:
-            return bool(self._setting)
-        # A GPU reports running out of memory, but a host kills the process, so there it takes a guess.
-        guess = self._on_cpu and self._bytes(spec) > psutil.virtual_memory().available
-        return guess or _pixels(spec) >= self._too_large
+    def for_decode(self, spec: Spec, batch: int) -> bool:
+        return self.allowed and (self._setting or self._too_large(spec, batch))
 
-    def learn(self, spec: Spec) -> bool:
-        """After running out of memory without tiles: whether to try again with them."""
-        self._too_large = min(self._too_large, _pixels(spec))
-        return self.wanted(spec)
+    def for_picture(self, spec: Spec) -> bool:
+        """Only if it would not fit, even under `vae_tiling: true`, since seams here reach the whole clip.
+
+        Encoding a frame takes no more memory than decoding one.
+        """
+        return self.allowed and self._too_large(replace(spec, num_frames=1), 1)
 
     def switch(self, on: bool) -> None:
         if self._vae is not None:
             self._vae.use_tiling = on  # type: ignore[assignment]
 
-    def _bytes(self, spec: Spec) -> int:
+    def _too_large(self, spec: Spec, batch: int) -> bool:
+        if self._budget:
+            return self._budget.needs_tiles(spec, self._offload, batch)
+        # A GPU reports running out of memory, but a host kills the process, so there it takes a guess.
         config = dict(getattr(self._vae, "config", {}))
         channels = config.get("base_dim") or min(config.get("block_out_channels") or [128])
-        return spec.width * spec.height * min(spec.num_frames, _LIVE_FRAMES) * channels * 4 * _LIVE_MAPS
-
-
-def _pixels(spec: Spec) -> int:
-    return spec.width * spec.height * spec.num_frames
+        guess = spec.width * spec.height * min(spec.num_frames, _LIVE_FRAMES) * channels * 4 * _LIVE_MAPS
+        return self._on_cpu and guess > psutil.virtual_memory().available

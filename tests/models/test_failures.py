@@ -1,5 +1,7 @@
+import os
 import shutil
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from models.demo import FOLDER
 from models.errors import DeviceFailed, OutOfMemory, SetupError
+from models.out_of_memory import use_expandable_segments
 from tests.models.parity import load
 
 
@@ -52,6 +55,44 @@ def test_missing_weights_are_named(tmp_path):
     weights.unlink()
     with pytest.raises(SetupError, match="cannot load text_encoder"):
         load(folder)
+
+
+def test_missing_weights_are_named_when_loading_to_a_gpu(gpu, tmp_path):
+    folder = shutil.copytree(FOLDER, tmp_path / "copy")
+    weights = folder / "transformer/diffusion_pytorch_model.safetensors"
+    save_file({k: t for k, t in load_file(weights).items() if k != "proj_out.bias"}, folder / "fewer")
+    (folder / "fewer").replace(weights)
+    with pytest.raises(SetupError, match=r"transformer .* lacks 1 tensors .*proj_out\.bias"):
+        load(folder, device="cuda")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no usable GPU")
+def test_an_unusable_gpu_is_explained():
+    cause = "driver 580" if torch.version.cuda else "built without CUDA"
+    with pytest.raises(SetupError, match=f"PyTorch cannot use: .*{cause}"):
+        load(FOLDER, device="cuda")
+
+
+@pytest.mark.parametrize("own", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_expandable_segments_are_on_unless_the_user_configures_the_allocator(own):
+    theirs = {own: "max_split_size_mb:512"} if own else {}
+    with mock.patch.dict(os.environ, theirs, clear=True):
+        use_expandable_segments()
+        assert dict(os.environ) == (theirs or {"PYTORCH_ALLOC_CONF": "expandable_segments:True"})
+
+
+def _warm_up_with_the_second_rank_short_of_memory(mesh):
+    def compiled(forward):
+        return mock.Mock(side_effect=torch.OutOfMemoryError) if mesh.sequence.rank == 1 else forward
+
+    with mock.patch.object(torch, "compile", compiled):
+        load(FOLDER, mesh, compile=None)
+
+
+def test_one_rank_running_out_of_memory_in_warm_up_fails_start_up_at_once(ranks):
+    """Like a replica, the fixture ends every rank when one fails. The first is then in a collective."""
+    with pytest.raises(AssertionError, match="SetupError: a rank ran out of memory while warming up"):
+        ranks.run((1, 2), _warm_up_with_the_second_rank_short_of_memory)
 
 
 def test_a_cached_hub_model_in_shards_starts_offline(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """LoRAs, quantisation, offload, tiling and compilation, alone and in pairs."""
 
 from dataclasses import replace
+from itertools import groupby
 
 import diffusers
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from models.errors import GenerationError, OutOfMemory, SetupError
+from models.memory.stage import Budget, StageMemory
 from models.options import Lora
 from models.spec import Spec
-from tests.models.parity import TOLERANCE, assert_matches, load, relative_error, run_stock
+from tests.models.parity import TOLERANCE, assert_matches, load, picture, relative_error, run_stock
 from tests.tiny.lora import save_lora
 from tests.tiny.wan import save_wan
 
@@ -78,72 +80,132 @@ def test_quant_stores_bytes_and_stays_close(wan, loras, plain, quant, ranks):
     assert output.trace.effective["quant"] == quant
     assert TOLERANCE / 10 < error(output, plain) < 0.05
     assert error(pipeline.generate([replace(SPEC, lora={"one.v1": 1.0})]), output) > 0.01
-    assert error(load(wan, quant=quant, dtype="bf16", offload="model").generate([SPEC]), plain) < 0.1
+    assert error(load(wan, quant=quant, dtype="bf16").generate([SPEC]), plain) < 0.1
     assert error(ranks.generate((1, 2), wan, [SPEC], quant=quant)[1], output) < TOLERANCE
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("offload", ["model", "sequential"])
-def test_offload_changes_nothing(wan, loras, offload, device):
-    """On a CPU the hooks run but have nowhere to move weights to."""
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    spec, options = replace(SPEC, lora={"two": 1.0}), {"loras": loras, "device": device, "vae_tiling": True}
+def test_offload_changes_nothing_and_leaves_the_gpu_empty(gpu, wan, loras, offload):
+    spec, options = replace(SPEC, lora={"two": 1.0}), {"loras": loras, "device": "cuda", "vae_tiling": True}
+    want, before = load(wan, **options).generate([spec]), gpu.allocated()
     pipeline = load(wan, offload=offload, **options)
     output = pipeline.generate([spec])
-    assert error(output, load(wan, **options).generate([spec])) < 1e-6
-    assert output.trace.effective["offload"] == offload
+    assert error(output, want) == 0
+    assert np.array_equal(output.frames, want.frames)
+    forms = {"offload": offload, "text_encoder_offload": offload, "vae_offload": "model"}
+    assert output.trace.effective.items() >= forms.items()
     for engine in (pipeline.text, pipeline.denoiser, pipeline.vae):
-        assert all(p.is_cpu for module in engine.loader.modules.values() for p in module.parameters())
+        assert all(p.is_pinned() for module in engine.loader.modules.values() for p in module.parameters())
+    assert gpu.allocated() - before <= 1024  # the VAE's latent mean and deviation
 
 
-@pytest.mark.parametrize("memory", [{"offload": "sequential"}, {"offload": "model", "quant": "fp8"}])
-def test_all_options_together(wan, loras, memory):
+def test_a_stage_on_the_cpu_reports_no_offload(wan):
+    effective = load(wan, offload="sequential").generate([SPEC]).trace.effective
+    assert [effective[key] for key in ("offload", "text_encoder_offload", "vae_offload")] == ["none"] * 3
+
+
+@pytest.mark.parametrize(
+    "memory", [{"offload": "sequential", "quant": "int8"}, {"offload": "model", "quant": "fp8"}]
+)
+def test_all_options_together(gpu, wan, loras, memory):
     spec = replace(SPEC, width=288, lora={"one.v1": 1.0}, scheduler="DPMSolverMultistepScheduler")
     want = load(wan, loras=loras).generate([spec])
-    got = load(wan, loras=loras, dtype="bf16", attention="_native_math", vae_tiling=True, **memory).generate(
-        [spec]
-    )
+    options = {"device": "cuda", "dtype": "bf16", "attention": "_native_math", "vae_tiling": True}
+    got = load(wan, loras=loras, **options, **memory).generate([spec])
     assert TOLERANCE < error(got, want) < 0.05
     assert got.trace.effective.items() >= {"dtype": "bf16", "vae_tiling": True, **memory}.items()
 
 
-def test_model_offload_holds_one_expert_at_a_time(wan):
-    pipeline, moves = load(wan, offload="model"), []
-    for name, module in pipeline.denoiser.loader.modules.items():
-        module.to = lambda device, name=name: moves.append((name, "out" if device == "cpu" else "in"))
+def test_a_lora_with_biases_loads_on_quantised_layers(wan, loras, plain, tmp_path):
+    tensors = load_file(loras["one.v1"].source)
+    ups = {name: t for name, t in tensors.items() if name.endswith("lora_B.weight")}
+    tensors |= {name.replace(".weight", ".bias"): torch.full([len(t)], 0.1) for name, t in ups.items()}
+    save_file(tensors, tmp_path / "biased.safetensors")
+    options = {"loras": {"biased": Lora(str(tmp_path / "biased.safetensors"))}}
+    spec = replace(SPEC, lora={"biased": 1.0})
+    want = load(wan, **options).generate([spec])
+    assert error(want, load(wan, loras=loras).generate([replace(SPEC, lora={"one.v1": 1.0})])) > 1e-3
+    assert error(load(wan, quant="int8", **options).generate([spec]), want) < error(plain, want) / 2
+
+
+@pytest.mark.parametrize("offload", ["model", "sequential"])
+def test_offload_holds_one_expert_at_a_time(gpu, wan, offload):
+    pipeline, seen = load(wan, device="cuda", offload=offload), []
+    experts = pipeline.denoiser.loader.modules
+
+    def note(*_):
+        seen.append([name for name, module in experts.items() if any(p.is_cuda for p in module.parameters())])
+
+    for module in experts.values():
+        module.proj_out.register_forward_hook(note)
     pipeline.generate([SPEC])
-    assert moves == [(name, way) for name in ("transformer", "transformer_2") for way in ("in", "out")]
+    assert [names for names, _ in groupby(seen)] == [["transformer"], ["transformer_2"]]
 
 
-def test_tiling_equals_stock_and_starts_when_a_decode_does_not_fit(wan):
-    spec = replace(SPEC, width=288, num_frames=9, steps=1)
+WIDE = replace(SPEC, width=288, num_frames=9, steps=1)
+
+
+def test_tiling_equals_stock_and_follows_the_budget(wan):
     stock = diffusers.WanPipeline.from_pretrained(wan)
     stock.vae.enable_tiling()
-    steps, want = run_stock(stock, spec, num_frames=9, guidance_scale=4.0)
-    assert_matches(load(wan, vae_tiling=True).generate([spec]), steps, want.frames)
+    steps, want = run_stock(stock, WIDE, num_frames=9, guidance_scale=4.0)
+    assert_matches(load(wan, vae_tiling=True).generate([WIDE]), steps, want.frames)
 
-    def fail_on_whole_later_frames(_, args):
-        if args[0].shape[-1] == 288 and args[0].shape[2] > 1:
-            failures.append(1)
+    memory = StageMemory((), lambda spec, batch, tiled: spec.width * batch, can_tile=True)
+    tight, enough = (load(wan, budget=Budget(size, memory)) for size in (WIDE.width - 1, WIDE.width))
+    assert_matches(tight.generate([WIDE]), steps, want.frames)
+    assert tight.generate([SPEC]).trace.effective["vae_tiling"] is False
+    assert enough.generate([WIDE]).trace.effective["vae_tiling"] is False
+
+
+def cramp(part, failures, applies):
+    """Makes `part` run out of memory `failures` times, on the inputs that `applies` to."""
+    left = iter(range(failures))
+
+    def fail(_, args):
+        if applies(args[0]) and next(left, None) is not None:
             raise torch.OutOfMemoryError
 
-    def cramped(**options):
-        pipeline = load(wan, **options)
-        pipeline.vae.loader.modules["vae"].decoder.conv_out.register_forward_pre_hook(
-            fail_on_whole_later_frames
-        )
-        return pipeline
+    return part.register_forward_pre_hook(fail)
 
-    failures, pipeline = [], cramped()
-    first, second = pipeline.generate([spec]), pipeline.generate([spec])
-    assert np.array_equal(first.frames[:, 1:], second.frames[:, 1:])  # frame 0 had already gone out
-    assert_matches(second, steps, want.frames)
-    assert len(failures) == 1
-    assert first.trace.effective["vae_tiling"] is True
-    assert pipeline.generate([SPEC]).trace.effective["vae_tiling"] is False
+
+def test_a_decode_that_runs_out_of_memory_is_tried_again_and_only_then_tiled(wan, monkeypatch):
+    monkeypatch.setattr("models.engines.vae.RETRY_PAUSES_S", (0, 0))
+    whole, tiled = load(wan).generate([WIDE]), load(wan, vae_tiling=True).generate([WIDE])
+    assert not np.array_equal(whole.frames, tiled.frames)
+
+    def cramped(pipeline, failures):
+        last = pipeline.vae.loader.modules["vae"].decoder.conv_out
+        with cramp(last, failures, lambda x: x.shape[-1] == 288 and x.shape[2] > 1):  # whole, later frames
+            return pipeline.generate([WIDE])
+
+    pipeline = load(wan)
+    assert np.array_equal(cramped(pipeline, 2).frames, whole.frames)
+    fallen_back = cramped(pipeline, 3)
+    assert fallen_back.trace.effective["vae_tiling"] is True
+    assert np.array_equal(fallen_back.frames[:, 1:], tiled.frames[:, 1:])  # frame 0 had already gone out
+    assert np.array_equal(pipeline.generate([WIDE]).frames, whole.frames)
     with pytest.raises(OutOfMemory, match="vae_decoder ran out of memory"):
-        cramped(vae_tiling=False).generate([spec])
+        cramped(load(wan, vae_tiling=False), 3)
+
+
+def test_a_picture_is_encoded_in_tiles_only_if_it_would_not_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr("models.engines.vae.RETRY_PAUSES_S", (0, 0))
+    folder, spec = save_wan("2.1-i2v", tmp_path), replace(WIDE, task="i2v", num_frames=5)
+
+    def encode(engine):
+        encoded = engine.encode([spec], [picture()])
+        return encoded.trace.effective["vae_encode_tiling"], encoded.pictures[0]["latents"].data.tobytes()
+
+    engine = load(folder, vae_tiling=True).vae
+    whole = encode(engine)
+    with cramp(engine.loader.modules["vae"].encoder, 3, lambda x: x.shape[-1] == 288):
+        tiled = encode(engine)
+    assert (whole[0], tiled[0]) == (False, True)
+    assert whole[1] != tiled[1]
+    assert encode(engine) == whole
+    tight = Budget(1, StageMemory((), lambda spec, batch, tiled: spec.width, can_tile=True))
+    assert encode(load(folder, budget=tight).vae) == tiled
 
 
 def test_an_attention_backend_is_applied_or_refused(wan, loras, plain):
@@ -168,12 +230,13 @@ def test_nan_is_an_error_that_names_its_stage(wan, stage, component, cause):
         pipeline.generate([SPEC])
 
 
-def test_the_default_negative_is_reused_only_when_asked(wan, plain):
-    pipeline = load(wan, cache_negative=True)
-    output = pipeline.generate([SPEC])
+def test_the_default_negative_is_reused_only_when_asked(gpu, wan):
+    pipeline = load(wan, device="cuda", cache_negative=True)
+    spec = replace(SPEC, negative_prompt=pipeline.text.card.defaults.get("negative_prompt"))
+    output, plain = pipeline.generate([spec]), load(wan, device="cuda").generate([spec])
     assert (plain.report.notes[0].cache, output.report.notes[0].cache) == ([], ["fixed_negative_embedding"])
     assert error(output, plain) < TOLERANCE
-    for other in (replace(SPEC, negative_prompt="blue"), replace(SPEC, guidance_scale=1.0)):
+    for other in (replace(spec, negative_prompt="blue"), replace(spec, guidance_scale=1.0)):
         assert pipeline.generate([other]).report.notes[0].cache == []
 
 

@@ -29,8 +29,9 @@ FAMILIES = {
 }
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", FAMILIES)
-def test_lora_quant_and_offload(name, tmp_path):
+def test_lora_quant_and_offload(name, tmp_path, request):
     save, form, layers = FAMILIES[name]
     folder = save(form, tmp_path / form)
     loras = {"style": Lora(str(save_lora(folder, tmp_path / "lora", 0, **layers)))}
@@ -57,7 +58,12 @@ def test_lora_quant_and_offload(name, tmp_path):
     after, never = pipeline.generate([plain]), load(folder).generate([plain])
     assert np.array_equal(after.frames, never.frames)
     assert relative_error(adapted.steps[-1], never.steps[-1]) > 1e-3
-    layered = load(folder, loras=loras, offload="sequential").generate([styled])
-    assert relative_error(layered.steps[-1], adapted.steps[-1]) < 1e-6
-    packed = load(folder, loras=loras, quant="int8", offload="model").generate([styled])
-    assert 1e-6 < relative_error(packed.steps[-1], adapted.steps[-1]) < 0.1
+
+    request.getfixturevalue("gpu")
+    options = {"loras": loras, "device": "cuda"}
+    whole = load(folder, **options).generate([styled])
+    layered = load(folder, offload="sequential", **options).generate([styled])
+    assert layered.trace.effective["offload_bytes_per_step"] > 0
+    assert relative_error(layered.steps[-1], whole.steps[-1]) == 0
+    packed = load(folder, quant="int8", offload="sequential", **options).generate([styled])
+    assert 1e-6 < relative_error(packed.steps[-1], whole.steps[-1]) < 0.1

@@ -10,7 +10,6 @@ from diffusers import UniPCMultistepScheduler
 from models.families.magi2 import sinks
 from models.families.magi2.config import SPACE, Config
 from models.families.magi2.sequence import Sample
-from models.families.magi2.streaming import place
 from models.families.magi2.transformer import Transformer
 from models.families.magi2.weights import load_transformer
 from models.families.protocol import Batch, Sampler
@@ -22,8 +21,8 @@ from models.tensors import Tensors
 class Magi2Denoiser:
     def __init__(self, loader: Loader, config: Config) -> None:
         sinks.check_backend(loader.options.attention, config.arch.head_dim, loader.device, loader.dtype)
-        self.transformer = load_transformer(loader, config.arch)
-        place(loader, "transformer", self.transformer, self.transformer.layers)
+        self.transformer = loader.adopt("transformer", load_transformer(loader, config.arch))
+        loader.mapped.add("transformer")
         self._config, self._device = config, loader.device
 
     def start(self, batch: Batch) -> Sampler:

@@ -10,10 +10,10 @@ from transformers import AutoTokenizer, Qwen3_5TextModel
 from models.errors import SetupError
 from models.families.magi2.config import TEXT_ENCODER, Config
 from models.families.magi2.prompt import FIGURE, normalise, with_figure
-from models.families.magi2.streaming import place
 from models.families.magi2.weights import check_names
 from models.families.protocol import Encoding, Prompt
 from models.loading import Loader
+from models.out_of_memory import is_out_of_memory
 
 # Chinese, Japanese and Korean characters, which MAGI-2 was trained to see one at a time.
 _CJK = "[\u1100-\u11ff\u2e80-\ua4cf\ua840-\ud7af\uf900-\ufaff\ufe30-\ufe4f\uff65-\uffdc\U00020000-\U0002ffff]"
@@ -32,7 +32,8 @@ class Magi2Text:
         stages = pre_tokenizers.Split(Regex(_CJK), "isolated"), backend.pre_tokenizer
         backend.pre_tokenizer = pre_tokenizers.Sequence([stage for stage in stages if stage is not None])
 
-        encoder, info = _load(loader, Qwen3_5TextModel, dtype=loader.dtype, output_loading_info=True)
+        arguments = loader.loading_arguments(Qwen3_5TextModel) | {"dtype": loader.dtype}
+        encoder, info = _load(loader, Qwen3_5TextModel, output_loading_info=True, **arguments)
         where = f"{TEXT_ENCODER} in {loader.checkpoint.source}"
         check_names(where, info["missing_keys"], ())
         if (width := encoder.config.hidden_size) != self._width:
@@ -40,8 +41,8 @@ class Magi2Text:
                 f"{where} is {width} wide, but the transformer's text_in_channels is {self._width}"
             )
         encoder.layers, encoder.norm = encoder.layers[:-UNUSED_LAYERS], torch.nn.Identity()
-        place(loader, TEXT_ENCODER, encoder, encoder.layers)
-        self._encoder = encoder
+        self._encoder = loader.adopt(TEXT_ENCODER, encoder)
+        loader.mapped.add(TEXT_ENCODER)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
         return [self._encode(prompt) for prompt in prompts]
@@ -75,4 +76,6 @@ def _load(loader: Loader, cls: Any, **kwargs: Any) -> Any:
             source, subfolder=TEXT_ENCODER, revision=revision, trust_remote_code=False, **kwargs
         )
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise SetupError(f"cannot load {TEXT_ENCODER} from {source}: {error}") from error

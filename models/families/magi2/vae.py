@@ -24,10 +24,8 @@ class Magi2Vae(VaeStage):
     def __init__(self, loader: Loader, video_config: Mapping[str, Any]) -> None:
         check_video_config(video_config)
         checkpoint, self._config = loader.checkpoint, video_config
-        self._device, self._dtype = loader.device, loader.dtype
-        self._video = loader.adopt(
-            "video_decoder", load_video_decoder(checkpoint, video_config, loader.dtype)
-        )
+        self._device, self._dtype = loader.device, loader.vae_dtype()
+        self._video = loader.adopt("video_decoder", load_video_decoder(checkpoint, video_config, self._dtype))
         self._sound = loader.adopt("sound_decoder", load_sound_decoder(checkpoint))
         self._picture = loader.adopt("picture_encoder", load_picture_encoder(checkpoint))
         self._mean, self._std = torch.tensor([LATENT_MEAN, LATENT_STD], device=self._device)[

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
-from itertools import groupby
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from safetensors import safe_open
@@ -15,22 +15,24 @@ from models.families.magi2.transformer import Transformer
 from models.loading import Loader
 from models.tensors import Tensors
 
+LOADING_THREADS = 8
+
 
 def load_transformer(loader: Loader, arch: Arch) -> Transformer:
-    """Reads only this rank's experts, a tensor at a time and straight to where it will live.
+    """Reads only this rank's experts, several shards at a time and straight to where they will live.
 
     Tensors that stay on the host in their stored dtype remain mapped from the file, and are never copied.
     """
-    checkpoint = loader.checkpoint
-    device = loader.device if loader.options.offload == "none" else torch.device("cpu")
+    checkpoint, device = loader.checkpoint, loader.weights_device
     with torch.device("meta"):
         model = Transformer(arch, loader.mesh.sequence, loader.dtype, loader.options.attention)
     wanted, shards = model.state_dict(), shard_names(checkpoint)
     check_names(f"{SHARD_INDEX} in {checkpoint.source}", wanted, shards)
     own = slice(model.own_moe_heads.start * arch.experts, model.own_moe_heads.stop * arch.experts)
-    state = {}
-    for shard, group in groupby(sorted(shards, key=shards.__getitem__), shards.__getitem__):
-        names, where = list(group), f"{shard} in {checkpoint.source}"
+
+    def read(shard: str) -> Tensors:
+        names, where = [name for name in shards if shards[name] == shard], f"{shard} in {checkpoint.source}"
+        state = {}
         with _reading(where), safe_open(require(checkpoint, shard), "pt") as file:
             check_names(where, names, set(names) & set(file.keys()))
             for name in names:
@@ -41,7 +43,11 @@ def load_transformer(loader: Loader, arch: Arch) -> Transformer:
                     state[name] = stored[own if sharded else slice(None)].to(device, like.dtype)
                 else:
                     state[name] = torch.empty_like(like, device=device)
-    model.load_state_dict(state, assign=True)
+        return state
+
+    with ThreadPoolExecutor(LOADING_THREADS) as threads:
+        states = list(threads.map(read, sorted(set(shards.values()))))
+    model.load_state_dict({name: tensor for state in states for name, tensor in state.items()}, assign=True)
     return model
 
 

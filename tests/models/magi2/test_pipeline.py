@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,9 +110,23 @@ def test_pixels_are_truncated_and_parts_join_to_the_whole(pipeline):
 
 
 @pytest.mark.parametrize("offload", ["model", "sequential"])
-def test_offload_changes_nothing(pipeline, tiny, offload):
-    got, want = load(tiny, offload=offload).generate([SPEC]), pipeline.generate([SPEC])
-    assert error(got.steps[-1], want.steps[-1]) < 1e-5
+def test_offload_changes_nothing_and_leaves_the_large_weights_mapped(gpu, tiny, offload):
+    offloaded = load(tiny, device="cuda", offload=offload)
+    got, want = offloaded.generate([SPEC]), load(tiny, device="cuda").generate([SPEC])
+    assert torch.equal(got.steps[-1], want.steps[-1])
+    assert got.trace.effective["offload_bytes_per_step"] > 0
+    weight = offloaded.denoiser.stage.transformer.layers[0].mhc_phi_fused_attn
+    assert not weight.is_pinned()
+    if sys.platform == "linux":
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            start, end = (int(address, 16) for address in line.split()[0].split("-"))
+            assert line.endswith(".safetensors") or not start <= weight.data_ptr() < end
+
+
+def test_the_video_decoder_takes_vae_dtype(tiny):
+    half = load(tiny, vae_dtype="bf16")
+    assert {p.dtype for p in half.vae.loader.modules["video_decoder"].parameters()} == {torch.bfloat16}
+    assert half.generate([SPEC]).trace.effective["vae_dtype"] == "bf16"
 
 
 def test_deterministic_reaches_every_stage_and_repeats_to_the_bit(tiny, monkeypatch):
