@@ -15,7 +15,7 @@ class Card:
     grid: Grid
     # Recommended values by `Spec` field. Needs width, height, num_frames, fps and steps.
     defaults: Mapping[str, Any]
-    # The guidance fields the family has, and "flow_shift" if its schedulers take one.
+    # The family's guidance fields, and "flow_shift", "timesteps" and "sigmas" if its schedulers take them.
     settings: frozenset[str] = frozenset({"guidance_scale"})
     # The negative prompt is used when any of these fields is above `guided_above`. Empty: it is never used.
     guided_by: tuple[str, ...] = ("guidance_scale",)
@@ -34,6 +34,8 @@ class Card:
     examples: tuple[str, ...] = ()  # prompts for the studio to offer
     max_batch: int = 16  # images in one forward pass
     cpu_threads: int | None = None  # for a model too small to gain from more
+    # The checkpoint's scheduler file, against which `timesteps` and `sigmas` are checked.
+    scheduler_config: Mapping[str, Any] = field(default_factory=dict)
 
     def guided(self, spec: Spec) -> bool:
         return any((getattr(spec, name) or 0) > self.guided_above for name in self.guided_by)

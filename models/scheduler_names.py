@@ -7,9 +7,12 @@ from models.checkpoint import Checkpoint
 from models.errors import Refused
 
 FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
+# It predicts the clean latents and adds fresh noise to them at each step, which is how DMD models sample.
+FLOW_LCM = "FlowMatchLCMScheduler"
 FLOW_SCHEDULERS = (FLOW_EULER, "UniPCMultistepScheduler", "DPMSolverMultistepScheduler")
 SHORT_NAMES = {
     FLOW_EULER: "euler",
+    FLOW_LCM: "dmd",
     "EulerDiscreteScheduler": "euler",
     "EulerAncestralDiscreteScheduler": "euler_a",
     "UniPCMultistepScheduler": "unipc",

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import diffusers
+import numpy as np
 import torch
 
 from models.noise import Noise
@@ -21,9 +22,18 @@ def make_scheduler(config: Mapping[str, Any], spec: Spec) -> Any:
     shift = own_shift(config) if spec.flow_shift is None else spec.flow_shift
     if shift is not None:
         changes[shift_key(name)] = shift
+    if spec.steps == 1:  # a lone sigma cannot be both the first and the terminal one: diffusers gives NaN
+        changes["shift_terminal"] = None
     cls = getattr(diffusers, name)
     known = inspect.signature(cls.__init__).parameters
     return cls(**{key: value for key, value in {**config, **changes}.items() if key in known})
+
+
+def custom_schedule(spec: Spec) -> dict[str, Any]:
+    """The request's own schedule as arguments of `set_timesteps`; empty if it gives only `steps`."""
+    if spec.sigmas:
+        return {"sigmas": np.array(spec.sigmas)}  # UniPC does arithmetic on it
+    return {"timesteps": list(spec.timesteps)} if spec.timesteps else {}
 
 
 def take_step(

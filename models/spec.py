@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 GUIDANCE_FIELDS = ("guidance_scale", "guidance_scale_2", "true_cfg_scale", "audio_guidance_scale")
+SCHEDULE_FIELDS = ("timesteps", "sigmas")
 MAX_SEED = 2**63 - 1
 
 
@@ -30,6 +31,9 @@ class Spec:
     lora: dict[str, float] = field(default_factory=dict)
     acceleration: str = "exact"
     step_dump: bool = False
+    # At most one of these: a descending schedule for the scheduler's `set_timesteps`. `steps` agrees with it.
+    timesteps: tuple[float, ...] | None = None
+    sigmas: tuple[float, ...] | None = None
 
     def item(self, k: int) -> "Spec":
         """Item k of several made from one request."""

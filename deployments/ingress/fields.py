@@ -8,6 +8,7 @@ from models.spec import MAX_SEED
 
 MAX_PROMPT_CHARACTERS = 100_000
 MAX_STEPS = 1000
+MAX_SCHEDULE_VALUE = 10_000  # each scheduler has a narrower range
 MAX_BEST_OF = 16
 MAX_OUTPUT_SIDE = 4096
 
@@ -15,6 +16,10 @@ Name = Annotated[str, Field(max_length=200)]
 Size = Annotated[int, Field(ge=-(2**31), le=2**31)]  # the model's grid gives the helpful refusal
 Scale = Annotated[float, Field(ge=0, le=100)]
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
+Schedule = Annotated[
+    list[Annotated[float, Field(ge=0, le=MAX_SCHEDULE_VALUE)]],
+    Field(min_length=1, max_length=MAX_STEPS, fail_fast=True),
+]
 OutputSide = Annotated[int, Field(ge=2, le=MAX_OUTPUT_SIDE)]
 
 
@@ -48,6 +53,8 @@ class ClipFields(BaseModel):
     enhance_prompt: bool | None = Field(None, description="The VLM rewrites the prompt first")
     best_of: int | None = Field(None, ge=1, le=MAX_BEST_OF, description="The VLM picks among this many seeds")
     step_dump: bool | None = None
+    timesteps: Schedule | None = Field(None, description="A schedule given outright, descending. Sets steps")
+    sigmas: Schedule | None = Field(None, description="The same as noise levels. Not with timesteps")
     model_revision: Name | None = Field(None, description="Refused unless it is what is loaded")
     dtype: Name | None = Field(None, description="Refused unless it is what is loaded")
     quant: Name | None = Field(None, description="Refused unless it is what is loaded")

@@ -11,12 +11,15 @@ from deployments.catalog import Model
 from deployments.ingress.body import MAX_BODY_BYTES
 from deployments.ingress.errors import ApiError
 from deployments.ingress.fields import MAX_BEST_OF, MAX_PROMPT_CHARACTERS, MAX_STEPS
+from deployments.ingress.schedules import settle_schedule
 from models.scheduler_names import class_name
 
 
 def describe(model: Model) -> dict[str, Any]:
     card = model.card
-    defaults = {**card.defaults, **model.settings.defaults}
+    configured = {name: value for name, value in model.settings.defaults.items() if value is not None}
+    defaults = {**card.defaults, **configured, **settle_schedule(card, configured)}
+    defaults = {name: value for name, value in defaults.items() if value is not None}
     if defaults.get("scheduler"):
         defaults["scheduler"] = class_name(defaults["scheduler"], card.schedulers)
     return {

@@ -13,14 +13,17 @@ from deployments.catalog import Model
 from deployments.ingress.fields import ClipFields
 from deployments.ingress.media.mp4 import check_even, frame_rate
 from deployments.ingress.resolutions import named_size
+from deployments.ingress.schedules import settle_schedule
 from deployments.validation import explain
+from models.custom_schedules import schedule_warnings
 from models.errors import Refused, SetupError
 from models.options import DTYPES
 from models.scheduler_names import class_name
-from models.spec import GUIDANCE_FIELDS, MAX_SEED, Spec
+from models.spec import GUIDANCE_FIELDS, MAX_SEED, SCHEDULE_FIELDS, Spec
 
 MAX_DUMP_PIXEL_STEPS = 2**33  # about 2 GiB of Wan latents
 _SPEC_FIELDS = frozenset(f.name for f in dataclasses.fields(Spec))
+_SCHEDULE = frozenset({"steps", *SCHEDULE_FIELDS})
 _NOT_DEFAULTS = ("prompt", "model", "image", "task")
 
 
@@ -55,6 +58,8 @@ def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
         configured.pop("guidance_scale_2", None)
     if "seed" in sent:  # or every seed would give the same clip
         configured.pop("noise_seed", None)
+    if _SCHEDULE & sent.keys():  # any one of them replaces the whole configured schedule
+        configured = {name: value for name, value in configured.items() if name not in _SCHEDULE}
     fields = configured | {name: value for name, value in sent.items() if name != "image"}
     if "guidance_scale" in fields:
         recommended.pop("guidance_scale_2", None)
@@ -65,6 +70,7 @@ def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
     fields |= named_size(model, sent, configured)
 
     values: dict[str, Any] = {"audio": card.sample_rate is not None} | recommended | fields
+    values |= settle_schedule(card, fields)
     values["task"] = _task(model, sent)
     values.setdefault("seed", secrets.randbelow(2**31))
     values.setdefault("noise_seed", values["seed"])
@@ -74,7 +80,7 @@ def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
     order = Order(model, Spec(**{k: v for k, v in values.items() if k in _SPEC_FIELDS}), fields)
     _check_size(order)
 
-    order.warnings.extend(model.family.review(order.spec))
+    order.warnings.extend(model.family.review(order.spec) + schedule_warnings(card, order.spec))
     if sent.get("negative_prompt") and not card.guided(order.spec):
         scales = " or ".join(card.guided_by)
         order.warnings.append(f"negative_prompt is unused unless {scales} is above {card.guided_above}")
@@ -125,7 +131,7 @@ def _check_pins(model: Model, fields: Mapping[str, Any]) -> None:
 
 def _check_supported(model: Model, fields: Mapping[str, Any]) -> None:
     card = model.card
-    for name in (*GUIDANCE_FIELDS, "flow_shift"):
+    for name in (*GUIDANCE_FIELDS, "flow_shift", *SCHEDULE_FIELDS):
         if name in fields and name not in card.settings:
             has = ", ".join(sorted(card.settings)) or "no such settings"
             raise Refused(f"{model.name} has no {name}; it has {has}", name)

@@ -43,4 +43,5 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     check_options("demo", options)
     card = read_card(checkpoint)
     defaults = {**card.defaults, **RECOMMENDED}
+    del defaults["negative_prompt"]  # the demo knows none of the words in Wan's
     return Demo(checkpoint, replace(card, defaults=defaults, examples=EXAMPLES, cpu_threads=1))

@@ -21,6 +21,8 @@ class Fields(TypedDict, total=False):
     num_frames: int
     fps: float
     steps: int
+    timesteps: list[float]
+    sigmas: list[float]
     guidance_scale: float
     guidance_scale_2: float
     true_cfg_scale: float

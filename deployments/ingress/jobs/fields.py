@@ -19,6 +19,7 @@ from deployments.ingress.body import MAX_BODY_BYTES, parse_json, read_body, refu
 from deployments.ingress.media.inline import decode_inline
 from deployments.ingress.openai_fields import OpenAiFields
 from models.errors import Refused
+from models.spec import SCHEDULE_FIELDS
 
 MAX_FORM_FIELDS = 200
 MAX_METADATA_BYTES = 2**14
@@ -140,17 +141,29 @@ def _urlencoded(body: bytes) -> list[tuple[str, str]]:
 
 
 def _from_form(pairs: list[tuple[str, str]]) -> VideoFields:
-    """A form has only text, so each value is read as its field's type. `lora[name]` is a key of `lora`."""
+    """A form has only text, so each value is read as its field's type.
+
+    `lora[name]` is a key of `lora`. A list is JSON, or an item a field: `sigmas[]`, or `sigmas[0]` and on.
+    """
     values: dict[str, Any] = {}
+    lists: dict[str, list[Any]] = {}
     for key, text in pairs:
         name, bracket, inner = key.partition("[")
+        if bracket and name in SCHEDULE_FIELDS:
+            items = lists.setdefault(name, [])
+            if inner not in ("]", f"{len(items)}]"):
+                raise Refused(f"{key[:60]} is out of order; send {name}[] or {name}[{len(items)}]", name)
+            items.append(_parsed(text))
+            continue
         within, last = (values.setdefault(name, {}), inner.removesuffix("]")) if bracket else (values, name)
         if not isinstance(within, dict) or last in within:
             raise Refused(f"{key[:60]} is sent twice; send it once", name[:60])
         as_text = name in _TEXT_FIELDS or (bracket and name != "lora")
         within[last] = text if as_text else _parsed(text)
+    if twice := sorted(lists.keys() & values.keys()):
+        raise Refused(f"{twice[0]} is sent twice; send it once", twice[0])
     try:
-        return VideoFields.model_validate(values)
+        return VideoFields.model_validate(values | lists)
     except ValidationError as error:
         raise refusal(error, VideoFields) from None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from deployments.ingress.fields import ClipFields
 from deployments.ingress.resolve import Order
-from models.spec import GUIDANCE_FIELDS
+from models.spec import GUIDANCE_FIELDS, SCHEDULE_FIELDS
 
 FORMAT = 1  # of `request`, `state` and `result`. A release runs only the formats it knows
 UNFINISHED = ("queued", "in_progress")
@@ -84,7 +84,7 @@ class Job:
 
 def settled_fields(order: Order) -> dict[str, Any]:
     """The request with its seed and every default written out, so that a new config cannot change it."""
-    lacking = {*GUIDANCE_FIELDS, "flow_shift"} - order.model.card.settings
+    lacking = {*GUIDANCE_FIELDS, "flow_shift", *SCHEDULE_FIELDS} - order.model.card.settings
     spec = {
         name: value
         for name, value in dataclasses.asdict(order.spec).items()

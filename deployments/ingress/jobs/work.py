@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import copy
 import functools
 import logging
 import time
@@ -25,6 +26,7 @@ from deployments.ingress.resolve import Order
 from deployments.ingress.retries import StageFailed
 from deployments.ingress.store import Store
 from models.errors import Refused
+from models.spec import SCHEDULE_FIELDS
 
 logger = logging.getLogger("ray.serve")
 
@@ -43,8 +45,21 @@ def checkpoint_of(model: Model) -> str:
 
 
 def without_defaults(model: Model) -> Model:
-    """A stored request has the defaults that it was accepted with, and must not pick up later ones."""
-    return replace(model, settings=model.settings.model_copy(update={"defaults": {}}))
+    """A stored request has the defaults that it was accepted with, and must not pick up later ones.
+
+    It omits the settings that had no value, so the card must not fill those in either.
+    """
+    card, family = model.card, copy.copy(model.family)
+    optional = {"negative_prompt", "scheduler"} | ({"flow_shift", *SCHEDULE_FIELDS} & card.settings)
+    family.card = replace(card, defaults={k: v for k, v in card.defaults.items() if k not in optional})
+    return replace(model, family=family, settings=model.settings.model_copy(update={"defaults": {}}))
+
+
+def stored_fields(job: Job, model: Model) -> dict[str, Any]:
+    fields = dict(job.request["fields"])
+    if fields.get("flow_shift") == 1 and "flow_shift" not in model.card.settings:
+        del fields["flow_shift"]  # 1 shifts nothing, so the job can run on a sampler that has no shift
+    return fields
 
 
 def items_of(order: Order, n: int) -> list[Order]:
@@ -78,21 +93,19 @@ class Work:
         await self._settle(live.job, result)
 
     async def _order(self, job: Job) -> Order:
-        fields = dict(job.request["fields"])
-        if fields["task"] == "i2v":
+        image = {}
+        if job.request["fields"]["task"] == "i2v":
             picture = await self.table.picture(job.id)
-            fields["image"] = (await asyncio.to_thread(base64.b64encode, picture or b"")).decode()
+            image["image"] = (await asyncio.to_thread(base64.b64encode, picture or b"")).decode()
         try:
-            order = await self.generation.order(
-                fields, without_defaults(self.generation.model(fields["model"]))
-            )
+            model = without_defaults(self.generation.model(job.request["fields"]["model"]))
+            order = await self.generation.order(stored_fields(job, model) | image, model)
         except (Refused, ApiError) as error:
             raise NotHere(f"a service that can run it; the last to try said: {error}") from None
         warnings = list(job.request["warnings"])
         if (then := job.request["checkpoint"]) != (now := checkpoint_of(order.model)):
             warnings.append(f"the job was accepted for {then}, but {order.model.name} is now {now}")
-        spec = replace(order.spec, negative_prompt=fields.get("negative_prompt"))  # the card has today's
-        return replace(order, spec=spec, warnings=warnings)
+        return replace(order, warnings=warnings)
 
     async def _generate(self, live: Live, order: Order) -> dict[str, Any]:
         while True:

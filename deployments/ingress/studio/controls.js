@@ -10,6 +10,8 @@ const SCALES = {
   flow_shift: "Flow shift",
 };
 
+const SCHEDULES = { timesteps: "Timesteps", sigmas: "Sigmas" };
+
 const shortened = (value) => String(value).replace(/(Discrete|Multistep)?Scheduler$/, "");
 
 export const makesStills = (model) => model.grid.num_frames.last === 1;
@@ -31,6 +33,9 @@ export function controlsFor(model, withVlm) {
   };
   const tick = (name, label, on) => field(name, label, "input", { type: "checkbox", defaultChecked: !!on });
   const scale = (name) => model.settings.includes(name) && number(name, SCALES[name], 0, 100);
+  const schedule = (name) =>
+    model.settings.includes(name) &&
+    field(name, SCHEDULES[name], "input", { placeholder: defaults[name]?.join(", ") ?? "auto" });
   const sizes = Object.keys(model.resolutions ?? {});
   const usualSize = sizes.find((name) => model.resolutions[name][0] === defaults.width);
 
@@ -49,6 +54,7 @@ export function controlsFor(model, withVlm) {
     grid.num_frames.first !== grid.num_frames.last && number("fps", "Frames a second", 0.1, 240),
     ...Object.keys(SCALES).slice(1).map(scale),
     choice("scheduler", "Scheduler", model.schedulers),
+    ...Object.keys(SCHEDULES).map(schedule),
     choice("acceleration", "Acceleration", model.accelerations),
     ...model.loras.map((name) => number(`lora:${name}`, `LoRA ${name}`, -10, 10, "any", defaults.lora?.[name] ?? "off")),
     withVlm && number("best_of", "Best of (the VLM picks)", 1, limits.best_of, 1, defaults.best_of ?? 1),
@@ -67,6 +73,10 @@ export function changedFields(form, defaults) {
       if (control.checked !== control.defaultChecked) fields[name] = control.checked;
     } else if (control.options ? control.selectedOptions[0].defaultSelected : value === control.defaultValue) {
       continue;
+    } else if (name in SCHEDULES) {
+      // A word stays text, so that the service's refusal can quote it.
+      const items = value.split(/[\s,[\]]+/).filter(Boolean);
+      if (items.length) fields[name] = items.map((item) => (Number.isFinite(Number(item)) ? Number(item) : item));
     } else if (name.startsWith("lora:")) {
       fields.lora = { ...defaults.lora, ...fields.lora, [name.slice(5)]: Number(value) };
     } else {

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from models.card import Card, divisors
 from models.checkpoint import Checkpoint
+from models.custom_schedules import schedule_settings
 from models.errors import Refused
 from models.families.option_table import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
@@ -76,7 +77,8 @@ def read_card(
     stride = vae_stride(checkpoint.config("vae"))
     side, size = multiples(2 * stride), min(128 * stride, 4096)
     defaults = {"width": size, "height": size, **ONE_FRAME, **preset}
-    settings = {"guidance_scale", *guided_by}
+    schedulers = choices(scheduler, FLOW_SCHEDULERS)
+    settings = {"guidance_scale", *guided_by, *schedule_settings(scheduler, schedulers)}
     if (shift := own_shift(scheduler)) is not None:
         settings.add("flow_shift")
         defaults["flow_shift"] = shift
@@ -87,7 +89,8 @@ def read_card(
         defaults=defaults,
         settings=frozenset(settings),
         guided_by=guided_by,
-        schedulers=choices(scheduler, FLOW_SCHEDULERS),
+        schedulers=schedulers,
         sequence_degrees=divisors(checkpoint.config("transformer")["num_attention_heads"]),
         cfg_degrees=(1, 2) if guided_by else (1,),
+        scheduler_config=scheduler,
     )

@@ -17,7 +17,7 @@ from models.noise import Noise
 from models.parallel import ulysses
 from models.rerouting import Rerouted
 from models.scheduler_names import own_config
-from models.schedulers import make_scheduler, take_step
+from models.schedulers import custom_schedule, make_scheduler, take_step
 from models.spec import Spec
 from models.tensors import Tensors
 
@@ -88,8 +88,8 @@ class FluxSampler:
         words = self._texts["cond"]["text"].shape[1]
         self._positions = [ids.to(model.device) for ids in model.positions(*self._grid, words)]
         self._scheduler = make_scheduler(model.scheduler, spec)
-        schedule: dict[str, Any] = {}
-        if not self._scheduler.config.get("use_flow_sigmas"):  # those solvers space their own steps
+        schedule = custom_schedule(spec)
+        if not (schedule or self._scheduler.config.get("use_flow_sigmas")):  # those solvers space their own
             schedule["sigmas"] = np.linspace(1.0, 1 / spec.steps, spec.steps)
         if self._scheduler.config.get("use_dynamic_shifting"):
             schedule["mu"] = model.shift(self.latents.shape[1], spec.steps)

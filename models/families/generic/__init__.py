@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from models.checkpoint import INDEX, Checkpoint
 from models.errors import Refused, SetupError
 from models.families import check_options
 from models.families.generic.card import FRAME_COUNTS, FRAME_RATES, denoiser_config, read_card
+from models.families.generic.presets import TURBO, looks_turbo
 from models.families.generic.signature import Signature, read_signature
+from models.families.option_table import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
-from models.spec import GUIDANCE_FIELDS, Spec
+from models.spec import GUIDANCE_FIELDS, SCHEDULE_FIELDS, Spec
 
 if TYPE_CHECKING:
     from models.loading import Loader
@@ -84,8 +86,9 @@ class Generic(Family):
 
 
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
-    check_options("generic", options, ("arguments",))
     pipeline = checkpoint.json(INDEX).get("_class_name")
+    has_turbo = str(pipeline) in TURBO
+    check_options("generic", options, ("arguments", "turbo") if has_turbo else ("arguments",))
     call = read_signature(pipeline) if isinstance(pipeline, str) else None
     advice = "or set family to a built-in one that fits its components, or to your own MODULE:FUNCTION"
     if call is None:
@@ -109,7 +112,11 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     if call.defaults.get("use_resolution_binning"):  # its tables cover the released sizes only
         sizes = call.numbers(r"sample_size == (\d+)")
         arguments.setdefault("use_resolution_binning", not sizes or denoiser.get("sample_size") in sizes)
-    card = read_card(checkpoint, str(pipeline), call)
+    turbo = options.get("turbo", has_turbo and looks_turbo(checkpoint, str(pipeline)))
+    read_options("generic", {"turbo": turbo}, {"turbo": Option(bool, False)})
+    card = read_card(checkpoint, str(pipeline), call, turbo)
+    if arguments.keys() & SCHEDULE_FIELDS:  # the option fixes the schedule of every call
+        card = replace(card, settings=card.settings.difference(SCHEDULE_FIELDS))
     return Generic(checkpoint, card, str(pipeline), call, arguments, blocks)
 
 

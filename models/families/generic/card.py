@@ -6,6 +6,8 @@ from typing import Any
 
 from models.card import Card
 from models.checkpoint import Checkpoint
+from models.custom_schedules import schedule_settings
+from models.families.generic.presets import recommended
 from models.families.generic.signature import Signature
 from models.families.stills import ONE_FRAME, vae_stride
 from models.grid import Grid, Range, multiples
@@ -23,7 +25,7 @@ def denoiser_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return next((checkpoint.config(name) for name in DENOISERS if name in found), {})
 
 
-def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature) -> Card:
+def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature, turbo: bool = False) -> Card:
     found = checkpoint.components()
     vae, denoiser = checkpoint.config("vae") if "vae" in found else {}, denoiser_config(checkpoint)
     grid = _grid(call, vae, denoiser)
@@ -55,6 +57,10 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature) -> Card:
     ):
         settings.add("flow_shift")
         defaults["flow_shift"] = shift
+    if scheduler:
+        settings |= schedule_settings(scheduler, [scheduler["_class_name"]])
+    defaults |= recommended(pipeline, denoiser, turbo)
+    defaults |= grid.nearest(width=defaults["width"], height=defaults["height"])
     return Card(
         family="generic",
         tasks=("t2v",),
@@ -67,6 +73,7 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature) -> Card:
         cfg_degrees=(1,),
         accelerates=False,
         max_batch=1,  # a pipeline may pad prompts to the longest, and then an item would depend on the rest
+        scheduler_config=scheduler or {},
     )
 
 

@@ -10,7 +10,7 @@ from diffusers.image_processor import VaeImageProcessor
 
 from models.families.generic import Generic
 from models.families.generic.cuts import CutWatch
-from models.families.generic.stepping import Loops, Stepper, after_each_step, pin_device
+from models.families.generic.stepping import Loops, Stepper, after_each_step, impose_schedule, pin_device
 from models.families.protocol import Batch, Encoding, Prompt, Sampler, VaeStage
 from models.loading import Loader
 from models.scheduler_names import own_config
@@ -67,6 +67,7 @@ class BlockDenoiser:
     def start(self, batch: Batch) -> Sampler:
         spec, block = batch.spec, self._block
         block.scheduler = scheduler = make_scheduler(self._scheduler, spec)
+        impose_schedule(scheduler, spec)
         inputs: dict[str, Any] = dict(batch.prompts[0])
         if self._guide(batch):
             inputs |= {f"negative_{name}": tensor for name, tensor in batch.negatives[0].items()}

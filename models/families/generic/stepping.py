@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,8 @@ from models.families.protocol import Batch
 from models.loading import Loader
 from models.noise import Noise
 from models.rerouting import Rerouted
+from models.schedulers import custom_schedule
+from models.spec import Spec
 from models.tensors import Tensors
 
 Work = Callable[["Stepper"], Tensors]
@@ -166,6 +169,25 @@ def after_each_step(scheduler: Any, stepper: Stepper) -> None:
         return output
 
     scheduler.step = watched
+
+
+def impose_schedule(scheduler: Any, spec: Spec) -> None:
+    """Makes the scheduler take the request's `timesteps` or `sigmas`, whatever the pipeline gives it.
+
+    A pipeline that has these arguments only hands them on, and many lack one or fail on it.
+    """
+    if not (schedule := custom_schedule(spec)):
+        return
+    set_timesteps = scheduler.set_timesteps
+
+    @functools.wraps(set_timesteps)
+    def imposed(*args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(set_timesteps).bind(*args, **kwargs).arguments
+        set_timesteps(**schedule, **{name: given[name] for name in ("device", "mu") if name in given})
+        if hasattr(scheduler, "set_begin_index"):  # a lookup by timestep fails where one repeats
+            scheduler.set_begin_index(0)
+
+    scheduler.set_timesteps = imposed
 
 
 def pin_device(pipeline: Any, loader: Loader) -> None:

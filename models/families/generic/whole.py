@@ -15,13 +15,13 @@ from models.errors import GenerationError, SetupError
 from models.families.generic import Generic
 from models.families.generic.card import DENOISERS, FRAME_COUNTS, FRAME_RATES
 from models.families.generic.cuts import CutWatch
-from models.families.generic.stepping import Loops, Stepper, after_each_step, pin_device
+from models.families.generic.stepping import Loops, Stepper, after_each_step, impose_schedule, pin_device
 from models.families.protocol import Batch, Encoding, Prompt, Sampler, VaeStage
 from models.families.sd.vae import FLAGGED
 from models.loading import Loader
 from models.scheduler_names import own_config
 from models.schedulers import make_scheduler
-from models.spec import Spec
+from models.spec import SCHEDULE_FIELDS, Spec
 from models.tensors import Tensors, require_finite
 
 FRAMES_PER_CHUNK = 16
@@ -66,6 +66,7 @@ class WholePipeline:
         if spec.flow_shift not in (None, family.card.defaults.get("flow_shift")):
             scheduler = make_scheduler(own_config(family.checkpoint), spec)
         if scheduler is not None:
+            impose_schedule(scheduler, spec)
             self._pipeline.scheduler = scheduler
         unset = getattr(scheduler, "timesteps", None)
         callback = family.call.first("callback_on_step_end", "callback")
@@ -105,7 +106,11 @@ class WholePipeline:
             "output_type": "np",
             call.first(*FRAME_COUNTS): spec.num_frames,
             call.first(*FRAME_RATES): int(spec.fps) if spec.fps == int(spec.fps) else spec.fps,
-            **{name: getattr(spec, name) for name in self._family.card.settings},
+            **{
+                name: getattr(spec, name)
+                for name in self._family.card.settings
+                if name not in SCHEDULE_FIELDS
+            },
         }
         sent = {name: value for name, value in values.items() if name and name in call and value is not None}
         return {**self._family.arguments, **sent}

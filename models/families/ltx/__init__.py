@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from models.card import Card, divisors
 from models.checkpoint import INDEX, Checkpoint
-from models.families.ltx.config import decode_options, is_distilled, read_grid, schedule_warnings
+from models.custom_schedules import schedule_settings
+from models.families.ltx.config import (
+    decode_options,
+    is_distilled,
+    read_grid,
+    schedule_warnings,
+    without_size_shift,
+)
 from models.families.option_table import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.scheduler_names import choices, own_shift
@@ -18,6 +25,7 @@ if TYPE_CHECKING:
     from models.loading import Loader
 
 PIPELINES = ("LTXPipeline", "LTXImageToVideoPipeline", "LTXConditionPipeline")
+NEGATIVE_PROMPT = "worst quality, inconsistent motion, blurry, jittery, distorted"  # the model card's
 
 
 @dataclass
@@ -48,19 +56,25 @@ class Ltx(Family):
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     grid = read_grid(checkpoint, "ltx", "LTXVideoTransformer3DModel")
     scheduler = checkpoint.config("scheduler")
-    conditioned = checkpoint.json(INDEX).get("_class_name") == "LTXConditionPipeline"
+    conditioned = bool(options.get("condition_pipeline", _is_095_or_later(checkpoint)))
     distilled = is_distilled(checkpoint, options)
+    # As in the stock pipeline, the noise follows a decode_timestep that is set alone.
+    noise_follows = "decode_timestep" in options and not distilled
     table = {
         "distilled": Option(bool, distilled),
+        "condition_pipeline": Option(bool, conditioned),
         "max_sequence_length": Option(int, 256 if conditioned else 128, 2, 4096),
         "guidance_rescale": Option(float, 0.0, high=1),
-        **decode_options(checkpoint, *((0.05, 0.025) if distilled else (0.0, None))),
+        **decode_options(checkpoint, 0.05, None if noise_follows else 0.025),
     }
     if conditioned:
         table["image_cond_noise_scale"] = Option(float, 0.0 if distilled else 0.15, high=1)
     defaults: dict[str, Any] = grid.nearest(width=704, height=480, num_frames=161) | {"fps": 25}
-    defaults |= {"steps": 8, "guidance_scale": 1.0} if distilled else {"steps": 50, "guidance_scale": 3.0}
-    settings = {"guidance_scale"}
+    if distilled:
+        defaults |= {"steps": 8, "guidance_scale": 1.0}
+    else:
+        defaults |= {"steps": 50, "guidance_scale": 3.0, "negative_prompt": NEGATIVE_PROMPT}
+    settings = {"guidance_scale", *schedule_settings(scheduler, choices(scheduler, ()))}
     # The later pipeline gives the model unshifted times, so a shift would only put the two out of step.
     if not conditioned and (shift := own_shift(scheduler)) is not None:
         settings.add("flow_shift")
@@ -73,5 +87,12 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         settings=frozenset(settings),
         schedulers=choices(scheduler, ()),
         sequence_degrees=divisors(checkpoint.config("transformer")["num_attention_heads"]),
+        scheduler_config=without_size_shift(scheduler) if conditioned else scheduler,
     )
     return Ltx(checkpoint, card, read_options("ltx", options, table), conditioned)
+
+
+def _is_095_or_later(checkpoint: Checkpoint) -> bool:
+    """Some of these were saved as an LTXPipeline, but 0.9.5 introduced its own VAE blocks."""
+    new_blocks = "LTXVideo095DownBlock3D" in checkpoint.config("vae").get("down_block_types", ())
+    return new_blocks or checkpoint.json(INDEX).get("_class_name") == "LTXConditionPipeline"

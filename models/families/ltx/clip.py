@@ -10,7 +10,7 @@ from diffusers.pipelines.ltx.pipeline_ltx import calculate_shift
 from models.families.ltx.config import strides
 from models.families.protocol import Batch
 from models.parallel.tokens import TokenSplit
-from models.schedulers import make_scheduler, take_step
+from models.schedulers import custom_schedule, make_scheduler, take_step
 from models.spec import Spec
 
 
@@ -65,16 +65,14 @@ class Clip:
 def shifted_schedule(
     config: Mapping[str, Any], spec: Spec, tokens: int, device: torch.device, sigmas: Sequence[float] | None
 ) -> Any:
-    """A scheduler whose sigmas, even ones unless given, are shifted by the clip's size."""
-    if spec.steps == 1:  # a lone sigma cannot be both the first and the terminal one: diffusers gives NaN
-        config = {**config, "shift_terminal": None}
+    """A scheduler whose sigmas, the request's or `sigmas` or even ones, are shifted by the clip's size."""
     scheduler = make_scheduler(config, spec)
     line = (
         scheduler.config[key]
         for key in ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
     )
     scheduler.set_timesteps(
-        sigmas=sigmas or np.linspace(1, 1 / spec.steps, spec.steps),
+        **custom_schedule(spec) or {"sigmas": sigmas or np.linspace(1, 1 / spec.steps, spec.steps)},
         mu=calculate_shift(tokens, *line) if scheduler.config.use_dynamic_shifting else None,
         device=device,
     )

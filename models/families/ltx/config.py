@@ -1,11 +1,11 @@
 """What LTX-Video and LTX-2 both read from their config files. Torch-free."""
 
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any
 
 from models.checkpoint import Checkpoint
 from models.errors import SetupError
+from models.families.naming import name_contains
 from models.families.option_table import Option
 from models.grid import Grid, Range, multiples
 from models.spec import Spec
@@ -35,7 +35,13 @@ def read_grid(checkpoint: Checkpoint, family: str, transformer: str) -> Grid:
 
 def is_distilled(checkpoint: Checkpoint, options: Mapping[str, Any], marked: bool = False) -> bool:
     """Most distilled checkpoints have their parent's config files, so only the name tells."""
-    return bool(options.get("distilled", marked or "distilled" in PurePath(checkpoint.source).name.lower()))
+    return bool(options.get("distilled", marked or name_contains(checkpoint, "distilled")))
+
+
+def without_size_shift(scheduler: Mapping[str, Any]) -> dict[str, Any]:
+    """For LTXConditionPipeline's sampling, if the checkpoint has the older pipeline's scheduler."""
+    older = scheduler.get("use_dynamic_shifting")
+    return {**scheduler, **({"use_dynamic_shifting": False, "shift_terminal": None} if older else {})}
 
 
 def decode_options(checkpoint: Checkpoint, timestep: float, noise: float | None) -> dict[str, Option]:
@@ -53,6 +59,6 @@ def on_distilled_schedule(options: Mapping[str, Any], spec: Spec) -> bool:
 
 
 def schedule_warnings(options: Mapping[str, Any], spec: Spec) -> list[str]:
-    if not options["distilled"] or on_distilled_schedule(options, spec):
+    if not options["distilled"] or spec.timesteps or spec.sigmas or on_distilled_schedule(options, spec):
         return []
     return [f"this model was distilled for {DISTILLED_STEPS} steps; {spec.steps} use the ordinary schedule"]

@@ -12,11 +12,11 @@ from torch.nn.utils.rnn import pad_sequence
 from models.attention import Attention
 from models.families.ltx.attention import SplitVideo
 from models.families.ltx.clip import Clip, shifted_schedule
-from models.families.ltx.config import on_distilled_schedule, strides
+from models.families.ltx.config import on_distilled_schedule, strides, without_size_shift
 from models.families.protocol import Batch, Sampler
 from models.families.text_guidance import forward_groups, guide, text_branches, texts_of
 from models.loading import Loader
-from models.schedulers import make_scheduler
+from models.schedulers import custom_schedule, make_scheduler
 from models.tensors import Tensors
 
 DISTILLED_TIMESTEPS = (1000, 993, 987, 981, 975, 909, 725, 0.03)
@@ -119,9 +119,9 @@ class ConditionSampler(LtxSampler):
         spec = self._batch.spec
         times = DISTILLED_TIMESTEPS if distilled else (linear_quadratic_schedule(spec.steps) * 1000).tolist()
         timesteps = torch.tensor(times, dtype=torch.float32).numpy()
-        scheduler = make_scheduler({**self._model.scheduler, "use_dynamic_shifting": False}, spec)
-        sigmas = timesteps / scheduler.config.num_train_timesteps
-        scheduler.set_timesteps(timesteps=timesteps, sigmas=sigmas, device=self._model.device)
+        scheduler = make_scheduler(without_size_shift(self._model.scheduler), spec)
+        usual = {"timesteps": timesteps, "sigmas": timesteps / scheduler.config.num_train_timesteps}
+        scheduler.set_timesteps(**custom_schedule(spec) or usual, device=self._model.device)
         scheduler.set_begin_index(0)
         return scheduler
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from models.card import Card, divisors
 from models.checkpoint import Checkpoint
+from models.custom_schedules import schedule_settings
 from models.errors import Refused, SetupError
 from models.families.ltx.config import decode_options, is_distilled, read_grid, schedule_warnings
 from models.families.option_table import Option, read_options
@@ -26,6 +27,20 @@ GUIDED_BY = ("guidance_scale", "audio_guidance_scale")
 MAX_SECONDS = 120  # the sound's tokens grow with the duration, however few the frames
 STG_BLOCKS = "spatio_temporal_guidance_blocks"
 STG_BLOCK = 28
+# Lightricks' default. diffusers has it too, but importing it from there would load torch.
+NEGATIVE_PROMPT = (
+    "blurry, out of focus, overexposed, underexposed, low contrast, washed out colors, excessive noise, "
+    "grainy texture, poor lighting, flickering, motion blur, distorted proportions, unnatural skin tones, "
+    "deformed facial features, asymmetrical face, missing facial features, extra limbs, disfigured hands, "
+    "wrong hand count, artifacts around text, inconsistent perspective, camera shake, incorrect depth of "
+    "field, background too sharp, background clutter, distracting reflections, harsh shadows, inconsistent "
+    "lighting direction, color banding, cartoonish rendering, 3D CGI look, unrealistic materials, uncanny "
+    "valley effect, incorrect ethnicity, wrong gender, exaggerated expressions, wrong gaze direction, "
+    "mismatched lip sync, silent or muted audio, distorted voice, robotic voice, echo, background noise, "
+    "off-sync audio, incorrect dialogue, added dialogue, repetitive speech, jittery movement, awkward "
+    "pauses, incorrect timing, unnatural transitions, inconsistent framing, tilted camera, flat lighting, "
+    "inconsistent tone, cinematic oversaturation, stylized filters, or AI artifacts."
+)
 
 
 @dataclass
@@ -77,20 +92,24 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         defaults |= {"steps": 8, "guidance_scale": 1.0, "audio_guidance_scale": 1.0}
     else:
         defaults |= {"steps": 30, "guidance_scale": 3.0, "audio_guidance_scale": 7.0}
+        defaults["negative_prompt"] = NEGATIVE_PROMPT
+    settings = {*GUIDED_BY, *schedule_settings(scheduler, choices(scheduler, ()))}
     if shift is not None:
+        settings.add("flow_shift")
         defaults["flow_shift"] = shift
     card = Card(
         family="ltx2",
         tasks=("t2v", "i2v"),
         grid=grid,
         defaults=defaults,
-        settings=frozenset(GUIDED_BY if shift is None else (*GUIDED_BY, "flow_shift")),
+        settings=frozenset(settings),
         guided_by=GUIDED_BY,
         schedulers=choices(scheduler, ()),
         sequence_degrees=divisors(
             math.gcd(dit["num_attention_heads"], dit.get("audio_num_attention_heads", 32))
         ),
         sample_rate=checkpoint.config("vocoder")["output_sampling_rate"],
+        scheduler_config=scheduler,
     )
     return Ltx2(checkpoint, card, chosen)
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from models.card import Card
 from models.checkpoint import Checkpoint
+from models.custom_schedules import schedule_settings
 from models.errors import Refused, SetupError
+from models.families.naming import name_contains
 from models.families.option_table import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.families.stills import ONE_FRAME, require, vae_stride
@@ -39,6 +40,8 @@ class StableDiffusion(Family):
     safety_checker: bool
 
     def review(self, spec: Spec) -> list[str]:
+        if spec.timesteps or spec.sigmas:  # the limits below are those of the schedulers' own spacing
+            return []
         name = spec.scheduler or self.scheduler["_class_name"]
         if name in ("LCMScheduler", "TCDScheduler"):
             most = self.scheduler.get("original_inference_steps", 50)
@@ -95,16 +98,19 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     height, width = (
         side.neighbours(n * stride)[0] for n in (cells if isinstance(cells, list) else [cells] * 2)
     )
+    # An EDM model takes another kind of time, which the usual schedulers do not give.
+    schedulers = choices(scheduler, () if scheduler["_class_name"].startswith("EDM") else SCHEDULERS)
     card = Card(
         family="sd",
         tasks=("t2v",),
         grid=Grid(side, side),
         defaults={"width": width, "height": height, **ONE_FRAME, **preset},
         guided_by=() if embeds_guidance else ("guidance_scale",),
-        # An EDM model takes another kind of time, which the usual schedulers do not give.
-        schedulers=choices(scheduler, () if scheduler["_class_name"].startswith("EDM") else SCHEDULERS),
+        settings=frozenset({"guidance_scale", *schedule_settings(scheduler, schedulers)}),
+        schedulers=schedulers,
         cfg_degrees=(1,) if embeds_guidance else (1, 2),
         dtype="fp16",
+        scheduler_config=scheduler,
     )
     return StableDiffusion(checkpoint, card, xl, scheduler, check)
 
@@ -117,4 +123,4 @@ def _looks_turbo(checkpoint: Checkpoint, scheduler: Mapping[str, Any], unet: Map
         and scheduler.get("prediction_type", "epsilon") == "epsilon"
         and unet.get("sample_size") in range(65)
     )
-    return few_steps or "turbo" in PurePath(checkpoint.source).name.lower()
+    return few_steps or name_contains(checkpoint, "turbo")

@@ -13,7 +13,7 @@ from models.families.stills import vae_stride
 from models.families.text_guidance import guide
 from models.loading import Loader
 from models.rerouting import Rerouted
-from models.schedulers import make_scheduler, take_step
+from models.schedulers import custom_schedule, make_scheduler, take_step
 from models.tensors import Tensors
 
 
@@ -37,11 +37,13 @@ class SdSampler:
         self._model, self._batch = model, batch
         spec = batch.spec
         self._scheduler = make_scheduler(model.scheduler, spec)
-        self._scheduler.set_timesteps(spec.steps, device=model.device)
+        schedule = custom_schedule(spec)
+        self._scheduler.set_timesteps(**schedule or {"num_inference_steps": spec.steps}, device=model.device)
         self.steps = len(self._scheduler.timesteps)
         shape = model.unet.config.in_channels, spec.height // model.stride, spec.width // model.stride
         self.latents = batch.noise.draw(*shape).to(model.device) * self._scheduler.init_noise_sigma
-        if model.xl and hasattr(self._scheduler, "set_begin_index"):  # SD's stock pipeline does not
+        # SD's stock pipeline looks the first step up by its timestep, which given sigmas can repeat.
+        if (model.xl or schedule) and hasattr(self._scheduler, "set_begin_index"):
             self._scheduler.set_begin_index(0)
         self._texts = stack_texts(batch, model.dtype)
         if model.no_negative_is_zeros and "uncond" in self._texts:

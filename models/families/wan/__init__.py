@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from models.card import Card, divisors
 from models.checkpoint import INDEX, Checkpoint
+from models.custom_schedules import schedule_settings
 from models.errors import Refused, SetupError
-from models.families import check_options
+from models.families.option_table import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
+from models.families.wan.presets import DMD_TIMESTEPS, distilled_from, recommended
 from models.grid import Grid, Range, multiples
-from models.scheduler_names import FLOW_SCHEDULERS, choices, own_shift
+from models.scheduler_names import FLOW_LCM, FLOW_SCHEDULERS, choices, own_shift
 from models.spec import Spec
 
 if TYPE_CHECKING:
     from models.loading import Loader
 
-PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
+DMD_PIPELINE = "WanDMDPipeline"  # FastVideo's, which diffusers does not have
+PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", DMD_PIPELINE)
 TEXT_LENGTH = 512
 
 
+@dataclass
 class Wan(Family):
+    distilled: bool = field(default=False, kw_only=True)  # with DMD, as FastWan is
     FLOAT32_COMPONENTS = ("vae", "image_encoder")
 
     def review(self, spec: Spec) -> list[str]:
@@ -29,6 +35,17 @@ class Wan(Family):
             raise Refused(
                 "guidance_scale_2 has no effect unless guidance_scale is above 1", "guidance_scale_2"
             )
+        if not self.distilled:
+            return []
+        if spec.scheduler != FLOW_LCM:
+            return ["this model was distilled for the dmd scheduler; others may look worse"]
+        if spec.flow_shift is not None:
+            raise Refused(
+                "flow_shift has no effect on the dmd scheduler; omit it, or send timesteps instead",
+                "flow_shift",
+            )
+        if spec.steps != len(DMD_TIMESTEPS) and not (spec.timesteps or spec.sigmas):
+            return [f"this model was distilled for 3 steps; {spec.steps} are spread over the same timesteps"]
         return []
 
     def decode_parts(self, spec: Spec) -> int:
@@ -42,7 +59,7 @@ class Wan(Family):
     def load_denoiser(self, loader: Loader) -> DenoiseStage:
         from models.families.wan.denoise import WanDenoiser
 
-        return WanDenoiser(loader)
+        return WanDenoiser(loader, self.distilled)
 
     def load_vae(self, loader: Loader) -> VaeStage:
         from models.families.wan.vae import WanVae
@@ -51,11 +68,12 @@ class Wan(Family):
 
 
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
-    check_options("wan", options)
-    return Wan(checkpoint, read_card(checkpoint))
+    table = {"distilled": Option(bool, checkpoint.json(INDEX).get("_class_name") == DMD_PIPELINE)}
+    distilled = read_options("wan", options, table)["distilled"]
+    return Wan(checkpoint, read_card(checkpoint, distilled), distilled=distilled)
 
 
-def read_card(checkpoint: Checkpoint) -> Card:
+def read_card(checkpoint: Checkpoint, distilled: bool = False) -> Card:
     index, vae = checkpoint.json(INDEX), checkpoint.config("vae")
     dit, scheduler = checkpoint.config("transformer"), checkpoint.config("scheduler")
     if dit.get("_class_name") != "WanTransformer3DModel":
@@ -78,39 +96,29 @@ def read_card(checkpoint: Checkpoint) -> Card:
         Range(1, time, min(1025, time * (positions - 1) + 1)),
     )
     shift = own_shift(scheduler)
-    defaults = _recommended(tasks, two_experts, dit, shift)
+    defaults = recommended(tasks, two_experts, dit, shift)
+    schedulers = choices(scheduler, FLOW_SCHEDULERS)
+    if distilled:
+        defaults, schedulers = (
+            distilled_from(defaults, tasks),
+            choices(scheduler, (*FLOW_SCHEDULERS, FLOW_LCM)),
+        )
     for name in ("width", "height", "num_frames"):  # a fine-tune may have a grid of its own
         defaults[name] = getattr(grid, name).neighbours(defaults[name])[0]
-    settings = {"guidance_scale"}
+    settings = {"guidance_scale", *schedule_settings(scheduler, schedulers)}
     if two_experts:
         settings.add("guidance_scale_2")
     if shift is not None:
         settings.add("flow_shift")
-        defaults["flow_shift"] = shift
     return Card(
         family="wan",
         tasks=tasks,
         grid=grid,
         defaults=defaults,
         settings=frozenset(settings),
-        schedulers=choices(scheduler, FLOW_SCHEDULERS),
+        schedulers=schedulers,
         sequence_degrees=divisors(dit["num_attention_heads"]),
         decode_axis="width",
         compiles=True,
+        scheduler_config=scheduler,
     )
-
-
-def _recommended(
-    tasks: tuple[str, ...], two_experts: bool, dit: Mapping[str, Any], shift: float | None
-) -> dict[str, Any]:
-    """The settings on each released form's model card."""
-    base = {"width": 832, "height": 480, "num_frames": 81, "fps": 16, "steps": 50, "guidance_scale": 5.0}
-    hd = {"width": 1280, "height": 720}
-    if len(tasks) == 2:
-        return base | {"width": 1280, "height": 704, "num_frames": 121, "fps": 24}
-    if two_experts and tasks == ("t2v",):
-        return base | hd | {"steps": 40, "guidance_scale": 4.0, "guidance_scale_2": 3.0}
-    if two_experts:
-        return base | {"steps": 40, "guidance_scale": 3.5}
-    # The 14B checkpoints for 720p differ from those for 480p in their shift.
-    return base | hd if dit["num_layers"] >= 40 and (shift or 0) >= 5 else base

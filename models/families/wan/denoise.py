@@ -1,17 +1,21 @@
 """Wan's sampling: which expert runs, what it is given, and how guidance combines."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from models.attention import Attention
 from models.checkpoint import INDEX
 from models.families.protocol import Batch, Sampler
 from models.families.text_guidance import forward_groups, guide, texts_of
+from models.families.wan.presets import DMD_TIMESTEPS
 from models.families.wan.transformer import Context, WanTransformer
 from models.loading import Loader
 from models.noise import Noise
-from models.schedulers import make_scheduler, take_step
+from models.scheduler_names import FLOW_LCM
+from models.schedulers import custom_schedule, make_scheduler, take_step
 from models.spec import Spec
 from models.tensors import Tensors
 
@@ -19,7 +23,8 @@ CLIP_TOKENS = 257
 
 
 class WanDenoiser:
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, distilled: bool = False) -> None:
+        self.distilled = distilled
         index = loader.checkpoint.json(INDEX)
         self.boundary_ratio: float | None = index.get("boundary_ratio")
         self.picture_is_first_frame: bool = index.get("expand_timesteps", False)
@@ -46,6 +51,18 @@ class WanDenoiser:
         for step in (0, sampler.steps - 1):
             sampler.predict(step, sampler.branches(step))
 
+    def make_schedule(self, spec: Spec) -> Any:
+        """A scheduler with the request's timesteps set."""
+        config, schedule = self.scheduler, custom_schedule(spec)
+        if self.distilled and spec.scheduler == FLOW_LCM:
+            config = {"_class_name": FLOW_LCM}  # DMD's timesteps are final, so the file's shift is left out
+            places = np.linspace(0, len(DMD_TIMESTEPS) - 1, spec.steps)
+            schedule = schedule or {"timesteps": np.interp(places, range(len(DMD_TIMESTEPS)), DMD_TIMESTEPS)}
+        scheduler = make_scheduler(config, spec)
+        scheduler.set_timesteps(**schedule or {"num_inference_steps": spec.steps}, device=self.device)
+        scheduler.set_begin_index(0)
+        return scheduler
+
     def latent_shape(self, spec: Spec) -> tuple[int, int, int]:
         space, time = self.vae.get("scale_factor_spatial") or 8, self.vae.get("scale_factor_temporal") or 4
         return (spec.num_frames - 1) // time + 1, spec.height // space, spec.width // space
@@ -62,9 +79,7 @@ class WanSampler:
             name: torch.cat([picture[name] for picture in batch.pictures])
             for name in (batch.pictures[0] if batch.pictures else ())
         }
-        self._scheduler = make_scheduler(model.scheduler, spec)
-        self._scheduler.set_timesteps(spec.steps, device=model.device)
-        self._scheduler.set_begin_index(0)
+        self._scheduler = model.make_schedule(spec)
         timesteps = self._scheduler.timesteps
         self.steps = len(timesteps)
         boundary = (model.boundary_ratio or 0) * self._scheduler.config.num_train_timesteps
@@ -92,6 +107,8 @@ class WanSampler:
         flow = guide(
             {b: tensors["flow"] for b, tensors in predictions.items()}, self._scales[self._experts[step]]
         )
+        if self._batch.spec.scheduler == FLOW_LCM:  # it draws noise and keeps the latents in this dtype
+            flow = flow.float()
         timestep = self._scheduler.timesteps[step]
         self.latents = take_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
 

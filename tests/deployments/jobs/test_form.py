@@ -87,3 +87,24 @@ def test_refusals(pairs, said):
 def test_a_cut_off_form_does_not_run_without_its_last_field():
     with pytest.raises(Refused, match=r"cut off|cannot be read"):
         form(("input_reference", ("a.png", bytes(500))), cut=100)
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [("sigmas", "[1, 0.5]")],
+        [("sigmas[]", "1"), ("sigmas[]", "0.5")],
+        [("sigmas[0]", "1"), ("sigmas[1]", "0.5")],
+    ],
+)
+def test_a_form_can_hold_a_list(pairs):
+    assert form(*pairs)[0].sigmas == [1, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "words"),
+    [([("sigmas[1]", "1")], "out of order"), ([("sigmas[]", "1"), ("sigmas", "[1]")], "twice")],
+)
+def test_a_muddled_list_is_refused(pairs, words):
+    with pytest.raises(Refused, match=words):
+        form(*pairs)

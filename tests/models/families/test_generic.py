@@ -182,8 +182,8 @@ def test_cards_follow_the_signatures(folder):
     size = {"width": 848, "height": 480, "num_frames": 19, "fps": 30}
     assert mochi.defaults == size | {"steps": 64, "guidance_scale": 4.5, "flow_shift": 1.0}
     assert (mochi.grid.width.step, mochi.grid.num_frames.step, mochi.cfg_degrees) == (16, 6, (1,))
-    assert open_family(folder("hunyuan-video")).card.defaults["fps"] == 15
-    assert qwen.card.settings == {"true_cfg_scale"}
+    assert open_family(folder("hunyuan-video")).card.defaults["fps"] == 24
+    assert qwen.card.settings == {"true_cfg_scale", "timesteps", "sigmas"}
     assert "no effect" in qwen.review(picture(true_cfg_scale=4.0))[0]
     with pytest.raises(Refused, match="negative_prompt"):
         qwen.review(picture(true_cfg_scale=2.0))

@@ -17,7 +17,7 @@ CARDS = {
     "FLUX.2-klein-9B": ("flux2", (1024, 4, 1), 16, (1, 32)),
     "stable-diffusion-v1-4": ("sd", (512, 50, 7.5), 8, (2, 1)),
     "sdxl-turbo": ("sd", (512, 2, 0), 8, (2, 1)),
-    "stable-diffusion-3.5-large": ("generic", (1024, 28, 7), 16, (1, 1)),
+    "stable-diffusion-3.5-large": ("generic", (1024, 28, 3.5), 16, (1, 1)),
 }
 
 

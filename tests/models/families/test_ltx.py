@@ -29,6 +29,8 @@ def folder(tmp_path_factory):
 def stock(folder, specs, pictures, **arguments):
     plain = LTXImageToVideoPipeline if pictures else LTXPipeline
     pipeline = (LTXConditionPipeline if family_of(folder).conditioned else plain).from_pretrained(folder)
+    if "decode_timestep" not in arguments:  # the authors' values, which are our defaults
+        arguments |= {"decode_timestep": 0.05, "decode_noise_scale": 0.025}
     return stock_batch(pipeline, specs, pictures, frame_rate=specs[0].fps, **arguments)
 
 

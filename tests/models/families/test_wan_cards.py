@@ -12,7 +12,7 @@ VAE_5B = {"z_dim": 48, "scale_factor_spatial": 16, "scale_factor_temporal": 4}
 # The index, transformer and VAE; then the tasks, the size's step, default width and steps, and most ranks.
 FORMS = {
     "1.3B": ({}, {}, {}, (("t2v",), 16, 832, 50, 12)),
-    "I2V-14B": ({}, LARGE | I2V | {"image_dim": 1280}, {}, (("i2v",), 16, 832, 50, 40)),
+    "I2V-14B": ({}, LARGE | I2V | {"image_dim": 1280}, {}, (("i2v",), 16, 832, 40, 40)),
     "T2V-A14B": ({"boundary_ratio": 0.875}, LARGE, {}, (("t2v",), 16, 1280, 40, 40)),
     "I2V-A14B": ({"boundary_ratio": 0.9}, LARGE | I2V, {}, (("i2v",), 16, 832, 40, 40)),
     "TI2V-5B": (

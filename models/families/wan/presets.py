@@ -1,0 +1,49 @@
+"""The settings that the authors of each released form recommend. Torch-free."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from models.scheduler_names import FLOW_LCM
+
+# `sample_neg_prompt` in Wan-Video/Wan2.1 and Wan2.2 (Apache-2.0). Its commas are full-width, as there.
+NEGATIVE_PROMPT = "\uff0c".join(
+    (
+        *("色调艳丽", "过曝", "静态", "细节模糊不清", "字幕", "风格", "作品", "画作", "画面", "静止"),
+        *("整体发灰", "最差质量", "低质量", "JPEG压缩残留", "丑陋的", "残缺的", "多余的手指"),
+        *("画得不好的手部", "画得不好的脸部", "畸形的", "毁容的", "形态畸形的肢体", "手指融合"),
+        *("静止不动的画面", "杂乱的背景", "三条腿", "背景人很多", "倒着走"),
+    )
+)
+CAMERA_SHAKE = "镜头晃动\uff0c"  # Wan 2.1 I2V puts this first
+DMD_TIMESTEPS = (1000.0, 757.0, 522.0)  # FastVideo's `dmd_denoising_steps`
+# The A14B scheduler files have this shift, which is not the authors'. Any other was chosen on purpose.
+CONVERTED_SHIFT = 3.0
+
+
+def recommended(
+    tasks: tuple[str, ...], two_experts: bool, dit: Mapping[str, Any], shift: float | None
+) -> dict[str, Any]:
+    """`shift` is the scheduler file's."""
+    hd = {"width": 1280, "height": 720}
+    values = {"width": 832, "height": 480, "num_frames": 81, "fps": 16, "steps": 50, "guidance_scale": 5.0}
+    values |= {"negative_prompt": NEGATIVE_PROMPT} | ({} if shift is None else {"flow_shift": shift})
+    if len(tasks) == 2:
+        return values | {"width": 1280, "height": 704, "num_frames": 121, "fps": 24}
+    if two_experts:
+        if shift == CONVERTED_SHIFT:
+            values["flow_shift"] = 12.0 if tasks == ("t2v",) else 5.0
+        if tasks == ("t2v",):
+            return values | hd | {"steps": 40, "guidance_scale": 4.0, "guidance_scale_2": 3.0}
+        return values | {"steps": 40, "guidance_scale": 3.5}
+    if tasks == ("i2v",):
+        values |= {"steps": 40, "negative_prompt": CAMERA_SHAKE + NEGATIVE_PROMPT}
+    # The 14B checkpoints for 720p differ from those for 480p in their shift.
+    return values | hd if dit["num_layers"] >= 40 and (shift or 0) >= 5 else values
+
+
+def distilled_from(parent: Mapping[str, Any], tasks: tuple[str, ...]) -> dict[str, Any]:
+    """FastWan's: three DMD steps without guidance. Its 480p text-to-video models make smaller clips."""
+    values = {name: parent[name] for name in ("width", "height", "num_frames", "fps")}
+    if tasks == ("t2v",) and parent["height"] == 480:
+        values |= {"height": 448, "num_frames": 61}
+    return values | {"steps": 3, "timesteps": DMD_TIMESTEPS, "scheduler": FLOW_LCM, "guidance_scale": 1.0}
