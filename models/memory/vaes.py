@@ -31,7 +31,18 @@ _TILED_AT_SAMPLE_SIZE = ("AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderKLHu
 class Tile:
     width: int
     height: int
-    overlap: float  # the area of all tiles over the frame's
+    step_across: float
+    step_down: float
+
+    def covered(self, spec: Spec) -> float:
+        """The area of all tiles over the frame's. They overlap, and those at the edges are cut short."""
+        share = 1.0
+        for side, size, step in (
+            (spec.width, self.width, self.step_across),
+            (spec.height, self.height, self.step_down),
+        ):
+            share *= sum(min(size, side - step * at) for at in range(math.ceil(side / step))) / side
+        return share
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,7 @@ class VaeActivations:
     pixels_per_call: float = math.inf  # items of a batch share a pass up to this; one always does
     streams: bool = False  # untiled, each pass's frames leave the device before the next
     tile: Tile | None = None
-    encoder: float = 0  # numbers for each pixel while a picture is encoded, which is never tiled
+    encoder: float = 0  # numbers for each pixel while a picture is encoded
     encoder_frames: bool = False  # the picture is padded to the clip's length first
 
     def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
@@ -53,9 +64,9 @@ class VaeActivations:
         per_pixel = items * (self.maps * frames + (self.cache if spec.num_frames > 1 else 0))
         clip = batch * area * spec.num_frames * RGB
         if tiled and tile and (spec.width > tile.width or spec.height > tile.height):
-            tiles = tile.overlap * clip
-            working = per_pixel * min(spec.width, tile.width) * min(spec.height, tile.height)
-            numbers = tiles + max(working, 3 * clip)  # blended into rows, joined, and clamped
+            area = min(spec.width, tile.width) * min(spec.height, tile.height)
+            # All tiles are kept, and then blended into rows, joined and clamped.
+            numbers = tile.covered(spec) * clip + max(per_pixel * area, 3 * clip)
         elif self.streams and not tiled:
             numbers = per_pixel * area
         else:
@@ -139,10 +150,11 @@ def _cache(vae: Component) -> float:
 def _tile(class_name: str, config: Mapping[str, Any]) -> Tile | None:
     if class_name in _TILES:
         side, step = _TILES[class_name]
-        return Tile(side, side, (side / step) ** 2)
+        return Tile(side, side, step, step)
     if class_name == "AutoencoderKLCogVideoX":
-        return Tile(config.get("sample_width", 720) // 2, config.get("sample_height", 480) // 2, 1.5)
+        width, height = config.get("sample_width", 720) // 2, config.get("sample_height", 480) // 2
+        return Tile(width, height, width * 4 / 5, height * 5 / 6)
     if class_name in _TILED_AT_SAMPLE_SIZE and (size := config.get("sample_size")):
         side = size[0] if isinstance(size, list) else size
-        return Tile(side, side, 16 / 9)
+        return Tile(side, side, side * 3 / 4, side * 3 / 4)
     return None

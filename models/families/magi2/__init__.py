@@ -23,6 +23,8 @@ from models.spec import Spec
 
 if TYPE_CHECKING:
     from models.loading import Loader
+    from models.memory.stage import StageMemory
+    from models.options import LoadOptions
 
 PIPELINES = ()
 GUIDANCE = {"guidance_scale": 5.0, "audio_guidance_scale": 7.0}
@@ -60,6 +62,11 @@ class Magi2(Family):
             return component_bytes(checkpoint, files.TEXT_ENCODER, dtype)
         names = files.IMAGE_VAE, files.VIDEO_WEIGHTS, files.AUDIO_WEIGHTS  # only a part of each is loaded
         return min(RELEASED_VAE_BYTES, sum(files.require(checkpoint, name).stat().st_size for name in names))
+
+    def memory(self, stage: str, options: LoadOptions, cfg: int = 1, sequence: int = 1) -> StageMemory | None:
+        from models.memory.magi2 import magi2_memory
+
+        return magi2_memory(self, stage, options, cfg, sequence)
 
     def decode_parts(self, spec: Spec) -> int:
         return len(windows(self.config.video_latents, self.cores))

@@ -1,0 +1,130 @@
+"""MAGI-2's memory. Its checkpoint has no model index, so the sizes come from its own config files."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from models.families.magi2 import Magi2
+from models.families.magi2 import config as files
+from models.families.magi2.constants import LATENT_MEAN
+from models.memory.components import read_config
+from models.memory.denoisers import DenoiserActivations
+from models.memory.stage import ModuleSize, StageMemory
+from models.memory.text_encoders import TextActivations
+from models.memory.vaes import FLOAT32, VaeActivations
+from models.options import LoadOptions
+from models.weights import FLOAT_BYTES
+
+# The release's values, so that planning it needs no download. The text encoder is Qwen3.5-27B.
+RELEASED_TEXT = {
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+RELEASED_VIDEO = {
+    "decoder_block_out_channels": [64, 128, 256, 512],
+    "decoder_layers_per_block": [2, 2, 2, 3, 3],
+    "decoder_spatio_temporal_scaling": [False, True, True, True],
+    "decoder_spatio_only": [False, True, False, False],
+}
+_SOUND_DECODER_BYTES, _PICTURE_ENCODER_BYTES = 79 * 10**6 * FLOAT32, 150 * 10**6 * FLOAT32
+_UNUSED_TEXT_LAYERS = 2
+
+
+def magi2_memory(family: Magi2, stage: str, options: LoadOptions, cfg: int, sequence: int) -> StageMemory:
+    itemsize = FLOAT_BYTES[options.dtype]
+    if stage == "text_encoder":
+        return _text(family, itemsize)
+    if stage == "denoiser":
+        return _denoiser(family, itemsize, cfg, sequence)
+    return _vae(family, FLOAT_BYTES[options.vae_dtype or options.dtype])
+
+
+def _text(family: Magi2, itemsize: int) -> StageMemory:
+    own = None if files.is_release(family.checkpoint) else read_config(family.checkpoint, files.TEXT_ENCODER)
+    config: dict[str, Any] = RELEASED_TEXT | ((own or {}).get("text_config") or own or {})
+    width, inner, count = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+    full = (3 * config["num_attention_heads"] + 2 * config["num_key_value_heads"]) * config["head_dim"]
+    mixer = {"linear_attention": 2 * keys + 3 * values, "full_attention": full}
+    kinds = config.get("layer_types") or [list(mixer)[layer % 4 == 3] for layer in range(count)]
+    layers = [width * (mixer[kind] + 3 * inner) * itemsize for kind in kinds[:-_UNUSED_TEXT_LAYERS]]
+    embedding = config["vocab_size"] * width * itemsize
+    size = ModuleSize(files.TEXT_ENCODER, embedding + sum(layers), sum(layers), max(layers, default=0), True)
+    # The gated delta rule works in float32, on about a dozen tensors as wide as its values.
+    working = (4 * width + 2 * keys + 4 * values) * itemsize + 12 * values * FLOAT32
+    tokens = family.config.text_length
+    return StageMemory((size,), TextActivations(family.card, tokens * width * itemsize, tokens * working))
+
+
+def _denoiser(family: Magi2, itemsize: int, cfg: int, sequence: int) -> StageMemory:
+    config, arch = family.config, family.config.arch
+
+    def layer_bytes(*, moe: bool, slabs: bool) -> int:
+        one = replace(arch, num_layers=1, moe_layers=(0,) * moe, mm_layers=(0,) * slabs)
+        return one.weight_bytes(sequence, itemsize) - outside
+
+    outside = replace(arch, num_layers=0, moe_layers=(), mm_layers=()).weight_bytes(sequence, itemsize)
+    total = arch.weight_bytes(sequence, itemsize)
+    kinds = {(layer in arch.moe_layers, layer in arch.mm_layers) for layer in range(arch.num_layers)}
+    largest = max(layer_bytes(moe=moe, slabs=slabs) for moe, slabs in kinds)
+    width = arch.hidden_size
+    # A layer's input and its first branch's result, and then the worst of what follows.
+    streams = 2 * arch.width * itemsize
+    dense = 2 * width * itemsize + arch.dense_size * (3 * itemsize + 3 * FLOAT32)
+    activations = DenoiserActivations(
+        family.card,
+        cfg,
+        sequence,
+        (files.TIME, files.SPACE),
+        arch.video_in_channels,
+        per_token=max(streams + dense, arch.width * (itemsize + 2 * FLOAT32)),
+        joint_tokens=config.audio_latents + config.text_length,
+        text=config.text_length * arch.text_in_channels * itemsize,
+        batches_up_to=math.inf,
+    )
+    size = ModuleSize("transformer", total, total - outside, largest, mapped=True)
+    return StageMemory((size,), activations, activations.state)
+
+
+def _vae(family: Magi2, itemsize: int) -> StageMemory:
+    checkpoint, video = family.checkpoint, RELEASED_VIDEO | dict(family.cores)
+
+    def at_most(released: int, name: str) -> int:  # only a part of each file is loaded
+        return min(released, files.require(checkpoint, name).stat().st_size) if checkpoint.local else released
+
+    modules = (
+        ModuleSize("video_decoder", _decoder_parameters(video) * itemsize),
+        ModuleSize("sound_decoder", at_most(_SOUND_DECODER_BYTES, files.AUDIO_WEIGHTS)),
+        ModuleSize("picture_encoder", at_most(_PICTURE_ENCODER_BYTES, files.IMAGE_VAE)),
+    )
+    last, before = video["decoder_block_out_channels"][:2]
+    # A window is a core and a neighbour on each side. The last maps have a position for 2 x 2 pixels.
+    frames = files.TIME * (max(video["first_chunk_size"], video["step_size"]) + 2)
+    return StageMemory(
+        modules, VaeActivations(itemsize, (4 * before + last) / 4, frames=frames, streams=True)
+    )
+
+
+def _decoder_parameters(config: Mapping[str, Any]) -> int:
+    keys = ("block_out_channels", "layers_per_block", "spatio_temporal_scaling", "spatio_only")
+    widths, layers, up, flat = (config[f"decoder_{key}"][::-1] for key in keys)
+    taps = 27
+    total = taps * (len(LATENT_MEAN) * widths[0] + 2 * layers[0] * widths[0] ** 2 + 12 * widths[-1])
+    for inputs, width, count, grows, spatial in zip(
+        [widths[0], *widths], widths, layers[1:], up, flat, strict=False
+    ):
+        total += 2 * taps * count * width**2
+        total += (taps + 1) * inputs * width + taps * width**2 if inputs != width else 0
+        total += (9 if spatial else 15) * width**2 if grows else 0
+    return total
