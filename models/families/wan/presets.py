@@ -25,8 +25,10 @@ def recommended(
 ) -> dict[str, Any]:
     """`shift` is the scheduler file's."""
     hd = {"width": 1280, "height": 720}
-    values = {"width": 832, "height": 480, "num_frames": 81, "fps": 16, "steps": 50, "guidance_scale": 5.0}
-    values |= {"negative_prompt": NEGATIVE_PROMPT} | ({} if shift is None else {"flow_shift": shift})
+    values: dict[str, Any] = {"width": 832, "height": 480, "num_frames": 81, "fps": 16, "steps": 50}
+    values |= {"guidance_scale": 5.0, "negative_prompt": NEGATIVE_PROMPT}
+    if shift is not None:
+        values["flow_shift"] = shift
     if len(tasks) == 2:
         return values | {"width": 1280, "height": 704, "num_frames": 121, "fps": 24}
     if two_experts:
