@@ -71,19 +71,21 @@ def add_weights(folder: Path, dtype: str) -> Path:
 
 
 def _copy_configs(source: str, revision: str | None, folder: Path) -> None:
-    checkpoint = Checkpoint.open(source, revision)
-    if not (checkpoint.file(INDEX) or checkpoint.file("config.json")):
+    if Path(source).expanduser().exists() or source.startswith(("/", ".", "~")):
+        root = Path(Checkpoint.open(source, revision).source)
+    else:
+        try:
+            root = Path(snapshot_download(source, revision=revision, allow_patterns=list(CONFIG_PATTERNS)))
+        except Exception as error:  # the hub client has a class for each cause
+            raise SetupError(
+                f"cannot fetch the config files of {source} ({type(error).__name__}); "
+                "check the name, the network and HF_TOKEN"
+            ) from error
+    if not any((root / name).is_file() for name in (INDEX, "config.json")):
         raise SetupError(
             f"random weights need a checkpoint in the diffusers or transformers layout, and {source} has "
             f"neither {INDEX} nor config.json; check it with its own weights"
         )
-    root = Path(checkpoint.source)
-    if not checkpoint.local:
-        try:
-            patterns = list(CONFIG_PATTERNS)
-            root = Path(snapshot_download(source, revision=checkpoint.revision, allow_patterns=patterns))
-        except Exception as error:  # the hub client has a class for each cause
-            raise SetupError(f"cannot fetch the config files of {source}: {error}") from error
     for path in [path for pattern in CONFIG_PATTERNS for path in root.rglob(pattern)]:
         if ".index." not in path.name:  # it lists the original's shards
             copy = folder / path.relative_to(root)
