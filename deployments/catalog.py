@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
 from deployments.compatibility import check_settings, compile_obstacle
 from deployments.hardware import Node
 from deployments.settings.model import ModelSettings
+from deployments.stage_setup import StageSetup
 from models import demo
 from models.card import Card
 from models.checkpoint import Checkpoint
@@ -16,10 +17,13 @@ from models.errors import SetupError
 from models.families import find_family
 from models.families.protocol import Family
 from models.options import LoadOptions, Lora
+from models.spec import Spec
 
 AUTO_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
-# Estimates: 14 GiB of weights, and the activations of an 832x480 clip.
-AUTO_GIB_ON_ONE_GPU, AUTO_GIB_ON_SEVERAL = 30, 21
+# It fits a 12 GB GPU with offload, which keeps its 14 GiB of weights in host memory.
+AUTO_GPU_GIB, AUTO_HOST_GIB = 11, 18
+DEPLOYMENTS = {"text_encoder": "TextEncoder", "denoiser": "Denoiser", "vae_decoder": "VaeDecoder"}
+AMPERE = 8  # the first compute capability with bf16
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,11 @@ class Model:
     name: str
     family: Family
     settings: ModelSettings
-    reason: str | None = None  # why `auto` chose it
+    reason: str | None = None  # what `auto` chose, and why
     dtype: str = "fp32"  # the denoiser's
+    # By stage, once the model is placed: what its processes are told, and how they will load.
+    stages: dict[str, StageSetup] = field(default_factory=dict)
+    stage_options: dict[str, LoadOptions] = field(default_factory=dict)
 
     @property
     def card(self) -> Card:
@@ -41,9 +48,38 @@ class Model:
             2**24, 8 * usual["width"] * usual["height"] * usual["num_frames"]
         )
 
-    def load_options(self, on_gpu: bool) -> LoadOptions:
+    def processes(self, stage: str) -> int:
+        """How many work on one request."""
+        ranks = self.settings.cfg_parallel * self.settings.sequence_parallel
+        return {"denoiser": ranks, "vae_decoder": self.settings.vae_parallel}.get(stage, 1)
+
+    def max_batch(self, spec: Spec) -> int:
+        """How many such images fit every stage together, with no tiles that one alone would not need."""
+
+        def fits(options: LoadOptions, batch: int) -> bool:
+            budget, offload = options.budget, options.offload
+            return not budget or budget.fits(
+                spec, offload, budget.tiles(spec, offload, options.vae_tiling), batch
+            )
+
+        sizes = range(self.card.max_batch, 1, -1)
+        return next((size for size in sizes if all(fits(o, size) for o in self.stage_options.values())), 1)
+
+    def plan_for(self, stages: Mapping[str, StageSetup]) -> None:
+        self.stage_options.update({stage: setup.load_options() for stage, setup in stages.items()})
+        self.stages.update(stages)
+
+    def load_options(self, on_gpu: bool, nodes: Sequence[Node] | None = None) -> LoadOptions:
+        """As configured, before memory is planned."""
         settings = self.settings
         auto_dtype = self.card.dtype if on_gpu else "fp32"
+        if on_gpu and any(node.gpus and (node.generation or AMPERE) < AMPERE for node in nodes or ()):
+            auto_dtype = "fp16"
+            for key in ("dtype", "vae_dtype"):
+                if getattr(settings, key) == "bf16":
+                    raise SetupError(
+                        f"{key}: bf16 needs an Ampere GPU or a later one; valid: auto, fp16, fp32"
+                    )
         auto_compile = None if on_gpu and compile_obstacle(settings, self.card) is None else False
         return LoadOptions(
             device="cuda" if on_gpu else "cpu",
@@ -75,6 +111,12 @@ def deployment_suffix(name: str) -> str:
     return "-" + re.sub(r"[^\w.-]", "_", name)
 
 
+def deployment_names(name: str, models: int) -> dict[str, str]:
+    """By stage, for a model that is one of `models`."""
+    suffix = deployment_suffix(name) if models > 1 else ""
+    return {stage: deployment + suffix for stage, deployment in DEPLOYMENTS.items()}
+
+
 def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> Model:
     source, reason = _choose(nodes) if settings.source == "auto" else (settings.source, None)
     checkpoint = Checkpoint.open(str(demo.FOLDER) if source == "demo" else source, settings.revision)
@@ -104,13 +146,16 @@ def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> Model:
 def _choose(nodes: Sequence[Node] | None) -> tuple[str, str]:
     if nodes is None:
         raise SetupError("source: auto goes by the GPUs present now, so with wait_for_resources name a model")
-    sizes = [node.gpu_gib for node in nodes if node.gpu_gib is not None for _ in range(node.gpus)]
-    needed = AUTO_GIB_ON_SEVERAL if len(sizes) > 1 else AUTO_GIB_ON_ONE_GPU
-    if not sizes:
-        return "demo", "auto chose demo, a miniature that draws shapes, because the cluster has no GPU"
-    if min(sizes) < needed:
-        return "demo", (
-            f"auto chose demo, a miniature that draws shapes, because {AUTO_MODEL} needs about "
-            f"{needed} GiB a GPU and the smallest here has {min(sizes):.0f}"
-        )
-    return AUTO_MODEL, f"auto chose {AUTO_MODEL} because it fits the cluster's {min(sizes):.0f} GiB GPUs"
+    usable = [node for node in nodes if node.gpus and node.gpu_gib is not None]
+    demo_because = "auto chose demo, a miniature that draws shapes, because"
+    if not usable:
+        return "demo", f"{demo_because} the cluster has no GPU"
+    gpu = min(node.gpu_gib or 0 for node in usable)
+    if gpu < AUTO_GPU_GIB:
+        needs = f"{AUTO_MODEL} needs {AUTO_GPU_GIB} GiB a GPU"
+        return "demo", f"{demo_because} {needs} and the smallest here has {gpu:.0f}"
+    host = min(node.host_gib or AUTO_HOST_GIB for node in usable)
+    if host < AUTO_HOST_GIB and gpu < 2 * AUTO_GPU_GIB:
+        needs = f"{AUTO_MODEL} needs {AUTO_HOST_GIB} GiB of host memory beside a GPU of {gpu:.0f}"
+        return "demo", f"{demo_because} {needs}, and there are {host:.0f}"
+    return AUTO_MODEL, f"auto chose {AUTO_MODEL} because it fits the cluster's {gpu:.0f} GiB GPUs"

@@ -4,11 +4,13 @@ from deployments.settings.model import ModelSettings
 from models.card import Card
 from models.errors import SetupError
 
+OFFLOADED = ("model", "sequential")
+
 
 def compile_obstacle(settings: ModelSettings, card: Card) -> str | None:
     if not card.compiles:
         return f"the {card.family} family"
-    used = {"offload": settings.offload != "none", "quant": settings.quant, "loras": settings.loras}
+    used = {"offload": settings.offload in OFFLOADED, "quant": settings.quant, "loras": settings.loras}
     return next((key for key, value in used.items() if value), None)
 
 
@@ -20,14 +22,13 @@ def check_settings(settings: ModelSettings, card: Card) -> None:
     for key in ("quant", "loras") if card.fixed_weights else ():
         if getattr(settings, key):
             raise SetupError(f"{key} does not apply to the {card.family} family; remove it")
-    if settings.quant and settings.offload == "sequential":
-        raise SetupError("quant cannot be combined with offload: sequential; valid: none, model")
     if settings.vae_parallel > 1 and card.decode_axis is None:
         raise SetupError(f"vae_parallel: the {card.family} family cannot share a decode; valid: 1")
 
 
 def check_offload(settings: ModelSettings, *, on_gpu: bool) -> None:
-    if settings.offload != "none" and not on_gpu:
+    if settings.offload in OFFLOADED and not on_gpu:
         raise SetupError(
-            f"offload: {settings.offload} moves weights off a GPU, but this denoiser has none; valid: none"
+            f"offload: {settings.offload} moves weights off a GPU, but this denoiser has none; "
+            "valid: auto, none"
         )

@@ -14,9 +14,9 @@ from ray import serve
 from deployments.detached import detached
 from deployments.rank import Site
 from deployments.rank_group import GroupLost, RankGroup
+from deployments.stage_setup import StageSetup
 from deployments.worker import STAGE_OPTIONS
 from models.families.protocol import Family
-from models.options import LoadOptions
 from models.spec import Spec
 from models.wire import Denoised, EncodedPictures, EncodedText, Step, Trace
 
@@ -36,16 +36,15 @@ PREVIEW_EVERY_S = 0.25
 Events = asyncio.Queue[Turn | Step | Finished | Exception]
 
 
-# A replica that is scaled away gets time to finish the clips it has.
-@serve.deployment(**STAGE_OPTIONS, graceful_shutdown_timeout_s=900)
+@serve.deployment(**STAGE_OPTIONS)
 class Denoiser:
     async def __init__(  # type: ignore[misc]
-        self, family: Family, options: LoadOptions, cfg: int, sequence: int
+        self, family: Family, setup: StageSetup, cfg: int, sequence: int
     ) -> None:
         self._turn = asyncio.Lock()
         self._runs: set[asyncio.Task[None]] = set()
         self._group = RankGroup()
-        await self._group.load(family, options, cfg, sequence)
+        await self._group.load(family, setup, cfg, sequence)
         gc.freeze()  # so that no collection holds up a step for long
 
     async def check_health(self) -> None:

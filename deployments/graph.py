@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 from ray.serve import Application
 
 from deployments import hardware
-from deployments.catalog import Model, deployment_suffix
+from deployments.catalog import Model
 from deployments.denoiser import Denoiser
 from deployments.ingress.app import Ingress
 from deployments.lineup import line_up
@@ -24,13 +23,12 @@ logger = logging.getLogger("ray.serve")
 
 def build_application(settings: Settings) -> Application:
     nodes = None if settings.wait_for_resources else hardware.cluster_nodes()
-    real_gpus = nodes is None or any(node.gpu_gib is not None for node in nodes)
-    served, vlms = line_up(settings, nodes, real_gpus=real_gpus)
+    served, vlms = line_up(settings, nodes)
     models, chains = [model for model, _ in served], {}
     for model, placed in served:
         if model.reason:
             logger.warning(model.reason)
-        chains[model.name] = _chain(model, _suffix(model, models), placed, real_gpus)
+        chains[model.name] = _chain(model, placed)
     ingress = cast(Any, Ingress).options(ray_actor_options=_ingress_options(settings))
     return ingress.bind(settings, models, chains, vlms, _vlms(vlms))
 
@@ -48,38 +46,33 @@ def _vlms(vlms: Sequence[VlmModel]) -> list[Application]:
         return [deployment.options(ray_actor_options={"num_cpus": 0}).bind(None)]
     return [
         deployment.options(
-            name=deployment.name + (deployment_suffix(vlm.name) if len(vlms) > 1 else ""),
+            name=vlm.deployment,
             ray_actor_options={"num_cpus": CPU_SHARE, "num_gpus": vlm.gpus},
         ).bind(vlm)
         for vlm in vlms
     ]
 
 
-def _suffix(model: Model, models: Sequence[Model]) -> str:
-    return deployment_suffix(model.name) if len(models) > 1 else ""
-
-
-def _chain(model: Model, suffix: str, placed: Placement, real_gpus: bool) -> list[Application]:
-    def bind(deployment: Any, gpus: float, *arguments: Any, **options: Any) -> Application:
-        options.setdefault("ray_actor_options", {"num_cpus": CPU_SHARE, "num_gpus": gpus})
-        named = deployment.options(name=deployment.name + suffix, **options)
-        loading = replace(model.load_options(real_gpus and gpus > 0), shares_gpu=0 < gpus < 1)
-        return named.bind(model.family, loading, *arguments)
+def _chain(model: Model, placed: Placement) -> list[Application]:
+    def bind(deployment: Any, stage: str, *arguments: Any, **options: Any) -> Application:
+        setup = model.stages[stage]
+        options.setdefault("ray_actor_options", {"num_cpus": CPU_SHARE, "num_gpus": getattr(placed, stage)})
+        return deployment.options(name=setup.name, **options).bind(model.family, setup, *arguments)
 
     cfg, sequence = model.settings.cfg_parallel, model.settings.sequence_parallel
     parts = model.settings.vae_parallel
     shared_decode = {"num_replicas": parts, "max_ongoing_requests": 1}  # so that parts go to different ones
     rank = {"CPU": CPU_SHARE} | ({"GPU": placed.denoiser} if placed.denoiser else {})
     return [
-        bind(TextEncoder, placed.text_encoder),
+        bind(TextEncoder, "text_encoder"),
         bind(
             Denoiser,
-            placed.denoiser,
+            "denoiser",
             cfg,
             sequence,
             ray_actor_options={"num_cpus": CPU_SHARE},
             placement_group_bundles=[{"CPU": CPU_SHARE}, *[rank] * (cfg * sequence)],
             placement_group_strategy="STRICT_PACK" if placed.one_node else "PACK",
         ),
-        bind(VaeDecoder, placed.vae_decoder, **(shared_decode if parts > 1 else {})),
+        bind(VaeDecoder, "vae_decoder", **(shared_decode if parts > 1 else {})),
     ]

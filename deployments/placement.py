@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deployments.hardware import Node
 from deployments.settings.model import GpuShares, ModelSettings
@@ -42,6 +42,11 @@ def check_layout(model: ModelSettings, card: Card) -> None:
             )
 
 
+def check_span(model: ModelSettings, rank_share: float, largest_node: float) -> None:
+    if _ranks(model) > largest_node > 0 and 0 < rank_share < SHARED_RANK_AMONG_NODES:
+        raise SetupError(f"gpus.denoiser: for ranks on several nodes, valid: {SHARED_RANK_AMONG_NODES} to 1")
+
+
 def plan(
     models: Sequence[tuple[ModelSettings, Card]], nodes: Sequence[Node] | None, other_stages: int = 0
 ) -> Plan:
@@ -51,7 +56,13 @@ def plan(
     small_stages = sum(1 + model.vae_parallel for model, _ in models) + other_stages
     if nodes is None:
         small = _share(1, math.ceil(small_stages / len(models)))
-        return Plan([_placement(model, 1, small) for model, _ in models], small)
+        # The nodes may turn out smaller than a group. Ray still keeps it on one where it can.
+        placements = [_placement(model, 1, small) for model, _ in models]
+        spanning = [
+            replace(placed, one_node=not placed.denoiser or _ranks(model) == 1)
+            for (model, _), placed in zip(models, placements, strict=True)
+        ]
+        return Plan(spanning, small)
 
     gpus = {node.id: node.gpus for node in nodes if node.gpus}
     largest = max(gpus.values(), default=0)
@@ -100,8 +111,7 @@ def _placement(model: ModelSettings, rank: float, small: float, largest_node: fl
     shares = auto | _asked(model).model_dump(exclude_none=True)
     if _ranks(model) > 1 and 0 < shares["denoiser"] <= 0.5:
         raise SetupError("gpus.denoiser: every rank needs a GPU of its own; valid: 0, or above 0.5 up to 1")
-    if _ranks(model) > largest_node > 0 and 0 < shares["denoiser"] < SHARED_RANK_AMONG_NODES:
-        raise SetupError(f"gpus.denoiser: for ranks on several nodes, valid: {SHARED_RANK_AMONG_NODES} to 1")
+    check_span(model, shares["denoiser"], largest_node)
     return Placement(**shares, one_node=not shares["denoiser"] or _ranks(model) <= largest_node)
 
 

@@ -1,15 +1,17 @@
 """One rank of a denoiser replica."""
 
 import asyncio
+import contextlib
 import os
 import socket
 from dataclasses import dataclass
 
 import ray
 
-from deployments.worker import Worker, for_this_machine, loading
+from deployments.stage_process import StageProcess
+from deployments.stage_setup import StageSetup
+from deployments.worker import Worker, loading
 from models.families.protocol import Family
-from models.options import LoadOptions
 from models.spec import Spec
 from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Step
 
@@ -55,24 +57,45 @@ class Rank:
         self._listener = socket.create_server((host, 0), family=family)
         return host, self._listener.getsockname()[1]
 
-    async def load(self, family: Family, options: LoadOptions, seat: Seat) -> None:
+    async def load(self, family: Family, setup: StageSetup, seat: Seat) -> None:
+        self._process = StageProcess(setup, is_rank=True)
         with loading():
-            await self._worker.run(self._load, family, for_this_machine(options), seat)
+            await self._worker.run(self._load, family, seat)
 
     async def start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
-        return await self._worker.run(self._engine.start, specs, text, pictures)
+        return await self._worker.run(self._start, specs, text, pictures)
 
     async def step(self, preview: bool) -> Step:
-        return await self._worker.run(self._engine.step_and_preview if preview else self._engine.step)
+        return await self._worker.run(self._step, preview)
 
     @ray.method(num_returns=2)
     async def finish(self) -> tuple[Latents, Denoised]:
-        return await self._worker.run(self._engine.finish)
+        return await self._worker.run(self._finish)
 
     async def abandon(self) -> None:
-        await self._worker.run(self._engine.abandon)
+        await self._worker.run(self._abandon)
 
-    def _load(self, family: Family, options: LoadOptions, seat: Seat) -> None:
+    def _start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
+        self._process.take_turn(specs)  # it ends in `_finish`, or in `_abandon` after a failure
+        return self._engine.start(specs, text, pictures)
+
+    def _step(self, preview: bool) -> Step:
+        self._process.give_way(self._engine.release)
+        return self._engine.step_and_preview() if preview else self._engine.step()
+
+    def _finish(self) -> tuple[Latents, Denoised]:
+        result = self._engine.finish()
+        self._process.end_turn()
+        return result
+
+    def _abandon(self) -> None:
+        try:
+            self._engine.abandon()
+        finally:
+            self._process.end_turn()
+
+    def _load(self, family: Family, seat: Seat) -> None:
+        options = self._process.options
         if options.device == "cuda":
             # Ray shows a rank only its own GPU, but NCCL must see its peers'. Set before CUDA starts.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.gpus_on_node)
@@ -86,4 +109,5 @@ class Rank:
         mesh = Mesh()
         if seat.meeting:
             mesh = join(seat.rank, seat.cfg, seat.sequence, options.device, seat.meeting, self._listener)
-        self._engine = DenoiseEngine(family, options, mesh)
+        with contextlib.nullcontext() if options.compile is False else self._process.warm_up_turn():
+            self._engine = DenoiseEngine(family, options, mesh)

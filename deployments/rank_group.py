@@ -11,9 +11,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.rank import Rank, Seat, Site
+from deployments.stage_setup import StageSetup
 from models.errors import GenerationError, Refused
 from models.families.protocol import Family
-from models.options import LoadOptions
 
 logger = logging.getLogger("ray.serve")
 
@@ -41,7 +41,7 @@ class RankGroup:
         self.sites: list[Site] = []
         self.lost: str | None = None
 
-    async def load(self, family: Family, options: LoadOptions, cfg: int, sequence: int) -> None:
+    async def load(self, family: Family, setup: StageSetup, cfg: int, sequence: int) -> None:
         sites = await asyncio.gather(*(rank.site.remote() for rank in self.ranks))
         # In node order, so that a sequence group, which is made of neighbours, stays on a node.
         order = sorted(range(len(sites)), key=lambda i: (sites[i].node, sites[i].gpu))
@@ -50,7 +50,7 @@ class RankGroup:
         loads = []
         for index, (rank, site) in enumerate(zip(self.ranks, self.sites, strict=True)):
             gpus = [other.gpu for other in self.sites if other.node == site.node and other.gpu is not None]
-            loads.append(rank.load.remote(family, options, Seat(index, cfg, sequence, meeting, gpus)))
+            loads.append(rank.load.remote(family, setup, Seat(index, cfg, sequence, meeting, gpus)))
             logger.info("Rank %d is process %d on node %s, GPU %s", index, site.pid, site.node[:8], site.gpu)
         try:
             await asyncio.gather(*loads)

@@ -1,10 +1,13 @@
 """The TextEncoder deployment."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from ray import serve
 
-from deployments.worker import STAGE_OPTIONS, Worker, for_this_machine, loading
+from deployments.stage_process import StageProcess
+from deployments.stage_setup import StageSetup
+from deployments.worker import STAGE_OPTIONS, Worker, loading
 from models.families.protocol import Family
 from models.options import LoadOptions
 from models.spec import Spec
@@ -17,15 +20,20 @@ if TYPE_CHECKING:
 def _load(family: Family, options: LoadOptions) -> "TextEngine":
     from models.engines.text import TextEngine  # here, so that the builder does not load torch
 
-    return TextEngine(family, for_this_machine(options))
+    return TextEngine(family, options)
 
 
 @serve.deployment(**STAGE_OPTIONS)
 class TextEncoder:
-    def __init__(self, family: Family, options: LoadOptions) -> None:
+    def __init__(self, family: Family, setup: StageSetup) -> None:
         self._worker = Worker()
-        with loading():
-            self._engine = _load(family, options)
+        self._process = StageProcess(setup)
+        with loading(), self._process.warm_up_turn() if setup.options.cache_negative else nullcontext():
+            self._engine = _load(family, self._process.options)
 
     async def encode(self, specs: list[Spec]) -> EncodedText:
-        return await self._worker.run(self._engine.encode, specs)
+        return await self._worker.run(self._encode, specs)
+
+    def _encode(self, specs: list[Spec]) -> EncodedText:
+        with self._process.turn(specs):
+            return self._engine.encode(specs)

@@ -7,12 +7,9 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any, TypeVar
 
-from deployments.hardware import gpu_gib
 from models.errors import DeviceFailed
-from models.options import LoadOptions
 
 T = TypeVar("T")
 
@@ -21,6 +18,8 @@ STAGE_OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": 2,
     "max_constructor_retry_count": 2,
     "health_check_period_s": 0.5,  # how soon /health learns of a death
+    # A replica that is scaled away finishes what it has: up to two clips, of up to an hour each.
+    "graceful_shutdown_timeout_s": 2 * 3600,
 }
 
 
@@ -55,12 +54,3 @@ def loading() -> Iterator[None]:
         gc.collect()
         gc.freeze()
         gc.enable()
-
-
-def for_this_machine(options: LoadOptions) -> LoadOptions:
-    if options.device == "cuda" and gpu_gib() is None:
-        logging.getLogger("ray.serve").warning(
-            "Ray gave this stage a GPU that no driver knows: using the CPU"
-        )
-        return replace(options, device="cpu")
-    return options

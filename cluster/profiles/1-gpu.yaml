@@ -1,5 +1,5 @@
-# One GPU of 40 GB or more, shared by all stages.
-# It has never run on a GPU. Check it with: reelserve plan THIS_FILE --gpus 1 --gpu-memory 39
+# One GPU of 24 GB or more, shared by all stages.
+# It has never run on a GPU. Check it with: reelserve plan THIS_FILE --gpus 1 --gpu-memory 22
 http_options: {host: 127.0.0.1, port: 8000}
 
 applications:

@@ -1,5 +1,5 @@
-# Two GPUs of 40 GB or more: one for each guidance branch.
-# It has never run on a GPU. Check it with: reelserve plan THIS_FILE --gpus 2 --gpu-memory 39
+# Two GPUs of 24 GB or more: one for each guidance branch.
+# It has never run on a GPU. Check it with: reelserve plan THIS_FILE --gpus 2 --gpu-memory 22
 http_options: {host: 127.0.0.1, port: 8000}
 
 applications:

@@ -12,9 +12,9 @@ applications:
         - source: Wan-AI/Wan2.2-TI2V-5B-Diffusers
           cfg_parallel: 2
           sequence_parallel: 2
-          # Over a half keeps ranks apart, and the rest of each GPU is left for the other stages.
-          gpus: {text_encoder: 0.25, denoiser: 0.55, vae_decoder: 0.25}
-      vlm: {source: Qwen/Qwen3.5-2B, gpus: 0.25}
+          # All the small shares fit beside one rank's, so the replicas may start in any order.
+          gpus: {text_encoder: 0.01, denoiser: 0.95, vae_decoder: 0.01}
+      vlm: {source: Qwen/Qwen3.5-2B, gpus: 0.01}
       wait_for_resources: true
       api_keys_env: REELSERVE_CLUSTER_KEYS # unlike the default variable, this one must be set
       database: postgresql://reelserve@postgres.example.com/reelserve
@@ -22,10 +22,12 @@ applications:
 
     deployments:
       - name: TextEncoder
+        max_replicas_per_node: 1
         autoscaling_config: {min_replicas: 2, max_replicas: 4, target_ongoing_requests: 4}
       - name: Denoiser
         autoscaling_config: {min_replicas: 2, max_replicas: 4, target_ongoing_requests: 2}
       - name: VaeDecoder
+        max_replicas_per_node: 1
         autoscaling_config: {min_replicas: 2, max_replicas: 4, target_ongoing_requests: 4}
       - name: Ingress
         num_replicas: 2

@@ -14,6 +14,7 @@ from deployments.ingress.admission import RETRY_AFTER_S
 from deployments.ingress.errors import ApiError, error_response, openai_error, route_path
 
 DEADLINE_HEADER = "X-Deadline-Seconds"
+UPLOAD_S = 3600
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Gate:
         if request.method != "POST":
             seconds = None  # a download, or watching a job, may take as long as it likes
         elif route_path(scope) == "/v1/videos":
-            seconds = self._deadline_s  # for the upload; the caller's deadline is the job's
+            seconds = min(self._deadline_s, UPLOAD_S)  # the caller's deadline is the job's
         else:
             seconds = caller.deadline_s
         await self._answer(scope, receive, send, seconds)

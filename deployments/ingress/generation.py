@@ -13,6 +13,7 @@ from PIL import Image
 from deployments.catalog import Model
 from deployments.ingress.admission import Admission
 from deployments.ingress.assist import Assistant
+from deployments.ingress.capacity import LateGpus, check_memory
 from deployments.ingress.chain import Chain
 from deployments.ingress.errors import ApiError
 from deployments.ingress.media.inline import decode_inline
@@ -33,6 +34,7 @@ class Generation:
         self.chains = chains
         self.assistant = assistant
         self.admission = Admission(max_queue)
+        self._late_gpus = LateGpus(models)
         self.admitted = self.admission.slot
 
     def model(self, name: str | None) -> Model:
@@ -47,6 +49,8 @@ class Generation:
         """`sent` has the validated fields that were not omitted."""
         order = resolve(model or self.model(sent.get("model")), sent)
         self.assistant.check(order)
+        await self._late_gpus.look()
+        check_memory(order.model, order.spec)
         if "image" not in sent:
             return order
         if model is None:  # a stored job names its model, and has its place already

@@ -1,4 +1,4 @@
-"""Runs a request again when a process under it dies. Serve does not."""
+"""Runs a request again when a process under it dies, or is short of memory for a moment. Serve does not."""
 
 import asyncio
 import contextlib
@@ -12,12 +12,15 @@ from ray.serve.exceptions import DeploymentUnavailableError, RayServeException, 
 from deployments import metrics
 from deployments.ingress.errors import ApiError, cause_of
 from deployments.rank_group import GroupLost
+from models.errors import OutOfMemory
 
 logger = logging.getLogger("ray.serve")
 
 T = TypeVar("T")
 ATTEMPTS = 3
 PAUSE_S = 1  # for Serve to stop routing to the dead replica
+# Memory is planned, so a shortage is most likely a neighbour's doing. These are the waits for it to pass.
+SHORTAGE_PAUSES_S = (1, 5)
 
 # Last attempts take turns, so that a request that crashes its stage cannot use up another's.
 _last_chance = asyncio.Lock()
@@ -44,8 +47,9 @@ def crash_reason(error: BaseException) -> str | None:
     return None
 
 
-async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
-    crashes = 0
+async def with_retries(attempt: Callable[[], Awaitable[T]], *, can_shrink: bool = False) -> T:
+    """A batch that `can_shrink` is not tried again for want of memory: its caller halves it."""
+    crashes, pauses = 0, [] if can_shrink else list(SHORTAGE_PAUSES_S)
     while True:
         try:
             async with _last_chance if crashes == ATTEMPTS - 1 else contextlib.nullcontext():
@@ -53,16 +57,19 @@ async def with_retries(attempt: Callable[[], Awaitable[T]]) -> T:
         except DeploymentUnavailableError:
             raise StageFailed from None
         except Exception as error:
-            # An owner dies with the latents of requests that it had finished.
+            pause: float = PAUSE_S
+            # Ray drops an object when the actor that created it exits; that is not this request's fault.
             if isinstance(cause_of(error), Displaced | OwnerDiedError):
                 cause = "displaced"
             elif reason := crash_reason(error):
                 cause, crashes = "rank" if isinstance(cause_of(error), GroupLost) else "replica", crashes + 1
                 logger.warning("Attempt %d of %d failed: %s", crashes, ATTEMPTS, reason)
+            elif isinstance(cause_of(error), OutOfMemory) and pauses:
+                cause, pause = "memory", pauses.pop(0)
             else:
                 raise
         if crashes == ATTEMPTS:
             message = f"the request crashed {ATTEMPTS} times, last because {reason}"
             raise ApiError(500, f"{message}; it may need too much memory", code="crashed")
         metrics.RETRIES.record(cause=cause)
-        await asyncio.sleep(PAUSE_S)
+        await asyncio.sleep(pause)

@@ -68,7 +68,7 @@ async def _run(chain: Chain, orders: Sequence[Order]) -> list[_Still]:
             for index, order in enumerate(orders)
         ]
 
-    return await with_retries(attempt)
+    return await with_retries(attempt, can_shrink=len(orders) > 1)
 
 
 def _save(still: _Still, size: tuple[int, int], scratch: Path, output_format: str, quality: int) -> Clip:

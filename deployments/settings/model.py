@@ -43,7 +43,7 @@ class ModelSettings(Section):
     threads: Auto[Count] = None
     attention: str = "auto"
     compile: Auto[bool] = None
-    offload: Literal["none", "model", "sequential"] = "none"
+    offload: Literal["auto", "none", "model", "sequential"] = "auto"
     quant: Literal["fp8", "int8"] | None = None
     loras: dict[str, LoraSettings] = Field(default={})
     vae_tiling: Auto[bool] = None

@@ -66,3 +66,21 @@ class Budget:
     def spare(self, spec: Spec, batch: int = 1) -> int:
         """Under sequential offload, the room for blocks that stay on the GPU throughout the request."""
         return max(0, self.bytes - self.memory.peak(spec, "sequential", batch=batch))
+
+    def tiles(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> bool:
+        """`tiling` is the setting `vae_tiling`, with None for `auto`."""
+        return self.needs_tiles(spec, offload, batch) if tiling is None else tiling
+
+    def least(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> int:
+        """What the request cannot do without."""
+        return self.memory.peak(spec, offload, batch=batch, tiled=self.tiles(spec, offload, tiling, batch))
+
+    def fits(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> bool:
+        return self.least(spec, offload, tiling, batch) <= self.bytes
+
+    def peak(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> int:
+        """What the request will take. Sequential offload fills the spare room with resident blocks."""
+        least = self.least(spec, offload, tiling, batch)
+        if offload != "sequential":
+            return least
+        return max(least, min(self.bytes, self.least(spec, "model", tiling, batch)))

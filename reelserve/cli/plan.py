@@ -14,7 +14,7 @@ from reelserve.files import BadInput
 
 if TYPE_CHECKING:
     from deployments.hardware import Node
-    from reelserve.plan import Layout, Weights
+    from reelserve.plan.layout import Layout, Weights
 
 
 def plan(
@@ -23,13 +23,16 @@ def plan(
         str | None, typer.Option(help="GPUs on each node, such as 8 or 4,4. Default: this machine's.")
     ] = None,
     gpu_memory: Annotated[float | None, typer.Option(min=0.1, max=10_000, help="GiB on each GPU.")] = None,
+    host_memory: Annotated[
+        float | None, typer.Option(min=0.1, max=100_000, help="GiB of host memory on each node.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check a config, and show where its stages would go."""
+    """Check a config, and show where its stages would go and the memory they would take."""
     from reelserve.config import read_config
     from reelserve.plan import lay_out
 
-    nodes = _nodes(gpus, gpu_memory)
+    nodes = [dataclasses.replace(n, host_gib=host_memory or n.host_gib) for n in _nodes(gpus, gpu_memory)]
     layout = lay_out(read_config(config), nodes)
     if as_json:
         show_json(dataclasses.asdict(layout))
@@ -55,13 +58,24 @@ def _nodes(gpus: str | None, gib: float | None) -> list[Node]:
 
 def _show(layout: Layout) -> None:
     rows = [
-        (p.name, p.model, p.device or "no room", f"{p.share:g}" if p.share else "", p.dtype, _size(p.weights))
+        (
+            p.name,
+            p.model,
+            p.device or "no room",
+            f"{p.share:g}" if p.share else "",
+            p.dtype,
+            p.offload + (", tiled" if p.vae_tiling else ""),
+            _size(p.weights),
+            _gib(p.peak_gib),
+        )
         for p in layout.processes
     ]
-    show_table(["stage", "model", "device", ">share", "dtype", ">weights"], rows)
+    show_table(["stage", "model", "device", ">share", "dtype", "offload", ">weights", ">peak"], rows)
     if layout.gpus:
-        sums = [(g.name, _size(g.weights), f"{g.gib:.1f} GiB" if g.gib else "unknown") for g in layout.gpus]
-        show_table(["device", ">weights", ">memory"], sums)
+        sums = [
+            (g.name, _size(g.weights), _gib(g.peak_gib), _gib(g.usable_gib), _gib(g.gib)) for g in layout.gpus
+        ]
+        show_table(["device", ">weights", ">peak", ">after margin", ">memory"], sums)
     for note in layout.notes:
         show(f"{note}.")
 
@@ -73,3 +87,7 @@ def _size(weights: Weights) -> str:
         f"{weights.bytes / 2**30:.1f} GiB" if weights.bytes >= 2**30 else f"{weights.bytes / 2**20:.1f} MiB"
     )
     return f"{weights.bound} {size}".strip()
+
+
+def _gib(size: float | None) -> str:
+    return "unknown" if size is None else f"{size:.1f} GiB"

@@ -7,15 +7,16 @@ from ray.serve.exceptions import RayServeException
 from deployments.ingress import retries
 from deployments.ingress.errors import ApiError
 from deployments.rank_group import GroupLost
-from models.errors import OutOfMemory
+from models.errors import GenerationError, OutOfMemory
 
 
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
     monkeypatch.setattr(retries, "PAUSE_S", 0)
+    monkeypatch.setattr(retries, "SHORTAGE_PAUSES_S", (0, 0))
 
 
-def after(*errors):
+def after(*errors, **options):
     left = list(errors)
 
     async def attempt():
@@ -23,7 +24,7 @@ def after(*errors):
             raise left.pop(0)
         return "done"
 
-    return asyncio.run(retries.with_retries(attempt))
+    return asyncio.run(retries.with_retries(attempt, **options))
 
 
 def test_the_death_of_the_stage_before_is_retried():
@@ -39,5 +40,13 @@ def test_waiting_behind_a_crash_uses_no_attempt():
 def test_crashes_are_bounded_and_a_requests_own_error_is_not_retried():
     with pytest.raises(ApiError, match="crashed 3 times, last because a rank died"):
         after(*[GroupLost("a rank died")] * 3)
+    with pytest.raises(GenerationError):
+        after(GenerationError("NaN"))
+
+
+def test_a_passing_shortage_of_memory_is_waited_out_and_a_lasting_one_is_not():
+    assert after(*[OutOfMemory()] * 2) == "done"
     with pytest.raises(OutOfMemory):
-        after(OutOfMemory("too large"))
+        after(*[OutOfMemory()] * 3)
+    with pytest.raises(OutOfMemory):
+        after(OutOfMemory(), can_shrink=True)

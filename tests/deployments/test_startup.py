@@ -51,7 +51,7 @@ def test_a_wrong_key_is_named_with_the_valid_values(args, words):
         ({"family": "nowhere:make"}, "cannot be imported"),
         ({"family": "os.path:commonprefix"}, "family"),
         ({"options": {"x": 1}}, "has no x"),
-        ({"quant": "int8", "offload": "sequential"}, "cannot be combined"),
+        ({"compile": True, "offload": "sequential"}, "cannot be combined with offload"),
         ({"compile": True, "quant": "int8"}, "cannot be combined with quant"),
     ],
 )
@@ -85,7 +85,9 @@ def test_names_must_differ():
     [
         (cluster(0), "demo", "no GPU"),
         (cluster(2, gib=None), "demo", "no GPU"),
-        (cluster(1, gib=24.0), "demo", "the smallest here has 24"),
+        (cluster(1, gib=8.0), "demo", "the smallest here has 8"),
+        ([Node("a", 1, 12.0, host_gib=15)], "demo", "host memory"),
+        (cluster(1, gib=12.0), "Wan2.1-T2V-1.3B-Diffusers", "fits"),
         (cluster(2, gib=24.0), "Wan2.1-T2V-1.3B-Diffusers", "fits"),
         (cluster(0, 1), "Wan2.1-T2V-1.3B-Diffusers", "fits"),
     ],
@@ -101,6 +103,10 @@ def test_auto_is_refused_while_the_gpus_are_still_to_come():
     with pytest.raises(SetupError, match="wait_for_resources"):
         model(None, source="auto")
     assert placed(None, {"sequence_parallel": 4}).models[0].denoiser == 1
+
+
+def test_ranks_may_span_nodes_that_are_still_to_come():
+    assert not placed(None, {"cfg_parallel": 2, "sequence_parallel": 4}).models[0].one_node
 
 
 def test_all_stages_share_a_single_gpu():

@@ -11,6 +11,7 @@ from models import demo
 from models.checkpoint import Checkpoint
 from models.weights import component_bytes
 from reelserve.launch import serve_config
+from tests.released import released
 
 DIT = "transformer/diffusion_pytorch_model.safetensors"
 
@@ -57,11 +58,15 @@ def test_shards_are_summed_and_integers_keep_their_size(tmp_path):
     assert component_bytes(Checkpoint(str(tmp_path)), "unet", "bf16") is None
 
 
-def test_what_cannot_be_known_is_not_guessed(plan):
+def test_config_files_stand_in_for_missing_weights_and_what_cannot_be_known_is_not_guessed(plan):
     shutil.copytree(demo.FOLDER, "partial")
     Path("partial", DIT).unlink()
+    whole, partial = (plan("--gpus", 1, "--json", source=path) for path in (str(demo.FOLDER), "./partial"))
+    assert column(partial, "peak_gib") == column(whole, "peak_gib")
+    for name in ("config.json", "model.safetensors"):
+        Path("partial/text_encoder", name).unlink()
     lines = plan("--gpus", 1, source="./partial").out.splitlines()
-    assert next(line for line in lines if line.startswith("Denoiser")).split()[-1] == "unknown"
+    assert next(line for line in lines if line.startswith("TextEncoder")).split()[-2:] == ["unknown"] * 2
     total = next(line for line in lines if line.startswith("gpu 0"))
     assert "at least" in total and total.split()[-1] == "unknown"
     assert "give --gpu-memory" in plan("--gpus", 1, source="auto").error
@@ -90,15 +95,20 @@ def test_serves_own_blocks_count(plan):
     assert column(plan("--gpus", 1, "--json", blocks=replaced), "device")["VaeDecoder"] == "cpu"
 
 
-def test_weights_that_overflow_a_gpu_fail_the_plan(plan):
-    shutil.copytree(demo.FOLDER, "large")
-    header = b'{"w":{"dtype":"BF16","shape":[1073741824],"data_offsets":[0,2147483648]}}'
-    with Path("large", DIT).open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + 2**31)  # sparse, so it takes no room
-    result = plan("--gpus", 1, "--gpu-memory", 1.5, source="./large")
-    assert result.code == 2 and "gpu 0 would hold 2.0 GiB of weights but has 1.5" in result.error
-    assert plan("--gpus", 1, "--gpu-memory", 1.5, source="./large", offload="sequential").code == 0
+def test_what_overflows_a_gpu_or_the_host_fails_the_plan_and_is_still_shown(plan):
+    source, card = str(released("Wan2.2-TI2V-5B-Diffusers", ".").resolve()), ("--gpus", 1, "--gpu-memory", 24)
+    result = plan(*card, "--json", source=source, offload="none")
+    assert result.code == 2 and "It would fit with offload: auto" in result.error
+    assert (
+        result.json["problems"] and result.json["gpus"][0]["peak_gib"] > result.json["gpus"][0]["gib"] == 24
+    )
+    result = plan(*card, "--json", source=source)
+    assert (
+        result.code == 0
+        and max(column(result, "peak_gib").values()) <= result.json["gpus"][0]["peak_gib"] < 24
+    )
+    assert plan(*card, source=source, offload="sequential").code == 0
+    assert "host memory" in plan(*card, "--host-memory", 8, source=source).error
 
 
 @pytest.mark.parametrize(

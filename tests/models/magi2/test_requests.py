@@ -3,12 +3,12 @@
 import pytest
 
 from deployments.catalog import open_models
-from deployments.gpu_memory import check_weights_fit
 from deployments.hardware import Node
 from deployments.ingress.jobs.fields import VideoFields
 from deployments.ingress.resolve import resolve
-from deployments.placement import plan
+from deployments.lineup import line_up
 from deployments.settings.model import ModelSettings
+from deployments.settings.service import read_settings
 from models.errors import Refused, SetupError
 from models.families.magi2.config import HUB_ID
 
@@ -20,9 +20,8 @@ def model(source=HUB_ID, **settings):
 
 
 def place(count, **settings):
-    opened, nodes = model(**settings), [Node("a", count, 80)]
-    (placed,) = plan([(opened.settings, opened.card)], nodes).models
-    check_weights_fit(opened, placed, nodes)
+    args = {"models": [{"source": HUB_ID, "offload": "none", **settings}], "vlm": None}
+    [(_, placed)], _ = line_up(read_settings(args), [Node("a", count, 80)])
     return placed
 
 
@@ -88,8 +87,8 @@ def test_deterministic_requests_never_share_a_batch():
         ({"quant": "fp8"}, "quant does not apply"),
         ({"loras": {"a": {"source": "a"}}}, "loras does not apply"),
         ({"compile": True}, "compile cannot"),
-        ({}, "212 GiB .* sequence_parallel 3 or more, or offload: sequential"),
-        ({"sequence_parallel": 8}, "would share a GPU with a rank"),
+        ({}, r"Denoiser needs 2\d\d\.\d GiB .* offload: auto, or with sequence_parallel: [46]"),
+        ({"sequence_parallel": 8}, "beside .* or with gpus.text_encoder: 0"),
     ],
 )
 def test_hopeless_settings_stop_start_up(settings, message):

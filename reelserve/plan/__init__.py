@@ -1,0 +1,149 @@
+"""Where a config's processes would land and what they would hold, without Ray and without weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from deployments.catalog import Model
+from deployments.hardware import Node, smallest_gpu_bytes
+from deployments.lineup import line_up
+from deployments.placement import Placement, check_span
+from deployments.settings.service import Settings
+from deployments.vlm_catalog import VlmModel
+from models.errors import SetupError
+from models.memory.fit import DoesNotFit
+from reelserve.config import Config, application, settings_of
+from reelserve.plan.layout import Gpu, Layout, Process, Weights
+from reelserve.plan.peaks import size_gpu, size_stage, size_vlm
+from reelserve.plan.seating import Group, seat_largest_first, stranded_by_order
+
+Blocks = Mapping[str, Mapping[str, Any]]  # Serve's own settings, by deployment
+
+
+def lay_out(config: Config, hardware: Sequence[Node]) -> Layout:
+    """Raises `SetupError` for what would stop the start-up. A lack of memory is among the `problems`."""
+    settings = settings_of(config)
+    blocks = {block["name"]: block for block in application(config).get("deployments") or []}
+    try:
+        return _lay_out(settings, blocks, hardware)
+    except DoesNotFit as error:
+        if any(model.source == "auto" for model in settings.models):
+            raise
+        # Laid out again as if memory were no limit, to show what the stages would need.
+        layout = _lay_out(settings, blocks, [replace(node, gpu_gib=None, host_gib=None) for node in hardware])
+        for gpu in layout.gpus:
+            gpu.gib = next(node.gpu_gib for node in hardware if node.id == gpu.node)
+        layout.problems.insert(0, str(error))
+        return layout
+
+
+def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> Layout:
+    nodes = None if settings.wait_for_resources else hardware
+    size_unknown = any(node.gpus and node.gpu_gib is None for node in nodes or ())
+    if size_unknown and any(model.source == "auto" for model in settings.models):
+        raise SetupError("source: auto goes by the GPUs' memory; give --gpu-memory")
+    served, vlms = line_up(settings, nodes)
+
+    largest_node = max(node.gpus for node in hardware)
+    groups = [group for model, placed in served for group in _chain(model, placed, blocks, largest_node)]
+    groups += [group for vlm in vlms for group in _vlm(vlm, blocks.get(vlm.deployment, {}), size_unknown)]
+    processes = [process for group in groups for process in group.processes]
+    valid = list(dict.fromkeys([*(p.deployment for p in processes), *([] if vlms else ["Vlm"]), "Ingress"]))
+    if unknown := [name for name in blocks if name not in valid]:
+        raise SetupError(f"deployments: there is no {unknown[0]}; valid: {', '.join(valid)}")
+    gpus = [
+        Gpu(f"node {node.id} gpu {index}" if len(hardware) > 1 else f"gpu {index}", node.id, node.gpu_gib)
+        for node in hardware
+        for index in range(node.gpus)
+    ]
+    reasons = [model.reason for model, _ in served] + [vlm.reason for vlm in vlms if not size_unknown]
+    layout = Layout(processes, gpus, list(filter(None, reasons)))
+
+    stranded = stranded_by_order(groups, gpus)
+    seat_largest_first(groups, gpus)
+    _judge_seats(layout, stranded, settings.wait_for_resources)
+    for model, _ in served:
+        for stage in model.stages:
+            size_stage(layout, model, stage, smallest_gpu_bytes(hardware))
+    for vlm in vlms:
+        size_vlm(layout, vlm)
+    _judge_memory(layout)
+    return layout
+
+
+def _chain(model: Model, placed: Placement, blocks: Blocks, largest_node: int) -> Iterator[Group]:
+    settings = model.settings
+    check_span(settings, placed.denoiser, largest_node)
+    for stage, setup in model.stages.items():
+        name, share, dtype = setup.name, getattr(placed, stage), setup.options.dtype
+        block = blocks.get(name, {})
+        size = model.family.weight_bytes(stage, settings.sequence_parallel, dtype)
+        if size is None and setup.memory:  # there are no headers to read, but the config files tell
+            size = setup.memory.weights
+        weights = Weights(size, "at most" if settings.quant else "")
+        ranks = model.processes(stage) if stage == "denoiser" else 1
+        sizes = ranks, settings.sequence_parallel, 1
+        together = next((size for size in sizes if size <= largest_node), ranks)
+        share = share if stage == "denoiser" else _share(block, share)
+        for replica in _replicas(name, block, settings.vae_parallel if stage == "vae_decoder" else 1):
+            names = [f"{replica} rank {rank}" for rank in range(ranks)] if ranks > 1 else [replica]
+            processes = [Process(each, name, model.name, share, dtype, weights) for each in names]
+            for start in range(0, ranks, together):
+                yield Group(processes[start : start + together], block.get("max_replicas_per_node"))
+
+
+def _vlm(vlm: VlmModel, block: Mapping[str, Any], size_unknown: bool) -> Iterator[Group]:
+    model, size = "unknown", None
+    if not (size_unknown and vlm.gpus and vlm.settings.source == "auto"):
+        model, size = vlm.name, vlm.memory.weights if vlm.memory else None
+    for name in _replicas(vlm.deployment, block, 1):
+        process = Process(name, vlm.deployment, model, _share(block, vlm.gpus), vlm.dtype, Weights(size))
+        yield Group([process], block.get("max_replicas_per_node"))
+
+
+def _replicas(name: str, block: Mapping[str, Any], usual: int) -> list[str]:
+    """Those at the start. A stage that begins with none needs room for one."""
+    scaling = block.get("autoscaling_config") or {}
+    count = scaling.get("initial_replicas") or scaling.get("min_replicas", 1) if scaling else usual
+    if isinstance(block.get("num_replicas"), int):
+        count = block["num_replicas"]
+    return [f"{name} #{k + 1}" for k in range(count)] if count > 1 else [name]
+
+
+def _share(block: Mapping[str, Any], ours: float) -> float:
+    """A block's `ray_actor_options` replace ours whole."""
+    return (block["ray_actor_options"].get("num_gpus") or 0) if block.get("ray_actor_options") else ours
+
+
+def _judge_seats(layout: Layout, stranded: Sequence[Process], more_may_come: bool) -> None:
+    if unseated := ", ".join(process.name for process in layout.processes if process.device is None):
+        if more_may_come:
+            layout.notes.append(f"These wait for more nodes, which --gpus can describe: {unseated}")
+        else:
+            layout.problems.append(
+                f"no GPU has room for {unseated}: lower the replicas or the shares in gpus"
+            )
+    elif stranded:
+        warning = f"if the small stages start first, no GPU is left for {', '.join(p.name for p in stranded)}"
+        if more_may_come and all(process.share == 1 for process in stranded):
+            layout.notes.append(f"They may wait for another node: {warning}")
+        else:
+            layout.problems.append(f"{warning}; make all their shares together fit beside one rank's")
+
+
+def _judge_memory(layout: Layout) -> None:
+    for gpu in layout.gpus:
+        size_gpu(gpu, [process for process in layout.processes if process.device == gpu.name])
+        if gpu.peak_gib and gpu.usable_gib and gpu.peak_gib > gpu.usable_gib:
+            layout.problems.append(
+                f"{gpu.name} would hold {gpu.peak_gib:.1f} GiB but has {gpu.usable_gib:.1f} after the "
+                "margin: lower the replicas, or use offload: auto"
+            )
+        elif gpu.takes_turns:
+            layout.notes.append(
+                f"The stages on {gpu.name} take turns, because their peaks do not fit together"
+            )
+    if host := sum(process.host_gib or 0 for process in layout.processes):
+        layout.notes.append(f"Weights take {host:.1f} GiB of host memory")
+    if unknown := [process.name for process in layout.processes if process.peak_gib is None]:
+        layout.notes.append(f"The files do not tell the memory of {', '.join(unknown)}, so it is left out")

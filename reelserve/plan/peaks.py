@@ -1,0 +1,81 @@
+"""Moves seated processes to their planned GPUs, and adds up their memory."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from deployments.catalog import Model
+from deployments.host_memory import held_on_host
+from deployments.memory_planning import default_spec
+from deployments.vlm_catalog import VlmModel
+from models.memory.fit import demand_of, usable_bytes
+from models.memory.stage import GIB
+from reelserve.plan.layout import CPU, Gpu, Layout, Process, Weights
+
+
+def size_stage(layout: Layout, model: Model, stage: str, gpu_bytes: int | None) -> None:
+    setup, spec = model.stages[stage], default_spec(model)
+    on_node: Counter[str] = Counter()
+    for process in (process for process in layout.processes if process.deployment == setup.name):
+        extra = False
+        if stage != "denoiser" and (gpu := _gpu_of(process, layout)):
+            planned = len(setup.gpu_offsets)
+            extra = on_node[gpu.node] >= planned
+            _move_along(process, layout, setup.gpu_offsets[on_node[gpu.node] % planned])
+            on_node[gpu.node] += 1
+        options, memory = setup.load_options(gpu_bytes, extra=extra), setup.memory
+        process.offload, process.vae_tiling = (
+            options.offload,
+            stage == "vae_decoder" and bool(options.vae_tiling),
+        )
+        if options.offload != "none":
+            process.weights = Weights(process.weights.bytes, "at most")
+        if memory is None:
+            continue
+        if budget := options.budget:
+            process.vae_tiling = memory.can_tile and budget.tiles(spec, options.offload, options.vae_tiling)
+            process.peak_gib = _gib(budget.peak(spec, options.offload, options.vae_tiling))
+        else:
+            process.peak_gib = _gib(memory.peak(spec, options.offload, tiled=process.vae_tiling))
+        process.idle_gib = _gib(demand_of(setup.name, stage, memory, spec, options).idle(options.offload))
+        process.host_gib = _gib(held_on_host(memory, options))
+
+
+def size_vlm(layout: Layout, vlm: VlmModel) -> None:
+    for process in (process for process in layout.processes if process.deployment == vlm.deployment):
+        _move_along(process, layout, vlm.gpu_offset)
+        if vlm.memory and process.weights.bytes is not None:
+            process.peak_gib = process.idle_gib = _gib(vlm.peak_bytes)
+            process.host_gib = _gib(vlm.memory.weights if process.device == CPU else 0)
+
+
+def size_gpu(gpu: Gpu, processes: Sequence[Process]) -> None:
+    """Its peak is that of the heaviest set of stages that turn-taking would let work together."""
+    gpu.weights = Weights.sum([process.weights for process in processes])
+    sized = [(p.idle_gib, p.peak_gib) for p in processes if p.idle_gib is not None and p.peak_gib is not None]
+    if gpu.gib:
+        gpu.usable_gib = _gib(usable_bytes(int(gpu.gib * GIB), len(processes)))
+    if processes and not sized:
+        return
+    base, extras = sum(idle for idle, _ in sized), [peak - idle for idle, peak in sized]
+    limit = gpu.usable_gib or base + sum(extras)
+    totals = {base}
+    for extra in extras:
+        totals |= {round(total + extra, 3) for total in totals if total + extra <= limit + 1e-6}
+    peak = max(*totals, base + max(extras, default=0))
+    # Resident blocks fill a GPU to the brim, and the rounded parts may then sum to a little more.
+    gpu.peak_gib = round(limit if abs(peak - limit) < 0.01 else peak, 3)
+    gpu.takes_turns = base + sum(extras) > gpu.peak_gib + 0.01
+
+
+def _gpu_of(process: Process, layout: Layout) -> Gpu | None:
+    return next((gpu for gpu in layout.gpus if gpu.name == process.device), None)
+
+
+def _move_along(process: Process, layout: Layout, offset: int) -> None:
+    if gpu := _gpu_of(process, layout):
+        node = [each for each in layout.gpus if each.node == gpu.node]
+        process.device = node[(node.index(gpu) + offset) % len(node)].name
+
+
+def _gib(size: int) -> float:
+    return round(size / GIB, 3)
