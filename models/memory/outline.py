@@ -25,10 +25,9 @@ def outline(library: str, class_name: str, config: dict[str, Any]) -> dict[str, 
         full = model.config.to_dict() if hasattr(model.config, "to_dict") else dict(model.config)
     except Exception:  # loading the model will report what is wrong with it
         return None
-    tensors = {
-        name: (tuple(tensor.shape), tensor.nbytes, tensor.is_floating_point())
-        for name, tensor in model.named_parameters()  # it names a tied weight once
-    }
+    stored = model.state_dict().keys()
+    named = *model.named_parameters(), *model.named_buffers()  # these name a tied weight once
+    tensors = {name: (tuple(t.shape), t.nbytes, t.is_floating_point()) for name, t in named if name in stored}
     return {"config": json.loads(json.dumps(full, default=str)), "tensors": tensors}
 
 

@@ -39,4 +39,4 @@ def encoder_bytes(encoder: Component, tokens: int, itemsize: int) -> int:
 
 def ltx2_bytes(encoder: Component, tokens: int, itemsize: int) -> int:
     """Every layer's output, as a list and side by side, and the copies that normalising them takes."""
-    return 6 * tokens * (encoder.depth() + 1) * encoder.widths()[0] * itemsize
+    return 8 * tokens * (encoder.depth() + 1) * encoder.widths()[0] * itemsize

@@ -97,14 +97,15 @@ def _wan(base: VaeActivations, vae: Component, inputs: float, outputs: float) ->
     """It decodes one latent frame a pass. Each convolution joins its input to the two frames before."""
     frames = vae.config.get("scale_factor_temporal") or 4
     first = vae.config.get("base_dim", 96) / (vae.config.get("patch_size") or 1) ** 2
-    pads = not vae.config.get("is_residual")  # Wan 2.2's TI2V encodes the picture alone
+    # Wan 2.2's blocks keep a copy of their input, and its picture is encoded alone, not padded to a clip.
+    residual = bool(vae.config.get("is_residual"))
     return replace(
         base,
-        maps=5 * inputs + 2 * outputs,
+        maps=(6 if residual else 5) * inputs + 2 * outputs,
         cache=_cache(vae),
         frames=frames,
-        encoder=(7 * frames + 14) * first if pads else 10 * first,
-        encoder_frames=pads,
+        encoder=(10 if residual else 7 * frames + 14) * first,
+        encoder_frames=not residual,
     )
 
 
