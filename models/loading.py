@@ -34,7 +34,7 @@ class Loader:
         self.effective: dict[str, object] = {}  # what the stage adds to an answer's `effective`
 
     def vae_dtype(self, reference: torch.dtype | None = None) -> torch.dtype:
-        """The configured one. Under `auto` it is `reference`, where the stock pipeline differs from `dtype`."""
+        """The configured one. Under `auto` it is `reference`, if the stock pipeline does not use `dtype`."""
         name = self.options.vae_dtype
         dtype = getattr(torch, DTYPES[name]) if name else reference or self.dtype
         self.effective["vae_dtype"] = next(
@@ -69,9 +69,8 @@ class Loader:
         arguments: dict[str, Any] = {}
         if self.weights_device.type == "cuda":
             arguments["device_map"] = {"": self.weights_device}
-        if hasattr(
-            cls, "set_use_kernels"
-        ):  # or transformers would download kernels from the hub and run them
+        # transformers would otherwise download kernels from the hub for a GPU, and fail offline.
+        if hasattr(cls, "set_use_kernels"):
             arguments["use_kernels"] = False
         return arguments
 

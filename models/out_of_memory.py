@@ -1,12 +1,17 @@
 """Recognises out-of-memory errors, and helps to avoid them and to recover. Importing it loads no torch."""
 
+import contextlib
+import ctypes
 import os
+import sys
 import traceback
+from collections.abc import Iterator
 
 # torch.OutOfMemoryError comes only from the CUDA allocator. The CPU allocator, the driver, cuBLAS and cuDNN
 # raise plain runtime errors with these words.
 _MESSAGES = "can't allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED"
 _ALLOCATOR_VARIABLES = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -28,6 +33,23 @@ def clear_frames(error: BaseException | None) -> None:
             traceback.clear_frames(error.__traceback__)
             error.__traceback__ = None
         error = error.__context__
+
+
+@contextlib.contextmanager
+def host_tensors_unmapped_when_freed() -> Iterator[None]:
+    """glibc keeps freed blocks of up to 32 MiB in its heap, where replacing weights leaves a model's worth.
+
+    Setting the threshold ends its automatic growth, so afterwards it is left at the most that it grows to.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt:
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+    try:
+        yield
+    finally:
+        if mallopt:
+            mallopt(_M_MMAP_THRESHOLD, 2**25)
+            mallopt(_M_TRIM_THRESHOLD, 2**26)
 
 
 def use_expandable_segments() -> None:

@@ -19,7 +19,7 @@ from models.fitting.cpu_kernels import speed_up_linear_layers
 from models.fitting.offload import Offloader
 from models.loading import Loader
 from models.options import LoadOptions, cores
-from models.out_of_memory import clear_frames, is_out_of_memory
+from models.out_of_memory import clear_frames, host_tensors_unmapped_when_freed, is_out_of_memory
 from models.parallel.mesh import Mesh
 from models.wire import Span, Trace
 
@@ -42,12 +42,14 @@ class Engine(Generic[Stage]):
         self.loader.effective[_OFFLOAD_KEYS[name]] = options.offload
         self.loader.effective["deterministic"] = torch.are_deterministic_algorithms_enabled()
         self.device = self.loader.device
+        replaces_weights = options.quant or options.offload != "none"
         try:
-            self.stage = load(self.loader)
-            self.adapt()
-            if self.device.type == "cpu" and not options.compile:
-                speed_up_linear_layers(self.loader.modules.values())
-            self.offloader = Offloader(self.loader)
+            with host_tensors_unmapped_when_freed() if replaces_weights else contextlib.nullcontext():
+                self.stage = load(self.loader)
+                self.adapt()
+                if self.device.type == "cpu" and not options.compile:
+                    speed_up_linear_layers(self.loader.modules.values())
+                self.offloader = Offloader(self.loader)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -38,7 +38,7 @@ def quantise(loader: Loader) -> None:
         raise SetupError(f"quant: {loader.checkpoint.source} has no layers that can be quantised; remove it")
     for layer in layers:
         if not _is_quantised(layer):
-            quantize_(layer.to(loader.weights_device), config)
+            quantize_(layer.to(loader.device) if loader.options.offload == "none" else layer, config)
 
 
 @contextlib.contextmanager

@@ -45,6 +45,8 @@ def test_lora_quant_and_offload(name, tmp_path, request):
     stock.set_adapters("style", 0.6)
     video = len(pipeline.text.card.grid.num_frames.values) > 1
     arguments = {"guidance_scale": plain.guidance_scale} | ({"num_frames": 1} if video else {})
+    if plain.negative_prompt:
+        arguments |= {"negative_prompt": plain.negative_prompt}
     if name == "cogvideox":
         arguments |= {"max_sequence_length": stock.transformer.config.max_text_seq_length}
     if name == "ltx2":

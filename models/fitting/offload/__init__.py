@@ -36,9 +36,7 @@ class Offloader:
             return
         self._uploader = Uploader(loader.device)
         for name, module in loader.modules.items():
-            # A VAE runs once for each tile or run of frames, so streaming would copy it many times over.
-            streamed = options.offload == "sequential" and name != "vae"
-            offloaded = OffloadedModule(module, self._uploader, streamed)
+            offloaded = OffloadedModule(module, self._uploader, streamed=options.offload == "sequential")
             pin(offloaded.weights, enabled=name not in loader.mapped)
             self._add_hooks(module, offloaded)
             self._modules.append(offloaded)
