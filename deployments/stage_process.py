@@ -34,7 +34,9 @@ class StageProcess:
         if setup.options.device == "cpu":
             return
         # A rank stays on the GPU that Ray gave it, and is planned for whichever that is.
-        self._slot, index = (None, 0) if is_rank else _take_slot(setup.name)
+        index = 0
+        if not is_rank:
+            self._slot, index = _take_slot(setup.name)
         gpu = move_along(setup.gpu_offsets[index % len(setup.gpu_offsets)])
         node = this_node()
         if not node.gpus:

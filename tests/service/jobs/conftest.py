@@ -4,8 +4,8 @@ import secrets
 import pytest
 
 from reelserve.ports import free_port
-from tests.service.jobs.helpers import MAX_QUEUE, STUNTS_ENV, stunt_config, until
-from tests.service.support import running
+from tests.service.jobs.helpers import MAX_QUEUE, SMALL, STUNTS_ENV, stunt_config, until
+from tests.service.support import processes_named, running
 
 
 class Restartable(contextlib.ExitStack):
@@ -43,7 +43,10 @@ def stunts(started):
     """Healthy again after the last test, and with no notes."""
     if started.http is None or started.http.is_closed:
         started.begin()
+    # /health may answer from before the last test's fault, so a clip has to get through as well.
+    until(lambda: started.http.post("/v1/clips", json={"prompt": "red", **SMALL}).status_code == 200)
     until(lambda: started.http.get("/health").status_code == 200)
+    until(lambda: [len(processes_named(started, name)) for name in ("Rank", "Ingress")] == [2, 2])
     for stage in ("text", "step", "decode"):
         (started.notes / stage).unlink(missing_ok=True)
     return started
