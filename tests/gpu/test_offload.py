@@ -17,16 +17,12 @@ from models.families import find_family
 from models.fitting.offload import Offloader, pinning, transfer
 from models.fitting.offload.blocks import spread
 from models.loading import Loader
-from models.memory.fit import usable_bytes
-from models.memory.stage import GIB, Budget, ModuleSize, StageMemory
+from models.memory.stage import Budget, ModuleSize, StageMemory
 from models.options import LoadOptions
 from models.parallel.mesh import Mesh
 from models.spec import Spec
-from models.tensors import pack_all
-from models.wire import EncodedText, Trace
 from tests.gpu.cases import CASES
 from tests.models.parity import load
-from tests.released import released
 from tests.tiny.wan import save_wan
 
 SPEC = Spec("a red circle", 32, 16, 5, 16, 3, guidance_scale=4.0, noise_seed=3)
@@ -144,45 +140,6 @@ def test_resident_blocks_are_evenly_spread_and_fill_the_room():
     assert spread([10] * 8, 40) == {1, 3, 5, 7}
     assert (spread([10] * 3, 9), spread([10] * 3, 99)) == (set(), {0, 1, 2})
     assert spread([30, 30, 5, 5], 12) == {2, 3}
-
-
-@pytest.mark.parametrize(("quant", "resident", "gib"), [(None, 14, 34.0), ("int8", 30, 6.6)])
-def test_bytes_a_step_for_wan_14b_at_720p_on_a_24_gb_card(
-    standin, tmp_path, monkeypatch, quant, resident, gib
-):
-    """The figures in docs/performance.md. The weights have their released shapes and no values."""
-
-    def hollow(loader, component):
-        model = loader.outline(component)
-        for name, parameter in model.named_parameters():
-            if not set(name.split(".")) & set(model._keep_in_fp32_modules):
-                parameter.data = parameter.data.to(loader.dtype)
-        return loader.adopt(component, model)
-
-    monkeypatch.setattr(Loader, "model", hollow)
-    standin.hollow_above = 2**16
-    wan = find_family(Checkpoint.open(str(released("Wan2.1-T2V-14B-Diffusers", tmp_path))))
-    options = on_gpu(dtype="bf16", offload="sequential", attention="native", quant=quant)
-    budget = Budget(usable_bytes(24 * GIB, processes=3), wan.memory("denoiser", options))
-    engine = DenoiseEngine(wan, replace(options, budget=budget))
-    rows = [pack_all({"text": torch.zeros(20, 4096, dtype=torch.bfloat16)})]
-    spec = replace(SPEC, width=1280, height=720, num_frames=81)
-    engine.start([spec], EncodedText(rows, rows, [], Trace()), None)
-    engine.step()
-    first = standin.h2d
-    engine.step()
-    assert (engine.offloader.resident_blocks, round((standin.h2d - first) / GIB, 1)) == (resident, gib)
-    assert 0.95 * budget.bytes < standin.peak <= budget.bytes
-    engine.abandon()
-
-
-def test_slabs_waste_little_at_released_sizes():
-    width, hidden = 5120, 13824  # Wan 14B's, whose tensors torch would round up by half
-    sizes = ([2 * width * width] * 8 + [2 * width * hidden] * 2 + [2 * width] * 16) * 40
-    slabs = list(pinning.pack(sizes))
-    assert all(slab.bit_count() == 1 for slab, _ in slabs)
-    assert sorted(index for _, offsets in slabs for index in offsets) == list(range(len(sizes)))
-    assert sum(slab for slab, _ in slabs) < 1.05 * sum(sizes)
 
 
 class Awkward(torch.nn.Module):

@@ -13,6 +13,7 @@ from models.errors import GenerationError, OutOfMemory, SetupError
 from models.memory.stage import Budget, StageMemory
 from models.options import Lora
 from models.spec import Spec
+from tests.gpu.standin import standin_gpu
 from tests.models.parity import TOLERANCE, assert_matches, load, picture, relative_error, run_stock
 from tests.tiny.lora import save_lora
 from tests.tiny.wan import save_wan
@@ -97,6 +98,17 @@ def test_offload_changes_nothing_and_leaves_the_gpu_empty(gpu, wan, loras, offlo
     for engine in (pipeline.text, pipeline.denoiser, pipeline.vae):
         assert all(p.is_pinned() for module in engine.loader.modules.values() for p in module.parameters())
     assert gpu.allocated() - before <= 1024  # the VAE's latent mean and deviation
+
+
+def _with_and_without_offload(mesh, folder):
+    with standin_gpu():
+        return [load(folder, mesh, device="cuda", offload=o).generate([SPEC]) for o in ("sequential", "none")]
+
+
+def test_offload_changes_nothing_on_several_ranks(wan, ranks):
+    for got, want in ranks.run((1, 2), _with_and_without_offload, wan):
+        assert got.trace.effective["offload_bytes_per_step"] > 0
+        assert error(got, want) == 0
 
 
 def test_a_stage_on_the_cpu_reports_no_offload(wan):
