@@ -101,7 +101,8 @@ class FluxSampler:
         return tuple(self._texts)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
-        time = self._scheduler.timesteps[step].float().expand(len(self.latents)) / 1000
+        # Rounded before the division, as the stock pipelines do. The transformer rounds it again anyway.
+        time = self._scheduler.timesteps[step].to(self._model.dtype).expand(len(self.latents)) / 1000
         flows = []
         for text in (self._texts[branch] for branch in branches):
             conditions = self._model.conditions(text, self._batch.spec)

@@ -63,6 +63,14 @@ class BlockDenoiser:
         self._takes_lists = family.pipeline == "ZImagePipeline"
         # Z-Image's blocks read the grid from this, and otherwise assume the released one.
         self._block.image_processor = VaeImageProcessor(vae_scale_factor=family.card.grid.width.step)
+        if family.pipeline == "ZImagePipeline":
+            self._block.transformer.register_forward_pre_hook(self._float32_timestep, with_kwargs=True)
+
+    def _float32_timestep(self, _: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Z-Image's blocks round the timestep to the model's dtype, which its stock pipeline does not."""
+        scheduler = self._block.scheduler
+        timestep = scheduler.timesteps[scheduler.step_index or 0].float()
+        return args, kwargs | {"t": ((1000 - timestep) / 1000).expand(len(kwargs["t"]))}
 
     def start(self, batch: Batch) -> Sampler:
         spec, block = batch.spec, self._block
