@@ -58,7 +58,7 @@ def is_linear(name: str, tensor: TensorInfo) -> bool:
 def read_components(
     checkpoint: Checkpoint, classes: Mapping[str, tuple[str, str]], wanted: list[str]
 ) -> dict[str, Component] | None:
-    """The `wanted` ones of `classes`, which has each component's library and class. None if one is unknown."""
+    """`classes` has each component's library and class. None if one of the `wanted` is unknown."""
     configs = {name: read_config(checkpoint, name) for name in classes if has_weights(name)}
     keys = {name: json.dumps([*classes[name], config]) for name, config in configs.items()}
     found = {}

@@ -36,7 +36,7 @@ class DenoiserActivations:
 
     def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
         tokens = self.tokens(spec)
-        rows = batch * (self._own_branches(spec) if batch * tokens <= self.batches_up_to else 1)
+        rows = batch * (self.own_branches(spec) if batch * tokens <= self.batches_up_to else 1)
         each = self.per_token + (self.per_token_i2v if spec.task == "i2v" else 0)
         each += self.per_token_lora if spec.lora else 0
         row = math.ceil((tokens + self.joint_tokens) / self.sequence) * each + self.per_row
@@ -48,14 +48,14 @@ class DenoiserActivations:
         # `acceleration` keeps the last two predictions of every branch.
         copies = _SOLVER_COPIES + (0 if spec.acceleration == "exact" else 2 * branches)
         latents = self.tokens(spec) * self.channels * FLOAT32
-        return batch * (copies * latents + self._own_branches(spec) * self.text)
+        return batch * (copies * latents + self.own_branches(spec) * self.text)
 
     def tokens(self, spec: Spec) -> int:
         time, space = self.stride
         frames = math.ceil((spec.num_frames - 1) / time) + 1
         return frames * math.ceil(spec.width / space) * math.ceil(spec.height / space)
 
-    def _own_branches(self, spec: Spec) -> int:
+    def own_branches(self, spec: Spec) -> int:
         return 2 if self.card.guided(spec) and self.cfg == 1 else 1
 
 
@@ -123,14 +123,16 @@ def ltx2(base: DenoiserActivations, model: Component, itemsize: int, text: int) 
 def cogvideox(base: DenoiserActivations, model: Component, itemsize: int, text: int) -> DenoiserActivations:
     width, inner = model.widths()
     joint = transformer(base, model, itemsize, text)
-    table = 0  # without rotary embeddings, or beside them, a table has a row for every token
-    if model.config.get("use_learned_positional_embeddings") or not model.config.get(
-        "use_rotary_positional_embeddings"
-    ):
+    config, table, stored = model.config, 0, 0
+    if config.get("use_learned_positional_embeddings") or not config.get("use_rotary_positional_embeddings"):
+        # A table of positions has a row for every token. That for the training size stays in the model.
         table = width * (FLOAT32 + itemsize)
+        frames = (config["sample_frames"] - 1) // base.stride[0] + 1
+        stored = frames * config["sample_width"] * config["sample_height"] // config["patch_size"] ** 2
     return replace(
         joint,
         per_token=(5 * width + 2 * inner) * itemsize + table,
+        fixed=base.fixed + stored * width * FLOAT32,
         unsplit=width * itemsize,
         batches_up_to=MAX_TOKENS_TO_BATCH_BRANCHES,
     )
@@ -139,7 +141,8 @@ def cogvideox(base: DenoiserActivations, model: Component, itemsize: int, text: 
 def flux(base: DenoiserActivations, model: Component, itemsize: int, text: int) -> DenoiserActivations:
     """A single-stream block holds its MLP's hidden tensor throughout its attention."""
     width, inner = model.widths()
-    hidden = max(outputs for outputs, _ in model.linear_layers()) if "2" in model.class_name else inner
+    fused = model.class_name.startswith("Flux2")  # one layer makes q, k, v and both halves of the MLP
+    hidden = max(outputs for outputs, _ in model.linear_layers()) if fused else inner
     per_token = _attention(width, itemsize, base.sequence) + hidden * itemsize
     return replace(transformer(base, model, itemsize, text), per_token=per_token, batches_up_to=0)
 

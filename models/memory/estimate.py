@@ -49,18 +49,28 @@ class InTurn:
 
 def estimate(family: Family, stage: str, options: LoadOptions, cfg: int, sequence: int) -> StageMemory | None:
     memory = _from_components(family, stage, options, cfg, sequence)
-    if type(family).weight_bytes is Family.weight_bytes:
+    return with_stated_weights(memory, family, Family, stage, sequence, options.dtype)
+
+
+def with_stated_weights(
+    memory: StageMemory | None, family: Family, base: type[Family], stage: str, sequence: int, dtype: str
+) -> StageMemory | None:
+    """A plug-in that overrides `base.weight_bytes` may shard its weights, or have a layout of its own."""
+    if type(family).weight_bytes is base.weight_bytes:
         return memory
-    # A plug-in that counts its own weights may shard them, or keep them in a layout of its own.
-    stated = family.weight_bytes(stage, sequence, options.dtype)
-    if stated is None:
+    if (stated := family.weight_bytes(stage, sequence, dtype)) is None:
         return memory
-    usual = Family.weight_bytes(family, stage, sequence, options.dtype) if memory else None
     if memory is None or not memory.weights:
         return StageMemory((ModuleSize(stage, stated),), InTurn())
-    share = stated / (usual or memory.weights)
+    share = stated / (base.weight_bytes(family, stage, sequence, dtype) or memory.weights)
     modules = (
-        ModuleSize(m.name, *(round(n * share) for n in (m.total, m.in_blocks, m.largest_block)))
+        ModuleSize(
+            m.name,
+            round(m.total * share),
+            round(m.in_blocks * share),
+            round(m.largest_block * share),
+            m.mapped,
+        )
         for m in memory.modules
     )
     return replace(memory, modules=tuple(modules))
@@ -176,6 +186,6 @@ def _denoiser(
     channels = cells * (config.get("out_channels") or config.get("in_channels") or 4)
     # Quantised weights are turned back to floats, one layer at a time, by way of float32.
     quantised = [t for name, t in model.tensors.items() if is_quantised(model, name, options)]
-    unpacked = max((t.bytes("fp32") + t.bytes(options.dtype) for t in quantised), default=0)
+    unpacked = max((2 * t.bytes("fp32") + t.bytes(options.dtype) for t in quantised), default=0)
     base = denoisers.DenoiserActivations(family.card, cfg, sequence, (time, space), channels, fixed=unpacked)
     return rule(base, model, FLOAT_BYTES[options.dtype], _text_length(family))

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from models.families.magi2 import Magi2
 from models.families.magi2 import config as files
+from models.families.magi2.arch import Arch
 from models.families.magi2.constants import LATENT_MEAN
 from models.memory.components import read_config
 from models.memory.denoisers import DenoiserActivations
+from models.memory.estimate import InTurn
 from models.memory.stage import ModuleSize, StageMemory
 from models.memory.text_encoders import TextActivations
 from models.memory.vaes import FLOAT32, VaeActivations
 from models.options import LoadOptions
+from models.spec import Spec
 from models.weights import FLOAT_BYTES
 
 # The release's values, so that planning it needs no download. The text encoder is Qwen3.5-27B.
@@ -38,6 +41,23 @@ RELEASED_VIDEO = {
 }
 _SOUND_DECODER_BYTES, _PICTURE_ENCODER_BYTES = 79 * 10**6 * FLOAT32, 150 * 10**6 * FLOAT32
 _UNUSED_TEXT_LAYERS = 2
+_EXPERT_BLOCK = 2**28  # hidden numbers that the experts work on at a time on a GPU, as in moe.py
+
+
+@dataclass(frozen=True)
+class ExpertActivations:
+    """While a rank's experts run. They answer for every rank's tokens, one head at a time."""
+
+    around: DenoiserActivations
+    arch: Arch
+    itemsize: int
+
+    def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
+        around, arch, itemsize = self.around, self.arch, self.itemsize
+        slots = around.own_branches(spec) * (around.tokens(spec) + around.joint_tokens) * arch.top_k
+        hidden = min(slots * arch.expert_size, _EXPERT_BLOCK) * (_swiglu_bytes(itemsize) + itemsize)
+        answers = 2 * slots * arch.hidden_size // arch.moe_heads * itemsize  # this head's and the last one's
+        return around(spec, batch, tiled) + hidden + answers
 
 
 def magi2_memory(family: Magi2, stage: str, options: LoadOptions, cfg: int, sequence: int) -> StageMemory:
@@ -79,9 +99,8 @@ def _denoiser(family: Magi2, itemsize: int, cfg: int, sequence: int) -> StageMem
     kinds = {(layer in arch.moe_layers, layer in arch.mm_layers) for layer in range(arch.num_layers)}
     largest = max(layer_bytes(moe=moe, slabs=slabs) for moe, slabs in kinds)
     width = arch.hidden_size
-    # A layer's input and its first branch's result, and then the worst of what follows.
-    streams = 2 * arch.width * itemsize
-    dense = 2 * width * itemsize + arch.dense_size * (3 * itemsize + 3 * FLOAT32)
+    streams = 2 * arch.width * itemsize  # a layer's input, and the result of its attention
+    dense = 2 * width * itemsize + arch.dense_size * _swiglu_bytes(itemsize)
     activations = DenoiserActivations(
         family.card,
         cfg,
@@ -93,8 +112,16 @@ def _denoiser(family: Magi2, itemsize: int, cfg: int, sequence: int) -> StageMem
         text=config.text_length * arch.text_in_channels * itemsize,
         batches_up_to=math.inf,
     )
+    experts = ExpertActivations(
+        replace(activations, per_token=streams + 6 * width * itemsize), arch, itemsize
+    )
     size = ModuleSize("transformer", total, total - outside, largest, mapped=True)
-    return StageMemory((size,), activations, activations.state)
+    return StageMemory((size,), InTurn((activations, experts)), activations.state)
+
+
+def _swiglu_bytes(itemsize: int) -> int:
+    """For each hidden number: the gate and the value, one of them clamped, and three tensors in float32."""
+    return 3 * itemsize + 3 * FLOAT32
 
 
 def _vae(family: Magi2, itemsize: int) -> StageMemory:
@@ -108,12 +135,12 @@ def _vae(family: Magi2, itemsize: int) -> StageMemory:
         ModuleSize("sound_decoder", at_most(_SOUND_DECODER_BYTES, files.AUDIO_WEIGHTS)),
         ModuleSize("picture_encoder", at_most(_PICTURE_ENCODER_BYTES, files.IMAGE_VAE)),
     )
-    last, before = video["decoder_block_out_channels"][:2]
+    upsampled = video["decoder_block_out_channels"][1]
     # A window is a core and a neighbour on each side. The last maps have a position for 2 x 2 pixels.
+    # The most of them are alive as the last upsampling ends, which takes two in float32.
+    maps = (2 + 2 * FLOAT32 / itemsize) * upsampled / 4
     frames = files.TIME * (max(video["first_chunk_size"], video["step_size"]) + 2)
-    return StageMemory(
-        modules, VaeActivations(itemsize, (4 * before + last) / 4, frames=frames, streams=True)
-    )
+    return StageMemory(modules, VaeActivations(itemsize, maps, frames=frames, streams=True))
 
 
 def _decoder_parameters(config: Mapping[str, Any]) -> int:

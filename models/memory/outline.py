@@ -11,7 +11,7 @@ from typing import Any
 
 
 def outline(library: str, class_name: str, config: dict[str, Any]) -> dict[str, Any] | None:
-    """The config with the class's defaults filled in, and each tensor's shape, bytes and whether it is cast."""
+    """The config with the class's defaults, and each tensor's shape, bytes and whether it is cast."""
     import torch
 
     # As in `Loader`, any other library is one of diffusers' pipeline packages, never a checkpoint's code.

@@ -29,7 +29,7 @@ def encoder_bytes(encoder: Component, tokens: int, itemsize: int) -> int:
     """For one prompt."""
     width, inner = encoder.widths()
     if "T5" in encoder.class_name:
-        # Its GELU is written out in several steps, and its position bias has a number for each pair of tokens.
+        # Its GELU takes several steps, and its position bias has a number for each pair of tokens.
         pairs = encoder.config.get("num_heads", 8) * tokens**2
         return (tokens * 4 * (width + inner) + 2 * pairs) * itemsize
     tokens = CLIP_TOKENS if "CLIP" in encoder.class_name else tokens

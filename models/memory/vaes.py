@@ -1,4 +1,4 @@
-"""The activations of VAEs. The worst moment is in the decoder's last block, where feature maps are largest."""
+"""The activations of VAEs. The worst moment is in the decoder's last block, at full size."""
 
 import math
 from collections.abc import Mapping
@@ -86,11 +86,19 @@ def vae_activations(vae: Component, itemsize: int) -> VaeActivations:
         # A spatial norm has five temporaries. The last pass's cache lives until this one's is complete.
         return replace(base, maps=7 * inputs, cache=2 * _cache(vae), frames=9, encoder=10 * outputs)
     if any(len(tensor.shape) == 5 for tensor in vae.tensors.values()):
-        # The whole clip at once: the block's input, a resnet's, its activation, that padded, and the result.
-        norm = 2 * FLOAT32 / itemsize if vae.class_name == "AutoencoderKLLTXVideo" else 2
-        return replace(base, maps=2 * inputs + (1 + norm) * outputs, pixels_per_call=0, encoder=10 * outputs)
-    # A resnet's input, normalised, activated, and the convolution's result.
-    return replace(base, maps=3 * inputs + outputs, pixels_per_call=STILL_PIXELS_PER_CALL)
+        # The whole clip at once: the block's input before and after upsampling, and a resnet's input. Beside
+        # them are an activation, its padded copy and the result, or LTX-Video's norm, taken in float32.
+        norm = 2 * FLOAT32 / itemsize if vae.class_name == "AutoencoderKLLTXVideo" else 0
+        maps = 2 * inputs + (0.5 + max(norm, 3.25)) * outputs
+        return replace(base, maps=maps, pixels_per_call=0, encoder=10 * outputs)
+    # A resnet's input, normalised and activated. Upsampling takes more where torch goes by way of float32.
+    maps = max(3, upsampling(itemsize)) * inputs
+    return replace(base, maps=maps, pixels_per_call=STILL_PIXELS_PER_CALL)
+
+
+def upsampling(itemsize: int) -> float:
+    """Maps of the result's size: the input, which is a quarter of it, the result, and both in float32."""
+    return 1.25 * (1 + FLOAT32 / itemsize)
 
 
 def _wan(base: VaeActivations, vae: Component, inputs: float, outputs: float) -> VaeActivations:

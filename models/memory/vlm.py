@@ -18,7 +18,7 @@ _QWEN = {
     "linear_value_head_dim": 128,
 }
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_key_value_heads")
-# The models that `auto` chooses from, so that planning them needs no network: parameters, stored dtype, sizes.
+# The models that `auto` chooses from, so that they need no network: parameters, stored dtype, sizes.
 _KNOWN: dict[str, tuple[int, str, dict[str, int]]] = {
     "HuggingFaceTB/SmolVLM2-256M-Video-Instruct": (
         257 * 10**6,

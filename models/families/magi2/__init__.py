@@ -64,9 +64,11 @@ class Magi2(Family):
         return min(RELEASED_VAE_BYTES, sum(files.require(checkpoint, name).stat().st_size for name in names))
 
     def memory(self, stage: str, options: LoadOptions, cfg: int = 1, sequence: int = 1) -> StageMemory | None:
+        from models.memory.estimate import with_stated_weights
         from models.memory.magi2 import magi2_memory
 
-        return magi2_memory(self, stage, options, cfg, sequence)
+        memory = magi2_memory(self, stage, options, cfg, sequence)
+        return with_stated_weights(memory, self, Magi2, stage, sequence, options.dtype)
 
     def decode_parts(self, spec: Spec) -> int:
         return len(windows(self.config.video_latents, self.cores))
