@@ -4,7 +4,7 @@ A family without a rule of its own gets the general ones, which read widths from
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from models.checkpoint import INDEX
@@ -49,20 +49,25 @@ class InTurn:
 
 def estimate(family: Family, stage: str, options: LoadOptions, cfg: int, sequence: int) -> StageMemory | None:
     memory = _from_components(family, stage, options, cfg, sequence)
-    return with_stated_weights(memory, family, Family, stage, sequence, options.dtype)
+    return with_stated_weights(memory, family, Family.weight_bytes, stage, sequence, options.dtype)
 
 
 def with_stated_weights(
-    memory: StageMemory | None, family: Family, base: type[Family], stage: str, sequence: int, dtype: str
+    memory: StageMemory | None,
+    family: Family,
+    inherited: Callable[..., int | None],
+    stage: str,
+    sequence: int,
+    dtype: str,
 ) -> StageMemory | None:
-    """A plug-in that overrides `base.weight_bytes` may shard its weights, or have a layout of its own."""
-    if type(family).weight_bytes is base.weight_bytes:
+    """A plug-in that overrides `weight_bytes` may shard its weights, or have a layout of its own."""
+    if type(family).weight_bytes is inherited:
         return memory
     if (stated := family.weight_bytes(stage, sequence, dtype)) is None:
         return memory
     if memory is None or not memory.weights:
         return StageMemory((ModuleSize(stage, stated),), InTurn())
-    share = stated / (base.weight_bytes(family, stage, sequence, dtype) or memory.weights)
+    share = stated / (inherited(family, stage, sequence, dtype) or memory.weights)
     modules = (
         ModuleSize(
             m.name,
@@ -103,7 +108,7 @@ def _from_components(
         return StageMemory(modules, _text(family, parts, options))
     if stage == "vae_decoder":
         vae = _vae(family, parts, dtypes)
-        return vae and StageMemory(modules, vae, can_tile=vae.tile is not None)
+        return StageMemory(modules, vae, can_tile=vae.tile is not None) if vae else None
     if (denoiser := _denoiser(family, parts, options, cfg, sequence)) is None:
         return None
     others = filter(None, (_text(family, parts, options), _vae(family, parts, dtypes))) if whole else ()

@@ -33,7 +33,7 @@ RELEASED_TEXT = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
-RELEASED_VIDEO = {
+RELEASED_VIDEO: dict[str, Any] = {
     "decoder_block_out_channels": [64, 128, 256, 512],
     "decoder_layers_per_block": [2, 2, 2, 3, 3],
     "decoder_spatio_temporal_scaling": [False, True, True, True],

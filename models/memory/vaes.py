@@ -1,5 +1,6 @@
 """The activations of VAEs. The worst moment is in the decoder's last block, at full size."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -31,18 +32,14 @@ _TILED_AT_SAMPLE_SIZE = ("AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderKLHu
 class Tile:
     width: int
     height: int
-    step_across: float
-    step_down: float
+    step_across: int
+    step_down: int
 
-    def covered(self, spec: Spec) -> float:
-        """The area of all tiles over the frame's. They overlap, and those at the edges are cut short."""
-        share = 1.0
-        for side, size, step in (
-            (spec.width, self.width, self.step_across),
-            (spec.height, self.height, self.step_down),
-        ):
-            share *= sum(min(size, side - step * at) for at in range(math.ceil(side / step))) / side
-        return share
+    def areas(self, spec: Spec) -> list[int]:
+        """Of each tile, in the order of decoding. They overlap, and those at the edges are cut short."""
+        widths = [min(self.width, spec.width - x) for x in range(0, spec.width, self.step_across)]
+        heights = [min(self.height, spec.height - y) for y in range(0, spec.height, self.step_down)]
+        return [width * height for height in heights for width in widths]
 
 
 @dataclass(frozen=True)
@@ -64,9 +61,13 @@ class VaeActivations:
         per_pixel = items * (self.maps * frames + (self.cache if spec.num_frames > 1 else 0))
         clip = batch * area * spec.num_frames * RGB
         if tiled and tile and (spec.width > tile.width or spec.height > tile.height):
-            area = min(spec.width, tile.width) * min(spec.height, tile.height)
-            # All tiles are kept, and then blended into rows, joined and clamped.
-            numbers = tile.covered(spec) * clip + max(per_pixel * area, 3 * clip)
+            areas = tile.areas(spec)
+            kept = [done * clip / area for done in itertools.accumulate(areas)]  # every tile so far
+            decoding = max(pixels + per_pixel * own for pixels, own in zip(kept, areas, strict=True))
+            numbers = max(
+                decoding, kept[-1] + 3 * clip
+            )  # then they are blended into rows, joined and clamped
+            area = areas[0]
         elif self.streams and not tiled:
             numbers = per_pixel * area
         else:
@@ -162,8 +163,8 @@ def _tile(class_name: str, config: Mapping[str, Any]) -> Tile | None:
         return Tile(side, side, step, step)
     if class_name == "AutoencoderKLCogVideoX":
         width, height = config.get("sample_width", 720) // 2, config.get("sample_height", 480) // 2
-        return Tile(width, height, width * 4 / 5, height * 5 / 6)
+        return Tile(width, height, max(1, width * 4 // 5), max(1, height * 5 // 6))
     if class_name in _TILED_AT_SAMPLE_SIZE and (size := config.get("sample_size")):
         side = size[0] if isinstance(size, list) else size
-        return Tile(side, side, side * 3 / 4, side * 3 / 4)
+        return Tile(side, side, max(1, side * 3 // 4), max(1, side * 3 // 4))
     return None

@@ -31,7 +31,6 @@ SECOND_REQUESTS = {
     "LTX-Video": {"width": 512, "height": 512, "num_frames": 49},
     "LTX-Video-0.9.7-distilled": {"width": 1216, "height": 704, "num_frames": 121, "task": "i2v"},
     "LTX-2": {"width": 1280, "height": 704, "num_frames": 241, "task": "i2v"},
-    "LTX-2.3": {"width": 512, "height": 320, "num_frames": 49},
     "CogVideoX-2b": {"width": 480, "height": 320, "num_frames": 17},
     "CogVideoX1.5-5B-I2V": {"width": 768, "height": 480, "num_frames": 49},
     "FLUX.1-dev": {"width": 2048, "height": 1536},

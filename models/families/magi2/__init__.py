@@ -68,7 +68,7 @@ class Magi2(Family):
         from models.memory.magi2 import magi2_memory
 
         memory = magi2_memory(self, stage, options, cfg, sequence)
-        return with_stated_weights(memory, self, Magi2, stage, sequence, options.dtype)
+        return with_stated_weights(memory, self, Magi2.weight_bytes, stage, sequence, options.dtype)
 
     def decode_parts(self, spec: Spec) -> int:
         return len(windows(self.config.video_latents, self.cores))
