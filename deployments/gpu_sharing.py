@@ -48,7 +48,9 @@ def spread(occupants: Sequence[Occupant], nodes: Sequence[Node] | None) -> list[
     loads = [max((o.peak for o in large), default=0)] * gpus
     loads[0] = max((o.peak for o in beside_rank), default=0) + sum(o.peak for o in placed if o.small)
     for occupant in sorted(movable, key=lambda o: -o.peak):
-        offset = loads.index(min(loads))
+        # Replicas that share a decode work at the same moment, so they gain most from being apart.
+        twins = [o.offset for o in placed if o.demand.name == occupant.demand.name]
+        offset = min(range(gpus), key=lambda each: (twins.count(each), loads[each]))
         loads[offset] += occupant.peak
         placed.append(replace(occupant, offset=offset))
     return placed

@@ -12,6 +12,7 @@ from deployments.stage_process import StageProcess
 from deployments.stage_setup import StageSetup
 from deployments.worker import Worker, loading
 from models.families.protocol import Family
+from models.out_of_memory import use_expandable_segments
 from models.spec import Spec
 from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Step
 
@@ -99,6 +100,7 @@ class Rank:
         if options.device == "cuda":
             # Ray shows a rank only its own GPU, but NCCL must see its peers'. Set before CUDA starts.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.gpus_on_node)
+            use_expandable_segments()
         import torch
 
         from models.engines.denoise import DenoiseEngine

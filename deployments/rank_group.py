@@ -55,6 +55,8 @@ class RankGroup:
         try:
             await asyncio.gather(*loads)
         except RayTaskError as error:
+            for rank in self.ranks:  # the others may be waiting for it in a collective
+                ray.kill(rank)
             raise error.cause from None
         self._watcher = asyncio.create_task(self._watch())
 

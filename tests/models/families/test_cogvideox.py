@@ -86,10 +86,8 @@ def test_tiled_decode(folder):
     assert_tiles_match_stock(theirs, ours, specs, {"tile_sample_min_width": 80})
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("form", ["5b-i2v", "1.5-i2v"])
-def test_gpu_matches_stock_on_the_cpu(folder, form, monkeypatch):
+def test_gpu_matches_stock_on_the_cpu(gpu, folder, form, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     case = folder(form), *requests("i2v", **SIZE)
     assert_matches_stock(stock(*case), *case, device="cuda")

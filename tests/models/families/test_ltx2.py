@@ -123,10 +123,8 @@ def test_tiled_decode(folder):
     assert_tiles_match_stock(theirs, ours, requests(**CLIP, fps=24, steps=2)[0], tiles, **SHORT)
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("form", OPTIONS)
-def test_gpu_matches_stock_on_the_cpu(folder, form, monkeypatch):
+def test_gpu_matches_stock_on_the_cpu(gpu, folder, form, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     case = folder(form), *requests("i2v", **CLIP)
     assert_matches_stock(stock(*case, **OPTIONS[form]), *case, device="cuda", family=OPTIONS[form])

@@ -140,10 +140,8 @@ def test_bf16_is_as_close_to_float32_as_stock_bf16(folder):
     assert TOLERANCE < relative_error(ours, exact) < 2 * relative_error(theirs, exact)
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("form", "task"), FORM_TASKS)
-def test_gpu_matches_stock_on_the_cpu(folder, form, task, monkeypatch):
+def test_gpu_matches_stock_on_the_cpu(gpu, folder, form, task, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     spec, pictures = request_for(form, task)
     output = load(folder(form), device="cuda").generate([spec], pictures)
