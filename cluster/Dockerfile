@@ -26,5 +26,7 @@ COPY --chown=ray serve_config.yaml serve_config.yaml
 RUN sed -i 's/host: 127.0.0.1/host: 0.0.0.0/' serve_config.yaml
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_USAGE_STATS_ENABLED=0
+# A frozen replica is killed at once, instead of keeping its GPU for its whole drain time.
+ENV RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
 EXPOSE 8000
 CMD ["reelserve", "up", "serve_config.yaml"]

@@ -15,7 +15,7 @@ from deployments.detached import detached
 from deployments.rank import Site
 from deployments.rank_group import GroupLost, RankGroup
 from deployments.stage_setup import StageSetup
-from deployments.worker import STAGE_OPTIONS
+from deployments.worker import DENOISER_OPTIONS
 from models.families.protocol import Family
 from models.spec import Spec
 from models.wire import Denoised, EncodedPictures, EncodedText, Step, Trace
@@ -36,7 +36,7 @@ PREVIEW_EVERY_S = 0.25
 Events = asyncio.Queue[Turn | Step | Finished | Exception]
 
 
-@serve.deployment(**STAGE_OPTIONS)
+@serve.deployment(**DENOISER_OPTIONS)
 class Denoiser:
     async def __init__(  # type: ignore[misc]
         self, family: Family, setup: StageSetup, cfg: int, sequence: int

@@ -4,11 +4,14 @@ Ray packs fractional shares onto one GPU, and which ranks they meet there depend
 small stage is moved along by an offset, and memory is planned for the worst company that it can have.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from deployments.hardware import Node, smallest_gpu_bytes
 from models.memory.fit import Demand, MemoryPlan, usable_bytes
+
+MOST_TO_COMBINE = 11  # with more small stages than this, they are planned as if all could meet
 
 
 @dataclass(frozen=True)
@@ -56,21 +59,33 @@ def spread(occupants: Sequence[Occupant], nodes: Sequence[Node] | None) -> list[
     return placed
 
 
-def memory_plan(occupants: Sequence[Occupant]) -> MemoryPlan:
-    """Every stage with the heaviest company that the shares and offsets allow."""
-    small = sorted((o for o in occupants if o.small), key=lambda o: -o.peak)
+def memory_plan(occupants: Sequence[Occupant], *, spare_host: bool = False) -> MemoryPlan:
+    """With every set of stages that the shares and offsets allow on one GPU."""
     large = [o for o in occupants if not o.small]
-    gpus = [[o.demand] for o in large]
-    for index, first in enumerate(small):
+    gpus = [[o] for o in large]
+    for offset in {o.offset for o in occupants if o.small}:
+        small = [o for o in occupants if o.small and o.offset == offset]
         for host in ([], *([o] for o in large)):
-            company = [*host, first]
-            if not (first.offset or _within_one_gpu(company)):
-                continue
-            for other in small[:index] + small[index + 1 :]:
-                if other.offset == first.offset and (first.offset or _within_one_gpu([*company, other])):
-                    company.append(other)
-            gpus.append(sorted((o.demand for o in company), key=lambda demand: demand.name))
-    return MemoryPlan(list({tuple(d.name for d in gpu): gpu for gpu in gpus}.values()))
+            # A stage that has moved holds no share of the GPU that it is on, so nothing keeps it out.
+            gpus += [[*host, *company] for company in ([small] if offset else _fullest_sets(host, small))]
+    distinct = {tuple(sorted(o.demand.name for o in gpu)): [o.demand for o in gpu] for gpu in gpus}
+    return MemoryPlan(list(distinct.values()), spare_host)
+
+
+def _fullest_sets(host: Sequence[Occupant], small: Sequence[Occupant]) -> list[list[Occupant]]:
+    """The sets of small stages that Ray may put beside `host`, each with no room for one more."""
+    small = [o for o in small if _within_one_gpu([*host, o])]
+    if len(small) > MOST_TO_COMBINE or _within_one_gpu([*host, *small]):
+        return [small] if small else []
+    sets = []
+    for taken in itertools.product((True, False), repeat=len(small)):
+        inside = list(itertools.compress(small, taken))
+        outside = (o for o, is_taken in zip(small, taken, strict=True) if not is_taken)
+        if _within_one_gpu([*host, *inside]) and not any(
+            _within_one_gpu([*host, *inside, o]) for o in outside
+        ):
+            sets.append(inside)
+    return sets
 
 
 def _within_one_gpu(occupants: Sequence[Occupant]) -> bool:

@@ -10,6 +10,10 @@ from models.options import LoadOptions
 MARGIN_SHARE = 0.15  # for the system, Ray and each process's libraries
 
 
+class HostTooSmall(DoesNotFit):
+    """It is the host's memory that is short, not a GPU's."""
+
+
 def held_on_host(memory: StageMemory | None, options: LoadOptions) -> int:
     """By one process. Weights that stay mapped from their files can be paged out, so they do not count."""
     if memory is None or (options.device == "cuda" and options.offload == "none"):
@@ -27,7 +31,7 @@ def spare_host_bytes(held: dict[str, int], nodes: Sequence[Node] | None) -> int 
     usable = int(total * (1 - MARGIN_SHARE))
     if needed > usable:
         parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in held.items() if size >= GIB / 20)
-        raise DoesNotFit(
+        raise HostTooSmall(
             f"host memory would hold {needed / GIB:.1f} GiB of weights ({parts}), but of its "
             f"{total / GIB:.1f} GiB the margin leaves {usable / GIB:.1f}"
         )

@@ -27,7 +27,7 @@ def line_up(settings: Settings, nodes: Sequence[Node] | None) -> Lineup:
     try:
         served, vlms = _with_room_for_vlms(models, settings.vlm, nodes)
     except DoesNotFit as error:
-        raise DoesNotFit(f"{error}. {_advice(models, settings.vlm, nodes)}") from None
+        raise type(error)(f"{error}. {_advice(models, settings.vlm, nodes)}") from None
     fault = _gpu_fault(nodes)
     return [(_explained(model, fault), placed) for model, placed in served], vlms
 

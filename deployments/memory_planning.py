@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from deployments.catalog import Model, deployment_names
 from deployments.gpu_sharing import Occupant, memory_plan, spread
 from deployments.hardware import Node, smallest_gpu_bytes
-from deployments.host_memory import held_on_host, spare_host_bytes
+from deployments.host_memory import HostTooSmall, held_on_host, spare_host_bytes
 from deployments.ingress.resolve import resolve
 from deployments.placement import Placement
 from deployments.stage_setup import StageSetup
 from deployments.vlm_catalog import ANY_REQUEST, VlmModel
-from models.memory.fit import STAGES, Demand, demand_of
+from models.memory.fit import STAGES, Demand, MemoryPlan, demand_of, unsized
 from models.memory.stage import GIB, Budget
 from models.spec import Spec
 
@@ -28,24 +29,31 @@ def plan_memory(
         (_with_stages(model, placed, len(served), nodes, real_gpus), placed) for model, placed in served
     ]
     occupants = [occupant for model, placed in served for occupant in _occupants(model, placed)]
-    occupants += [_vlm_occupant(vlm) for vlm in vlms if real_gpus and vlm.gpus and vlm.memory]
-    occupants = spread(occupants, nodes)
-    plan, gpu_bytes = memory_plan(occupants), smallest_gpu_bytes(nodes)
-    if gpu_bytes:
-        plan.allowances(gpu_bytes)  # refuses a VLM that is too large as well
+    occupants += [_vlm_occupant(vlm) for vlm in vlms if vlm.gpus]
+    moved, models = spread(occupants, nodes), [model for model, _ in served]
+    spread_over = 1 + max((o.offset for o in moved), default=0)
+    gpu_bytes = smallest_gpu_bytes(nodes)
 
     def offsets(name: str) -> tuple[int, ...]:
-        return tuple(o.offset for o in occupants if o.demand.name == name) or (0,)
+        return tuple(o.offset for o in moved if o.demand.name == name) or (0,)
 
-    for model, _ in served:
-        for stage, setup in model.stages.items():
-            model.stages[stage] = replace(
-                setup, plan=plan, gpu_bytes=gpu_bytes, gpu_offsets=offsets(setup.name)
-            )
-    _budget_host([model for model, _ in served], vlms, nodes)
-    for model, _ in served:
+    def apply(plan: MemoryPlan) -> None:
+        if gpu_bytes:
+            plan.allowances(gpu_bytes)  # refuses a VLM that is too large as well
+        shared: dict[str, Any] = {"plan": plan, "gpu_bytes": gpu_bytes, "spread_over": spread_over}
+        shared["packed_plan"] = memory_plan(occupants) if nodes is None else plan
+        for model in models:
+            for stage, setup in model.stages.items():
+                model.stages[stage] = replace(setup, gpu_offsets=offsets(setup.name), **shared)
+        _budget_host(models, vlms, nodes)
+
+    try:
+        apply(memory_plan(moved))
+    except HostTooSmall:
+        apply(memory_plan(moved, spare_host=True))
+    for model in models:
         model.plan_for(model.stages)
-    return served, [replace(vlm, gpu_offset=offsets(vlm.deployment)[0]) for vlm in vlms]
+    return served, [replace(v, gpu_offset=offsets(v.deployment)[0], spread_over=spread_over) for v in vlms]
 
 
 def default_spec(model: Model, task: str | None = None) -> Spec:
@@ -61,7 +69,7 @@ def _with_stages(
         share = getattr(placed, stage)
         options = replace(model.load_options(real_gpus and share > 0, nodes), shares_gpu=0 < share < 1)
         memory = model.family.memory(stage, options, settings.cfg_parallel, settings.sequence_parallel)
-        stages[stage] = StageSetup(name, options, memory)
+        stages[stage] = StageSetup(name, options, memory, share=share)
     miniature = (
         sum(s.memory.weights if s.memory else MINIATURE_BYTES for s in stages.values()) < MINIATURE_BYTES
     )
@@ -74,10 +82,12 @@ def _occupants(model: Model, placed: Placement) -> list[Occupant]:
     specs = [default_spec(model, task) for task in model.card.tasks]
     for stage in STAGES:
         setup = model.stages[stage]
-        if setup.options.device == "cpu" or (memory := setup.memory) is None:
+        if setup.options.device == "cpu":
             continue
-        heaviest = max(specs, key=memory.peak)  # a first frame must not turn the default size into a refusal
-        demand = demand_of(setup.name, stage, memory, heaviest, setup.options)
+        demand = unsized(setup.name, stage, specs[0])
+        if memory := setup.memory:
+            heaviest = max(specs, key=memory.peak)  # a first frame must not make the default size a refusal
+            demand = demand_of(setup.name, stage, memory, heaviest, setup.options)
         auto, count = getattr(asked, stage, None) is None, model.processes(stage)
         if stage == "denoiser":
             occupants.append(Occupant(demand, placed.denoiser, auto, ranks=count))
@@ -87,8 +97,9 @@ def _occupants(model: Model, placed: Placement) -> list[Occupant]:
 
 
 def _vlm_occupant(vlm: VlmModel) -> Occupant:
-    assert vlm.memory
-    demand = Demand(vlm.deployment, "vlm", vlm.memory, ANY_REQUEST, offload="none")
+    demand = unsized(vlm.deployment, "vlm", ANY_REQUEST)
+    if vlm.memory:
+        demand = Demand(vlm.deployment, "vlm", vlm.memory, ANY_REQUEST, offload="none")
     return Occupant(demand, vlm.gpus, auto=vlm.settings.gpus is None)
 
 
@@ -96,12 +107,16 @@ def _budget_host(models: Sequence[Model], vlms: Sequence[VlmModel], nodes: Seque
     """Refuses weights that the host cannot hold, and gives the stages on the CPU what is left."""
     most_gpus = max((node.gpus for node in nodes or ()), default=0)
     held = {vlm.deployment: vlm.memory.weights for vlm in vlms if vlm.memory and not vlm.gpus}
+    offloaded = {}
     for model in models:
         for stage, setup in model.stages.items():
-            count = model.processes(stage)
-            on_one_node = min(count, most_gpus or count) if setup.options.device == "cuda" else count
-            held[setup.name] = on_one_node * held_on_host(setup.memory, setup.load_options())
-    if (spare := spare_host_bytes(held, nodes)) is None:
+            count, each = model.processes(stage), held_on_host(setup.memory, setup.load_options())
+            if setup.options.device == "cuda":
+                offloaded[setup.name] = min(count, most_gpus or count) * each
+            else:
+                held[setup.name] = count * each
+    spare_host_bytes(offloaded, [node for node in nodes or () if node.gpus])
+    if (spare := spare_host_bytes(held | offloaded, nodes)) is None:
         return
     for model in models:
         for stage, setup in model.stages.items():

@@ -16,8 +16,10 @@ import ray
 from deployments.driver import listed
 from deployments.hardware import NO_DRIVER, smallest_gpu_bytes, this_node
 from deployments.stage_setup import StageSetup
+from deployments.vlm_catalog import VlmModel
 from models.errors import SetupError
 from models.memory.fit import without_auto
+from models.memory.stage import Budget
 from models.memory.turns import GpuTurns
 from models.spec import Spec
 
@@ -28,16 +30,16 @@ class StageProcess:
     """Make it before CUDA starts. The methods block, so they belong on the stage's worker thread."""
 
     def __init__(self, setup: StageSetup, *, is_rank: bool = False) -> None:
-        self.options = without_auto(setup.options)
         self._turns: GpuTurns | None = None
-        self._idle = self._claim = 0
+        self._idle = self._claim = self._index = 0
+        if setup.options.device == "cuda":
+            setup = setup.on_node_with(_node_gpu_count()).with_share(assigned_share())
+        self._setup, self.options = setup, without_auto(setup.options)
         if setup.options.device == "cpu":
             return
-        # A rank stays on the GPU that Ray gave it, and is planned for whichever that is.
-        index = 0
-        if not is_rank:
-            self._slot, index = _take_slot(setup.name)
-        gpu = move_along(setup.gpu_offsets[index % len(setup.gpu_offsets)])
+        if not is_rank or setup.share <= 0.5:  # a larger share keeps every other rank off its GPU
+            self._slot, self._index = _take_slot(setup.name)
+        gpu = move_along(setup.gpu_offsets[self._index % len(setup.gpu_offsets)])
         node = this_node()
         if not node.gpus:
             if not setup.may_use_cpu:
@@ -45,12 +47,28 @@ class StageProcess:
             logger.warning("Using the CPU, because %s", node.gpu_fault or NO_DRIVER)
             self.options = replace(self.options, device="cpu")
             return
-        allowance = setup.allowance(smallest_gpu_bytes([node]), extra=index >= len(setup.gpu_offsets))
+        self._gpu_bytes = smallest_gpu_bytes([node])
+        allowance = setup.allowance(self._gpu_bytes, extra=self._index >= len(setup.gpu_offsets))
         if allowance:
             self.options, self._idle = allowance.apply(setup.options), allowance.idle
             self._default = setup.plan.demands[setup.name].spec
             self._turns = GpuTurns(_node_folder() / f"gpu-{gpu}", allowance.budget.bytes - allowance.idle)
         logger.info("%s is on GPU %s with offload: %s", setup.name, gpu, self.options.offload)
+
+    def succeed_planned_replica(self) -> Budget | None:
+        """A replacement that started while the old replica was draining takes over its budget afterwards."""
+        planned = len(self._setup.gpu_offsets)
+        if not self._turns or self._index < planned:
+            return None
+        if (slot := _try_slot(self._setup.name, self._index % planned)) is None:
+            return None
+        self._slot.close()
+        self._slot, self._index = slot, self._index % planned
+        allowance = self._setup.allowance(self._gpu_bytes)
+        assert allowance
+        self.options = replace(self.options, budget=allowance.budget)
+        self._turns.pool = allowance.budget.bytes - self._idle
+        return allowance.budget
 
     def take_turn(self, specs: Sequence[Spec]) -> None:
         """Waits until the GPU has room for this batch."""
@@ -83,6 +101,16 @@ class StageProcess:
             self.end_turn()
 
 
+def assigned_share() -> float:
+    """Of a GPU. Inside a placement group, Ray reports it under the plain name as well."""
+    return ray.get_runtime_context().get_assigned_resources().get("GPU", 0)
+
+
+def move_vlm(vlm: VlmModel) -> None:
+    if vlm.gpu_offset and abs(assigned_share() - vlm.gpus) < 1e-4 and _node_gpu_count() >= vlm.spread_over:
+        move_along(vlm.gpu_offset)
+
+
 def move_along(offset: int) -> str:
     """Shows CUDA the GPU that is `offset` further along the node than Ray's, and returns its id."""
     own = str(ray.get_gpu_ids()[0])
@@ -92,10 +120,14 @@ def move_along(offset: int) -> str:
     return own
 
 
+def _node_gpu_count() -> int:
+    here = ray.get_runtime_context().get_node_id()
+    return next(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["NodeID"] == here)
+
+
 def _node_gpus() -> list[str]:
     """Ray has replaced this process's CUDA_VISIBLE_DEVICES, but the raylet that started it has the node's."""
-    here = ray.get_runtime_context().get_node_id()
-    count = next(int(node["Resources"]["GPU"]) for node in ray.nodes() if node["NodeID"] == here)
+    count = _node_gpu_count()
     raylet = next(parent for parent in psutil.Process().parents() if parent.name() == "raylet")
     visible = raylet.environ().get("CUDA_VISIBLE_DEVICES")
     return listed(visible)[:count] if visible else [str(index) for index in range(count)]
@@ -110,12 +142,14 @@ def _node_folder() -> Path:
 
 def _take_slot(deployment: str) -> tuple[IO[bytes], int]:
     """Numbers a deployment's live replicas on this node. The number is ours while the file stays open."""
-    for index in itertools.count():
-        file = (_node_folder() / f"{deployment}.{index}").open("wb")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-        else:
-            break
-    return file, index
+    return next((slot, index) for index in itertools.count() if (slot := _try_slot(deployment, index)))
+
+
+def _try_slot(deployment: str, index: int) -> IO[bytes] | None:
+    file = (_node_folder() / f"{deployment}.{index}").open("wb")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    return file

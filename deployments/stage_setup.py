@@ -1,6 +1,6 @@
 """What the builder tells each process of a stage: how to load, and how much memory it has."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from models.memory.fit import Allowance, MemoryPlan, without_auto
 from models.memory.stage import StageMemory
@@ -17,6 +17,23 @@ class StageSetup:
     # For each planned replica, how many GPUs further along its node it goes from the one that Ray gave it.
     gpu_offsets: tuple[int, ...] = (0,)
     may_use_cpu: bool = False  # if its GPU turns out to be unusable
+    share: float = 0  # of a GPU, as we ask Ray for it
+    # The offsets need a node with this many GPUs. On a smaller one nothing moves, and `packed_plan` holds.
+    spread_over: int = 1
+    packed_plan: MemoryPlan = field(default_factory=MemoryPlan)
+
+    def on_node_with(self, gpus: int) -> "StageSetup":
+        if gpus >= self.spread_over:
+            return self
+        return replace(self, plan=self.packed_plan, gpu_offsets=(0,) * len(self.gpu_offsets), spread_over=1)
+
+    def with_share(self, share: float) -> "StageSetup":
+        """For the share that Ray really gives, which a `ray_actor_options` block may have replaced."""
+        if not share:
+            return replace(self, options=replace(self.options, device="cpu"), plan=MemoryPlan())
+        if abs(share - self.share) < 1e-4:
+            return self
+        return replace(self, gpu_offsets=(0,) * len(self.gpu_offsets))
 
     def allowance(self, gpu_bytes: int | None = None, *, extra: bool = False) -> Allowance | None:
         """None on the CPU, and where the GPU's size or the stage's is unknown."""

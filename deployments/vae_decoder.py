@@ -57,5 +57,7 @@ class VaeDecoder:
     def _decode(
         self, specs: list[Spec], latents: Latents, part: int, parts: int
     ) -> Generator[Sound | Frames]:
+        if budget := self._process.succeed_planned_replica():
+            self._engine.tiling.budget = budget
         with self._process.turn(specs):
             yield from self._engine.decode(specs, latents, part, parts)

@@ -6,10 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
-import ray
 from ray import serve
 
-from deployments.stage_process import move_along
+from deployments.stage_process import move_vlm
 from deployments.vlm_catalog import VlmModel
 from models.errors import SetupError
 from models.options import cores
@@ -47,8 +46,7 @@ class Vlm:
         self._failure: SetupError | None = None
         self._loading = asyncio.Lock()
         if vlm:
-            if vlm.gpu_offset and ray.get_gpu_ids():  # a `ray_actor_options` block may have taken its GPU
-                move_along(vlm.gpu_offset)
+            move_vlm(vlm)
             # A constructor that raised would stop the deployment for good over a passing outage of the hub.
             try:
                 self._engine = _load(vlm)

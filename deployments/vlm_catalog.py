@@ -10,7 +10,7 @@ from deployments.hardware import Node
 from deployments.placement import Plan, take_share
 from deployments.settings.vlm import VlmSettings
 from models.errors import SetupError
-from models.memory.stage import ModuleSize, StageMemory
+from models.memory.stage import Fixed, ModuleSize, StageMemory
 from models.memory.vlm import vlm_memory
 from models.spec import Spec
 
@@ -29,7 +29,8 @@ class VlmModel:
     reason: str | None = None  # why `auto` chose it
     deployment: str = "Vlm"
     memory: StageMemory | None = None
-    gpu_offset: int = 0  # as in `StageSetup`
+    gpu_offset: int = 0  # this and `spread_over` are as in `StageSetup`
+    spread_over: int = 1
 
     @property
     def dtype(self) -> str:
@@ -83,14 +84,6 @@ def open_vlms(
     return vlms
 
 
-@dataclass(frozen=True)
-class _Constant:
-    bytes: int
-
-    def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
-        return self.bytes
-
-
 @functools.cache
 def _memory(source: str, revision: str | None, dtype: str, max_batch_tokens: int) -> StageMemory | None:
     """A VLM answers at any moment and takes no turns, so its working memory counts as always held."""
@@ -98,7 +91,7 @@ def _memory(source: str, revision: str | None, dtype: str, max_batch_tokens: int
     if (sizes := vlm_memory(source, revision, dtype, max_batch_tokens)) is None:
         return None
     weights, working = sizes
-    return StageMemory((ModuleSize("model", weights),), _Constant(working), state=_Constant(working))
+    return StageMemory((ModuleSize("model", weights),), Fixed(working), state=Fixed(working))
 
 
 def _choose(settings: VlmSettings, nodes: Sequence[Node] | None, gpus: float, small: bool) -> tuple[str, str]:

@@ -18,9 +18,10 @@ STAGE_OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": 2,
     "max_constructor_retry_count": 2,
     "health_check_period_s": 0.5,  # how soon /health learns of a death
-    # A replica that is scaled away finishes what it has: up to two clips, of up to an hour each.
-    "graceful_shutdown_timeout_s": 2 * 3600,
+    "graceful_shutdown_timeout_s": 600,  # for a replica that is scaled away to finish two long decodes
 }
+# A denoiser may hold two clips, of up to an hour each.
+DENOISER_OPTIONS = STAGE_OPTIONS | {"graceful_shutdown_timeout_s": 2 * 3600}
 
 
 class Worker:

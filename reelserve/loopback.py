@@ -17,6 +17,8 @@ def loopback_env(home: Path) -> dict[str, str]:
     env = dict(os.environ)
     env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))  # downloads and the hub token stay put
     env.setdefault("REELSERVE_HOME", str(Path.home()))
+    # Or Serve would give a frozen replica its whole drain time, during which it keeps its GPU.
+    env.setdefault("RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS", "1")
     env.pop("RAY_ADDRESS", None)
     return env | {
         "HOME": str(home),

@@ -51,7 +51,11 @@ class LateGpus:
         self._waiting = not any(node.gpus for node in nodes)
         gpu_bytes = smallest_gpu_bytes(nodes)
         for model in self._models if gpu_bytes else ():
-            stages = {stage: replace(setup, gpu_bytes=gpu_bytes) for stage, setup in model.stages.items()}
+            fewest = min(node.gpus for node in nodes if node.gpus)
+            stages = {
+                stage: replace(setup.on_node_with(fewest), gpu_bytes=gpu_bytes)
+                for stage, setup in model.stages.items()
+            }
             try:
                 model.plan_for(stages)
             except DoesNotFit:  # the stages fail to start with this message, and /health reports it

@@ -27,11 +27,11 @@ VALUES_PER_SLICE = 2**24  # of a clip, converted to 8 bits at a time
 class VaeEngine(Engine[VaeStage]):
     def __init__(self, family: Family, options: LoadOptions) -> None:
         super().__init__("vae_decoder", family, family.load_vae, options, Mesh())
-        self._tiling = Tiling(self.loader)
+        self.tiling = Tiling(self.loader)
 
     def encode(self, specs: Sequence[Spec], pictures: Sequence[Image]) -> EncodedPictures:
         self.reset_peak_memory()
-        attempts = self._attempts(self._tiling.for_picture(specs[0]), len(specs))
+        attempts = self._attempts(self.tiling.for_picture(specs[0]), len(specs))
         tiled = next(attempts)
         try:
             while True:
@@ -43,7 +43,7 @@ class VaeEngine(Engine[VaeStage]):
             self.end_request()
 
     def _encode(self, specs: Sequence[Spec], pictures: Sequence[Image], tiled: bool) -> EncodedPictures:
-        self._tiling.switch(tiled)
+        self.tiling.switch(tiled)
         encoded, states = [], []
         with self.measured("image_encode") as trace:
             for spec, picture in zip(specs, pictures, strict=True):
@@ -74,7 +74,7 @@ class VaeEngine(Engine[VaeStage]):
             self.end_request()
 
     def end_request(self) -> None:
-        self._tiling.switch(False)
+        self.tiling.switch(False)
         super().end_request()
 
     def _sound(self, specs: Sequence[Spec], latents: Latents, sample_rate: int) -> Sound:
@@ -92,11 +92,11 @@ class VaeEngine(Engine[VaeStage]):
         for pause in RETRY_PAUSES_S:
             time.sleep(pause)
             yield tiled
-        if not tiled and self._tiling.allowed:
+        if not tiled and self.tiling.allowed:
             yield True
 
     def _fitted_frames(self, specs: Sequence[Spec], latents: Latents, *part: int) -> Iterator[Frames]:
-        attempts = self._attempts(self._tiling.for_decode(specs[0], len(specs)), len(specs))
+        attempts = self._attempts(self.tiling.for_decode(specs[0], len(specs)), len(specs))
         tiled, sent = next(attempts), 0
         while True:
             decoded = 0
@@ -113,7 +113,7 @@ class VaeEngine(Engine[VaeStage]):
     def _frames(
         self, specs: Sequence[Spec], latents: Latents, tiled: bool, part: int, parts: int
     ) -> Iterator[Frames]:
-        self._tiling.switch(tiled)
+        self.tiling.switch(tiled)
         chunks = None
         while True:
             with self.measured("vae_decode") as trace:

@@ -18,7 +18,7 @@ class Tiling:
         self._vae = vae if hasattr(vae, "use_tiling") else None
         self._setting = loader.options.vae_tiling
         self._on_cpu = loader.device.type == "cpu"
-        self._budget, self._offload = loader.options.budget, loader.options.offload
+        self.budget, self._offload = loader.options.budget, loader.options.offload
         self.allowed = self._vae is not None and self._setting is not False
         if self._setting and self._vae is None:
             raise SetupError("vae_tiling: this model's VAE cannot decode in tiles; valid: auto, false")
@@ -38,8 +38,8 @@ class Tiling:
             self._vae.use_tiling = on  # type: ignore[assignment]
 
     def _too_large(self, spec: Spec, batch: int) -> bool:
-        if self._budget:
-            return self._budget.needs_tiles(spec, self._offload, batch)
+        if self.budget:
+            return self.budget.needs_tiles(spec, self._offload, batch)
         # A GPU reports running out of memory, but a host kills the process, so there it takes a guess.
         config = dict(getattr(self._vae, "config", {}))
         channels = config.get("base_dim") or min(config.get("block_out_channels") or [128])

@@ -7,11 +7,11 @@ stage's peak fits beside what the others hold while they wait.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from models.errors import SetupError
-from models.memory.stage import GIB, Budget, StageMemory
+from models.memory.stage import GIB, Budget, Fixed, StageMemory
 from models.options import LoadOptions
 from models.spec import Spec
 
@@ -53,6 +53,11 @@ class Demand:
         return state + (self.memory.weights if offload == "none" else 0)
 
 
+def unsized(name: str, stage: str, spec: Spec) -> Demand:
+    """For a process whose files do not tell its size. Its CUDA context counts all the same."""
+    return Demand(f"{name} (size unknown)", stage, StageMemory((), Fixed(0)), spec, offload="none")
+
+
 @dataclass(frozen=True)
 class Choice:
     offload: str
@@ -89,6 +94,8 @@ class MemoryPlan:
     """`gpus` lists the sets of processes that may come to share a GPU. A process may be in several."""
 
     gpus: Sequence[Sequence[Demand]] = ()
+    spare_host: bool = False  # keep all the weights on the GPU that fit there, even at the price of tiles
+    _chosen: dict[int, dict[str, Choice]] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def demands(self) -> dict[str, Demand]:
@@ -96,7 +103,7 @@ class MemoryPlan:
 
     def allowances(self, gpu_bytes: int) -> dict[str, Allowance]:
         """By name. Raises `DoesNotFit`."""
-        choices = self._choose(gpu_bytes)
+        choices = self._chosen[gpu_bytes] = self._chosen.get(gpu_bytes) or self._choose(gpu_bytes)
         return {
             name: Allowance(
                 choices[name],
@@ -140,11 +147,13 @@ class MemoryPlan:
             )
             choices[demand.name] = next(trials, choices[demand.name])
 
+        for demand in sorted(demands, key=lambda d: -d.memory.weights) if self.spare_host else ():
+            adopt(demand, [replace(choices[demand.name], offload=demand.forms[0])])
         for demand in demands:  # tiles change the pixels, so they are the first to go
             if demand.tiling is None:
                 adopt(demand, [replace(choices[demand.name], tiled=False)])
         for stage in ("denoiser", "vae_decoder", "text_encoder"):  # by what offload costs a request
-            for demand in (d for d in demands if d.stage == stage):
+            for demand in (d for d in demands if d.stage == stage and choices[d.name].offload != "none"):
                 forms = demand.forms
                 if len(forms) > 1 and stage != "denoiser" and self._beside_streaming(demand, choices):
                     forms = forms[1:]  # the room is better spent on the denoiser's resident blocks
@@ -165,8 +174,13 @@ class MemoryPlan:
 
     def _short_of_memory(self, choices: Mapping[str, Choice], gpu_bytes: int) -> Demand | None:
         """The largest process whose peak does not fit."""
-        short = [d for d in self.demands.values() if _peak(d, choices) > self._room(d, choices, gpu_bytes)]
-        return max(short, key=lambda demand: _peak(demand, choices), default=None)
+        idle = {name: demand.idle(choices[name].offload) for name, demand in self.demands.items()}
+        peak = {name: _peak(demand, choices) for name, demand in self.demands.items()}
+        short = []
+        for gpu in self.gpus:
+            free = usable_bytes(gpu_bytes, len(gpu)) - sum(idle[demand.name] for demand in gpu)
+            short += [demand for demand in gpu if peak[demand.name] - idle[demand.name] > free]
+        return max(short, key=lambda demand: peak[demand.name], default=None)
 
     def _explain(self, demand: Demand, choices: Mapping[str, Choice], gpu_bytes: int) -> str:
         mates = {other.name for gpu in self.gpus if demand in gpu for other in gpu} - {demand.name}

@@ -30,6 +30,16 @@ class Activations(Protocol):
 
 
 @dataclass(frozen=True)
+class Fixed:
+    """Activations that do not depend on the request."""
+
+    bytes: int
+
+    def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
+        return self.bytes
+
+
+@dataclass(frozen=True)
 class StageMemory:
     """It is pickled and sent to other processes, and reads no file once it is made."""
 

@@ -22,7 +22,7 @@ class GpuTurns:
 
     def __init__(self, folder: Path, pool: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._pool = folder, pool
+        self._folder, self.pool = folder, pool
         unlisted = folder / uuid.uuid4().hex
         self._file = unlisted.open("wb")
         fcntl.flock(self._file, fcntl.LOCK_EX)
@@ -35,7 +35,7 @@ class GpuTurns:
         self.leave()
         with (self._folder / "queue").open("wb") as queue:
             fcntl.flock(queue, fcntl.LOCK_EX)
-            while (claimed := sum(claim for claim, _ in self._others())) and claimed + size > self._pool:
+            while (claimed := sum(claim for claim, _ in self._others())) and claimed + size > self.pool:
                 self._write(0, waiting=True)
                 time.sleep(POLL_S)
             self._write(max(1, size), waiting=False)

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from models.errors import SetupError
 from reelserve.cli.console import Exit, Failure, Json, say, show, show_json
 from reelserve.cli.services import started
 from reelserve.ports import free_port
@@ -51,6 +52,7 @@ def up(
     dashboard_port = dashboard_port or (
         free_port() if _obstacle("127.0.0.1", DASHBOARD_PORT) else DASHBOARD_PORT
     )
+    _check_memory(content)
     if exposed:
         say(exposed, "bold red")
 
@@ -79,6 +81,17 @@ def up(
                 service.check_running()
         except KeyboardInterrupt:
             say("Stopping.")
+
+
+def _check_memory(config: dict[str, Any]) -> None:
+    """The builder checks too, but Serve does not tell it how many replicas the config asks for."""
+    from deployments.hardware import this_node
+    from reelserve.plan import lay_out
+
+    if (node := this_node()).gpus:
+        with contextlib.suppress(SetupError):  # start-up reports the other faults
+            if not (layout := lay_out(config, [node])).fits_memory:
+                raise Failure(layout.problems[0], Exit.NO_SERVICE)
 
 
 def _announce(addresses: dict[str, str | None]) -> None:

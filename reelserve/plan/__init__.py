@@ -5,36 +5,43 @@ from dataclasses import replace
 from typing import Any
 
 from deployments.catalog import Model
-from deployments.hardware import Node, smallest_gpu_bytes
+from deployments.hardware import Node
+from deployments.host_memory import spare_host_bytes
 from deployments.lineup import line_up
 from deployments.placement import Placement, check_span
 from deployments.settings.service import Settings
 from deployments.vlm_catalog import VlmModel
 from models.errors import SetupError
 from models.memory.fit import DoesNotFit
+from models.memory.stage import GIB
 from reelserve.config import Config, application, settings_of
-from reelserve.plan.layout import Gpu, Layout, Process, Weights
+from reelserve.plan.layout import CPU, Gpu, Layout, Process, Weights
 from reelserve.plan.peaks import size_gpu, size_stage, size_vlm
 from reelserve.plan.seating import Group, seat_largest_first, stranded_by_order
 
 Blocks = Mapping[str, Mapping[str, Any]]  # Serve's own settings, by deployment
+_IGNORED_LIMITS: tuple[dict[str, Any], ...] = ({}, {"host_gib": None}, {"host_gib": None, "gpu_gib": None})
 
 
 def lay_out(config: Config, hardware: Sequence[Node]) -> Layout:
     """Raises `SetupError` for what would stop the start-up. A lack of memory is among the `problems`."""
     settings = settings_of(config)
     blocks = {block["name"]: block for block in application(config).get("deployments") or []}
-    try:
-        return _lay_out(settings, blocks, hardware)
-    except DoesNotFit as error:
-        if any(model.source == "auto" for model in settings.models):
-            raise
-        # Laid out again as if memory were no limit, to show what the stages would need.
-        layout = _lay_out(settings, blocks, [replace(node, gpu_gib=None, host_gib=None) for node in hardware])
-        for gpu in layout.gpus:
-            gpu.gib = next(node.gpu_gib for node in hardware if node.id == gpu.node)
-        layout.problems.insert(0, str(error))
-        return layout
+    short: DoesNotFit | None = None
+    # What does not fit is laid out again as if that memory were no limit, to show what it would take.
+    for ignored in _IGNORED_LIMITS:
+        try:
+            layout = _lay_out(settings, blocks, [replace(node, **ignored) for node in hardware])
+            break
+        except DoesNotFit as error:
+            short = short or error
+            if any(model.source == "auto" for model in settings.models):
+                raise
+    for gpu in layout.gpus:
+        gpu.gib = next(node.gpu_gib for node in hardware if node.id == gpu.node)
+    if short:
+        layout.lack_memory(str(short))
+    return layout
 
 
 def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> Layout:
@@ -64,10 +71,11 @@ def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> La
     _judge_seats(layout, stranded, settings.wait_for_resources)
     for model, _ in served:
         for stage in model.stages:
-            size_stage(layout, model, stage, smallest_gpu_bytes(hardware))
+            size_stage(layout, model, stage, hardware)
     for vlm in vlms:
         size_vlm(layout, vlm)
     _judge_memory(layout)
+    _judge_hosts(layout, hardware)
     return layout
 
 
@@ -135,7 +143,7 @@ def _judge_memory(layout: Layout) -> None:
     for gpu in layout.gpus:
         size_gpu(gpu, [process for process in layout.processes if process.device == gpu.name])
         if gpu.peak_gib and gpu.usable_gib and gpu.peak_gib > gpu.usable_gib:
-            layout.problems.append(
+            layout.lack_memory(
                 f"{gpu.name} would hold {gpu.peak_gib:.1f} GiB but has {gpu.usable_gib:.1f} after the "
                 "margin: lower the replicas, or use offload: auto"
             )
@@ -147,3 +155,16 @@ def _judge_memory(layout: Layout) -> None:
         layout.notes.append(f"Weights take {host:.1f} GiB of host memory")
     if unknown := [process.name for process in layout.processes if process.peak_gib is None]:
         layout.notes.append(f"The files do not tell the memory of {', '.join(unknown)}, so it is left out")
+
+
+def _judge_hosts(layout: Layout, hardware: Sequence[Node]) -> None:
+    """Counts every replica, where the builder knows of one each."""
+    for node in hardware:
+        devices = {gpu.name for gpu in layout.gpus if gpu.node == node.id} | (
+            {CPU} if len(hardware) == 1 else set()
+        )
+        held = {p.name: int((p.host_gib or 0) * GIB) for p in layout.processes if p.device in devices}
+        try:
+            spare_host_bytes(held, [node])
+        except DoesNotFit as error:
+            layout.lack_memory(f"{error}; lower the replicas, or use quant")

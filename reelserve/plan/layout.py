@@ -54,3 +54,8 @@ class Layout:
     gpus: list[Gpu]
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    fits_memory: bool = True
+
+    def lack_memory(self, problem: str) -> None:
+        self.problems.insert(0, problem)
+        self.fits_memory = False

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from deployments.catalog import Model
+from deployments.hardware import Node, smallest_gpu_bytes
 from deployments.host_memory import held_on_host
 from deployments.memory_planning import default_spec
 from deployments.vlm_catalog import VlmModel
@@ -12,12 +13,14 @@ from models.memory.stage import GIB
 from reelserve.plan.layout import CPU, Gpu, Layout, Process, Weights
 
 
-def size_stage(layout: Layout, model: Model, stage: str, gpu_bytes: int | None) -> None:
-    setup, spec = model.stages[stage], default_spec(model)
+def size_stage(layout: Layout, model: Model, stage: str, hardware: Sequence[Node]) -> None:
+    planned_setup, spec, gpu_bytes = model.stages[stage], default_spec(model), smallest_gpu_bytes(hardware)
     on_node: Counter[str] = Counter()
-    for process in (process for process in layout.processes if process.deployment == setup.name):
-        extra = False
-        if stage != "denoiser" and (gpu := _gpu_of(process, layout)):
+    for process in (process for process in layout.processes if process.deployment == planned_setup.name):
+        setup, extra = planned_setup.with_share(process.share), False
+        if gpu := _gpu_of(process, layout):
+            setup = setup.on_node_with(len(_node_of(gpu, layout)))
+        if gpu and (stage != "denoiser" or process.share <= 0.5):
             planned = len(setup.gpu_offsets)
             extra = on_node[gpu.node] >= planned
             _move_along(process, layout, setup.gpu_offsets[on_node[gpu.node] % planned])
@@ -42,7 +45,9 @@ def size_stage(layout: Layout, model: Model, stage: str, gpu_bytes: int | None) 
 
 def size_vlm(layout: Layout, vlm: VlmModel) -> None:
     for process in (process for process in layout.processes if process.deployment == vlm.deployment):
-        _move_along(process, layout, vlm.gpu_offset)
+        gpu = _gpu_of(process, layout)
+        if gpu and process.share == vlm.gpus and len(_node_of(gpu, layout)) >= vlm.spread_over:
+            _move_along(process, layout, vlm.gpu_offset)
         if vlm.memory and process.weights.bytes is not None:
             process.peak_gib = process.idle_gib = _gib(vlm.peak_bytes)
             process.host_gib = _gib(vlm.memory.weights if process.device == CPU else 0)
@@ -71,9 +76,13 @@ def _gpu_of(process: Process, layout: Layout) -> Gpu | None:
     return next((gpu for gpu in layout.gpus if gpu.name == process.device), None)
 
 
+def _node_of(gpu: Gpu, layout: Layout) -> list[Gpu]:
+    return [each for each in layout.gpus if each.node == gpu.node]
+
+
 def _move_along(process: Process, layout: Layout, offset: int) -> None:
     if gpu := _gpu_of(process, layout):
-        node = [each for each in layout.gpus if each.node == gpu.node]
+        node = _node_of(gpu, layout)
         process.device = node[(node.index(gpu) + offset) % len(node)].name
 
 

@@ -17,7 +17,7 @@ from ray.autoscaler._private import command_runner
 from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
 
 from deployments import metrics
-from deployments.worker import STAGE_OPTIONS
+from deployments.worker import DENOISER_OPTIONS
 from reelserve.config import application
 from tests.cluster.dashboard import series_and_labels
 
@@ -82,7 +82,7 @@ def test_rays_launcher_gives_the_container_its_token_and_a_worker_its_gpus(as_he
 
 
 def test_kubernetes_waits_as_long_as_a_replica_may_drain():
-    drain = STAGE_OPTIONS["graceful_shutdown_timeout_s"]
+    drain = DENOISER_OPTIONS["graceful_shutdown_timeout_s"]
     spec = load(CLUSTER / "rayservice.yaml")["spec"]
     assert spec["rayClusterDeletionDelaySeconds"] >= drain
     [workers] = spec["rayClusterConfig"]["workerGroupSpecs"]

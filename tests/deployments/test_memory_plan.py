@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import pickle
 import re
 from dataclasses import replace
@@ -15,6 +16,7 @@ from deployments.lineup import line_up
 from deployments.memory_planning import default_spec
 from deployments.settings.service import read_settings
 from models.errors import Refused, SetupError
+from models.memory.fit import usable_bytes
 from reelserve.launch import serve_config
 from reelserve.plan import lay_out
 from tests.released import released
@@ -108,6 +110,60 @@ def test_host_memory_counts(serve):
     on_cpu = serve(WAN_1B, 1, cards=0, host_gib=18, dtype="bf16")
     with pytest.raises(Refused, match="in the denoiser"):
         check_memory(on_cpu, replace(default_spec(on_cpu), num_frames=401))
+
+
+def test_a_small_host_keeps_more_weights_on_the_gpu(serve):
+    assert offloads(serve("FLUX.1-dev", 24)) == ("model", "sequential", "model")
+    assert offloads(serve("FLUX.1-dev", 24, host_gib=31)) == ("none", "sequential", "none")
+    assert offloads(serve(WAN_1B, 12, host_gib=15.5))[1] == "none"
+
+
+def test_every_replica_and_the_gpu_nodes_host_count(source):
+    def problems(nodes, blocks=None, **args):
+        config = serve_config({"models": [{"source": source(WAN_A14B)}], "vlm": None, **args}, blocks)
+        return "".join(lay_out(config, nodes).problems)
+
+    assert not problems([Node("0", 4, 44, 100)])
+    assert "host memory" in problems([Node("0", 4, 44, 100)], [{"name": "Denoiser", "num_replicas": 3}])
+    assert "host memory" in problems([Node("0", 0, None, 512), Node("1", 1, 24, 70)])
+    assert "host memory" in problems([Node("0", 2, 44, 32)], wait_for_resources=True)
+
+
+def test_any_stages_that_ray_may_put_together_fit_together(source):
+    args = {"models": [{"source": source(WAN_14B)}, {"source": source("FLUX.1-dev")}]}
+    served, vlms = line_up(read_settings(args | {"vlm": {"source": "Qwen/Qwen3.5-2B"}}), [Node("0", 4, 24)])
+    setups = [setup for model, _ in served for setup in model.stages.values() if setup.share < 0.5]
+    plan = setups[0].plan
+    given = plan.allowances(24 * 2**30)
+    for names in itertools.combinations([*(setup.name for setup in setups), vlms[0].deployment], 3):
+        working = [
+            given[n].budget.least(plan.demands[n].spec, given[n].choice.offload, None) - given[n].idle
+            for n in names
+        ]
+        assert max(working) + sum(given[n].idle for n in names) <= usable_bytes(24 * 2**30, 3), names
+
+
+def test_a_stage_of_unknown_size_still_has_a_context(tmp_path):
+    folder = released(WAN_14B, tmp_path)
+    (folder / "text_encoder/config.json").unlink()
+    planned = lay_out(serve_config({"models": [{"source": str(folder)}], "vlm": None}), [Node("0", 1, 24)])
+    assert not planned.problems and "do not tell the memory of TextEncoder" in planned.notes[-1]
+
+
+@pytest.mark.parametrize(("nodes", "gib"), [((1, 1, 1, 1), 44), ((2, 2), 24)])
+def test_stages_stay_together_on_nodes_that_are_smaller_than_the_spread(source, nodes, gib):
+    shares = {"text_encoder": 0.01, "denoiser": 0.95, "vae_decoder": 0.01}
+    model = {"source": source(WAN_5B), "cfg_parallel": 2, "sequence_parallel": 2, "gpus": shares}
+    args = {"models": [model], "vlm": {"source": "Qwen/Qwen3.5-2B", "gpus": 0.01}, "wait_for_resources": True}
+    assert not lay_out(
+        serve_config(args), [Node(str(k), count, gib) for k, count in enumerate(nodes)]
+    ).problems
+
+
+def test_a_share_from_serves_own_block_keeps_a_stage_on_rays_gpu(layout):
+    blocks = [{"name": name, "ray_actor_options": {"num_gpus": 1}} for name in ("TextEncoder", "VaeDecoder")]
+    planned = layout(WAN_5B, 24, 4, blocks, {"vlm": None})
+    assert len({process.device for process in planned.processes}) == 3 and not planned.problems
 
 
 def test_a_request_that_cannot_fit_is_refused_with_what_would(serve):

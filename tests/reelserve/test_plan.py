@@ -11,6 +11,8 @@ from models import demo
 from models.checkpoint import Checkpoint
 from models.weights import component_bytes
 from reelserve.launch import serve_config
+from reelserve.ports import free_port
+from tests.nvml import pretend_driver
 from tests.released import released
 
 DIT = "transformer/diffusion_pytorch_model.safetensors"
@@ -109,6 +111,15 @@ def test_what_overflows_a_gpu_or_the_host_fails_the_plan_and_is_still_shown(plan
     )
     assert plan(*card, source=source, offload="sequential").code == 0
     assert "host memory" in plan(*card, "--host-memory", 8, source=source).error
+
+
+def test_up_refuses_replicas_that_do_not_fit_before_it_starts_ray(cli, monkeypatch):
+    pretend_driver(monkeypatch, 24, 24, 24, 24)
+    model = {"source": str(released("Wan2.2-T2V-A14B-Diffusers", ".").resolve())}
+    monkeypatch.setattr("deployments.hardware._host_bytes", lambda: 100 * 2**30)
+    config = serve_config({"models": [model], "vlm": None}, [{"name": "Denoiser", "num_replicas": 3}])
+    Path("config.yaml").write_text(yaml.safe_dump(config))
+    assert "lower the replicas" in cli("up", "config.yaml", "--port", free_port()).error
 
 
 @pytest.mark.parametrize(
