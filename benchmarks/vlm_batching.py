@@ -13,7 +13,7 @@ import httpx
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from deployments.vlm_catalog import CPU_MODEL
+from deployments.planning.served_vlms import CPU_MODEL
 from models.options import cores
 from reelserve.launch import Service, serve_config
 

@@ -15,12 +15,12 @@ import random
 import tempfile
 from pathlib import Path
 
-from deployments.catalog import open_models
-from deployments.ingress.media.mp4 import Mp4Writer
-from deployments.ingress.media.videos import sample_video
-from deployments.ingress.resolve import resolve
+from deployments.generation.resolve import resolve
+from deployments.media.mp4 import Mp4Writer
+from deployments.media.videos import sample_video
+from deployments.planning.served_models import open_models
+from deployments.planning.served_vlms import CPU_MODEL
 from deployments.settings.model import ModelSettings
-from deployments.vlm_catalog import CPU_MODEL
 from models.local import LocalPipeline
 from models.options import LoadOptions, cores
 from models.vlm import tasks

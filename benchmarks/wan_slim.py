@@ -14,7 +14,7 @@ from diffusers import WanPipeline
 
 from benchmarks.random_wan import SLIM_REQUEST, save_wan_slim
 from benchmarks.serving import serving, timed
-from deployments.ingress.media.mp4 import Mp4Writer
+from deployments.media.mp4 import Mp4Writer
 from models.check.timed_pipeline import TimedStock
 
 STAGES = ("text_encode", "denoise", "vae_decode", "mux")

@@ -1,1 +1,1 @@
-"""The Ray Serve side: settings, one thin module per deployment, and the ingress."""
+"""The service: one module or folder for each Ray Serve deployment, and the folders that support them."""

@@ -6,17 +6,17 @@ from typing import Any, cast
 
 from ray.serve import Application
 
-from deployments import hardware
-from deployments.catalog import Model
-from deployments.denoiser import Denoiser
+from deployments.denoiser.deployment import Denoiser
 from deployments.ingress.app import Ingress
-from deployments.lineup import line_up
-from deployments.placement import CPU_SHARE, Placement
+from deployments.planning import hardware
+from deployments.planning.placement import CPU_SHARE, Placement
+from deployments.planning.served_models import Model
+from deployments.planning.served_vlms import VlmModel
+from deployments.planning.service_plan import line_up
 from deployments.settings.service import Settings
 from deployments.text_encoder import TextEncoder
 from deployments.vae_decoder import VaeDecoder
 from deployments.vlm import Vlm
-from deployments.vlm_catalog import VlmModel
 
 logger = logging.getLogger("ray.serve")
 

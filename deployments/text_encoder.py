@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from ray import serve
 
-from deployments.stage_process import StageProcess
-from deployments.stage_setup import StageSetup
-from deployments.worker import STAGE_OPTIONS, Worker, loading
+from deployments.planning.stage_setup import StageSetup
+from deployments.runtime.stage_process import StageProcess
+from deployments.runtime.worker import STAGE_OPTIONS, Worker, loading
 from models.families.protocol import Family
 from models.options import LoadOptions
 from models.spec import Spec

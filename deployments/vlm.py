@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import ray
 from ray import serve
 
-from deployments.stage_process import move_along
-from deployments.vlm_catalog import VlmModel
+from deployments.planning.served_vlms import VlmModel
+from deployments.runtime.stage_process import move_along
 from models.errors import SetupError
 from models.options import cores
 from models.vlm.chat import Chat, Message, Reply, Score

@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from deployments.settings.service import Settings, read_settings
-from deployments.validation import explain
+from deployments.settings.validation import explain
 from models.errors import SetupError
 
 DEFAULT = Path(__file__).with_name("serve_config.yaml")

@@ -10,8 +10,8 @@ from pathlib import Path
 import ray
 from ray.serve.scripts import cli
 
-from deployments.ingress.health import last_error
-from deployments.serve_state import applications
+from deployments.ingress.routes.health import last_error
+from deployments.runtime.ray_private import applications
 
 
 def main(config: str, failure_file: str, init_options: str) -> None:

@@ -3,7 +3,7 @@ import re
 import pytest
 import yaml
 
-from deployments.ingress.fields import ClipFields
+from deployments.ingress.schemas.clips import ClipFields
 from deployments.settings.model import ModelSettings
 from deployments.settings.service import Settings, read_settings
 from models.checkpoint import Checkpoint

@@ -1,1 +1,1 @@
-"""The HTTP front. It never loads torch."""
+"""The HTTP app: routes, request schemas, middleware and the studio page. It never imports torch."""

@@ -9,22 +9,22 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from deployments.catalog import Model
-from deployments.hardware import dashboard_url
-from deployments.ingress import clips, health, images, listing, page
-from deployments.ingress.access import Keys, bound_host
-from deployments.ingress.assist import Assistant
-from deployments.ingress.chain import Chain
-from deployments.ingress.chat import routes as chat
-from deployments.ingress.chat.vlms import Vlms
-from deployments.ingress.errors import add_error_handlers
-from deployments.ingress.gate import Gate
-from deployments.ingress.generation import Generation
-from deployments.ingress.jobs import routes as videos
-from deployments.ingress.jobs.runner import open_runner
-from deployments.ingress.store import Store
+from deployments.generation.generator import Generation
+from deployments.generation.stage_runner import Chain
+from deployments.generation.vlm_assist import Assistant
+from deployments.generation.vlm_client import Vlms
+from deployments.ingress.middleware.api_keys import Keys, bound_host
+from deployments.ingress.middleware.caller import Gate
+from deployments.ingress.middleware.errors import add_error_handlers
+from deployments.ingress.routes import chat, clips, health, images, videos
+from deployments.ingress.routes import models as listing
+from deployments.ingress.routes import studio as page
+from deployments.jobs.runner import open_runner
+from deployments.planning.hardware import dashboard_url
+from deployments.planning.served_models import Model
+from deployments.planning.served_vlms import VlmModel
 from deployments.settings.service import Settings
-from deployments.vlm_catalog import VlmModel
+from deployments.storage.clips import Store
 
 
 # The ingress does its own admission, and must stay reachable for /health when the queue is full.

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
-from deployments.ingress.errors import ApiError
-from deployments.validation import explain
+from deployments.ingress.middleware.errors import ApiError
+from deployments.settings.validation import explain
 from models.errors import Refused
 
 MAX_BODY_BYTES = 64 * 2**20

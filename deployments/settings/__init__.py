@@ -1,1 +1,1 @@
-"""The `args` of the Serve config."""
+"""The `args` of the Serve config, as validated pydantic models."""

@@ -7,8 +7,8 @@ from pydantic import Field, ValidationError, field_validator
 
 from deployments.settings.base import Folder, Location, Section
 from deployments.settings.model import ModelSettings
+from deployments.settings.validation import explain
 from deployments.settings.vlm import MediaSettings, VlmSettings
-from deployments.validation import explain
 from models.errors import SetupError
 
 DEFAULT_KEYS_ENV = "REELSERVE_API_KEYS"

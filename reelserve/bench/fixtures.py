@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
-from deployments.validation import explain
+from deployments.settings.validation import explain
 from reelserve.files import BadInput, read_lines
 
 EXAMPLE = Path(__file__).with_name("demo.jsonl")

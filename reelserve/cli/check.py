@@ -13,11 +13,11 @@ from reelserve.cli.console import Exit, Failure, Json, say, show, show_json
 from reelserve.files import BadInput
 
 if TYPE_CHECKING:
-    from deployments.catalog import Model
-    from deployments.hardware import Node
+    from deployments.planning.hardware import Node
+    from deployments.planning.served_models import Model
+    from deployments.planning.served_vlms import VlmModel
     from deployments.settings.model import ModelSettings
     from deployments.settings.service import Settings
-    from deployments.vlm_catalog import VlmModel
     from models.check.cases import ModelCase, Overrides, VlmCase
     from models.check.report import ModelResult
 
@@ -34,7 +34,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Test this machine, and run each model beside its stock pipeline."""
-    from deployments.hardware import cluster_nodes
+    from deployments.planning.hardware import cluster_nodes
     from models.check.cases import Overrides
     from models.out_of_memory import use_expandable_segments
     from reelserve.config import read_config, settings_of
@@ -89,7 +89,7 @@ def _cases(
     settings: Settings, nodes: Sequence[Node], overrides: Overrides
 ) -> tuple[str | None, list[ModelCase | VlmCase | ModelResult]]:
     """Why the service would not start here, if so, and the cases. A model that fails to open is a result."""
-    from deployments.lineup import line_up
+    from deployments.planning.service_plan import line_up
     from models.check.report import ModelResult, describe
     from models.errors import Refused, SetupError
 
@@ -114,7 +114,7 @@ def _cases(
 
 def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> Model:
     """The model as it would be served on one rank, with this machine to itself."""
-    from deployments.lineup import line_up
+    from deployments.planning.service_plan import line_up
 
     defaults = {
         key: value for key, value in entry.defaults.items() if key not in ("enhance_prompt", "best_of")
@@ -128,7 +128,7 @@ def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> M
 
 
 def _model_case(model: Model, entry: ModelSettings, overrides: Overrides) -> ModelCase:
-    from deployments.ingress.resolve import resolve
+    from deployments.generation.resolve import resolve
     from models.check.cases import PROMPT, ModelCase, request_for
 
     default = resolve(model, {"prompt": PROMPT} | ({} if "t2v" in model.card.tasks else {"image": ""})).spec
@@ -146,7 +146,7 @@ def _model_case(model: Model, entry: ModelSettings, overrides: Overrides) -> Mod
 def _vlm_cases(
     settings: Settings, planned: Sequence[VlmModel] | None, nodes: Sequence[Node]
 ) -> Iterator[VlmCase]:
-    from deployments.vlm_catalog import CPU_MODEL
+    from deployments.planning.served_vlms import CPU_MODEL
     from models.check.cases import VlmCase
 
     for index, entry in enumerate(settings.vlm):

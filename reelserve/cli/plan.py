@@ -13,7 +13,7 @@ from reelserve.cli.console import Exit, Failure, Json, show, show_json, show_tab
 from reelserve.files import BadInput
 
 if TYPE_CHECKING:
-    from deployments.hardware import Node
+    from deployments.planning.hardware import Node
     from reelserve.plan.layout import Layout, Weights
 
 
@@ -43,7 +43,7 @@ def plan(
 
 
 def _nodes(gpus: str | None, gib: float | None) -> list[Node]:
-    from deployments.hardware import Node, cluster_nodes
+    from deployments.planning.hardware import Node, cluster_nodes
 
     if gpus is None:
         nodes = cluster_nodes()

@@ -33,7 +33,7 @@ def up(
     as_json: Json = False,
 ) -> None:
     """Run a service on this machine until Ctrl-C."""
-    from deployments.ingress.access import Keys
+    from deployments.ingress.middleware.api_keys import Keys
     from reelserve.config import read_config, settings_of
     from reelserve.launch import Service
 

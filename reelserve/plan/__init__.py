@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from deployments.catalog import Model
-from deployments.hardware import Node, smallest_gpu_bytes
-from deployments.lineup import line_up
-from deployments.placement import Placement, check_span
+from deployments.planning.hardware import Node, smallest_gpu_bytes
+from deployments.planning.placement import Placement, check_span
+from deployments.planning.served_models import Model
+from deployments.planning.served_vlms import VlmModel
+from deployments.planning.service_plan import line_up
 from deployments.settings.service import Settings
-from deployments.vlm_catalog import VlmModel
 from models.errors import SetupError
 from models.memory.fit import DoesNotFit
 from reelserve.config import Config, application, settings_of

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from deployments.catalog import Model
-from deployments.host_memory import held_on_host
-from deployments.memory_planning import default_spec
-from deployments.vlm_catalog import VlmModel
+from deployments.planning.host_memory import held_on_host
+from deployments.planning.memory import default_spec
+from deployments.planning.served_models import Model
+from deployments.planning.served_vlms import VlmModel
 from models.memory.fit import demand_of, usable_bytes
 from models.memory.stage import GIB
 from reelserve.plan.layout import CPU, Gpu, Layout, Process, Weights

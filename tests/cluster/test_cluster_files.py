@@ -16,8 +16,8 @@ from ray._private import ray_constants
 from ray.autoscaler._private import command_runner
 from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
 
-from deployments import metrics
-from deployments.worker import STAGE_OPTIONS
+from deployments.runtime import metrics
+from deployments.runtime.worker import STAGE_OPTIONS
 from reelserve.config import application
 from tests.cluster.dashboard import series_and_labels
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from deployments.hardware import Node
+from deployments.planning.hardware import Node
 from reelserve.config import application, read_config
 from reelserve.plan import lay_out
 from tests.released import CONFIGS, released

@@ -1,6 +1,6 @@
 """Models as the builder makes them, without Ray."""
 
-from deployments.catalog import open_models
+from deployments.planning.served_models import open_models
 from deployments.settings.service import read_settings
 
 

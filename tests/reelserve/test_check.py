@@ -93,7 +93,7 @@ def test_on_a_gpu_the_peaks_are_held_against_the_services_plan(cli, config, stan
 def test_random_weights_plan_the_default_model_with_no_network(cli, config, standin, monkeypatch):
     """Up to the point where its 14 GiB would be written."""
     pretend_driver(monkeypatch, 24)
-    monkeypatch.setattr("deployments.hardware._host_bytes", lambda: 64 * 2**30)
+    monkeypatch.setattr("deployments.planning.hardware._host_bytes", lambda: 64 * 2**30)
     monkeypatch.setattr("models.checkpoint.hf_hub_download", None)
     seen = []
 

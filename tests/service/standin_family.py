@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from deployments.stage_process import StageProcess
+from deployments.runtime.stage_process import StageProcess
 from models.memory.turns import GpuTurns
 from tests.service.jobs import stunts
 

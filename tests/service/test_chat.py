@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 from transformers import AutoTokenizer
 
-from deployments.ingress.health import STALE_S
-from deployments.vlm_catalog import CPU_MODEL
+from deployments.ingress.routes.health import STALE_S
+from deployments.planning.served_vlms import CPU_MODEL
 from models.vlm.chat import Message, Picture, Video
 from reelserve.launch import serve_config
 from tests.deployments.media.samples import FILES, INPUTS, cause, read

@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from deployments.ingress.health import STALE_S
+from deployments.ingress.routes.health import STALE_S
 from reelserve.launch import Service
 from tests import servers
 from tests.service.jobs.helpers import (

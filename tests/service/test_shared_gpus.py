@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from deployments.hardware import Node
-from deployments.lineup import line_up
+from deployments.planning.hardware import Node
+from deployments.planning.service_plan import line_up
 from models.errors import SetupError
 from reelserve.config import settings_of
 from tests.service.jobs.helpers import ROOT, completed, job_when, stunt_config, submit

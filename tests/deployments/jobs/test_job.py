@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from deployments.catalog import Model
-from deployments.ingress.jobs.fields import VideoFields
-from deployments.ingress.jobs.job import settled_fields
-from deployments.ingress.jobs.work import items_of, without_defaults
-from deployments.ingress.resolve import resolve
+from deployments.generation.resolve import resolve
+from deployments.ingress.schemas.videos import VideoFields
+from deployments.jobs.executor import items_of, without_defaults
+from deployments.jobs.job import settled_fields
+from deployments.planning.served_models import Model
 from deployments.settings.model import ModelSettings
 from tests.deployments.served import model
 from tests.models.families.test_video_cards import ROOT, released

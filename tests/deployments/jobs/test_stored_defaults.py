@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from deployments.ingress.jobs.job import Job, settled_fields
-from deployments.ingress.jobs.work import stored_fields, without_defaults
-from deployments.ingress.resolve import resolve
+from deployments.generation.resolve import resolve
+from deployments.jobs.executor import stored_fields, without_defaults
+from deployments.jobs.job import Job, settled_fields
 from models.spec import Spec
-from tests.deployments.test_schedule_fields import WAN, order, served
+from tests.deployments.generation.test_schedules import WAN, order, served
 from tests.models.families.test_recommended import A14B, FASTWAN, INDEX, SD35
 
 # What the first release stored for a request of a prompt and a seed: it omitted settings without a value.

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import sqlalchemy as sa
 
-from deployments.ingress.jobs.database import open_database
-from deployments.ingress.jobs.job import FORMAT, Job
-from deployments.ingress.jobs.results import Results
-from deployments.ingress.jobs.table import DatabaseDown, Table
-from deployments.ingress.store import Store
+from deployments.jobs.database import open_database
+from deployments.jobs.job import FORMAT, Job
+from deployments.jobs.results import Results
+from deployments.jobs.table import DatabaseDown, Table
 from deployments.settings.service import Settings
+from deployments.storage.clips import Store
 from models.errors import SetupError
 from tests.servers import needs_postgres, new_database
 

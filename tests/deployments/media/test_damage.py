@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from deployments.ingress.media.pictures import load_picture
-from deployments.ingress.media.videos import sample_video
+from deployments.media.pictures import load_picture
+from deployments.media.videos import sample_video
 from models.errors import Refused
 from tests.deployments.media.samples import FILES, read
 

@@ -3,7 +3,7 @@ from urllib.parse import quote
 
 import pytest
 
-from deployments.ingress.media.inline import decode_inline
+from deployments.media.inline import decode_inline
 from models.errors import Refused
 
 DATA = bytes(range(256))

@@ -3,7 +3,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from deployments.ingress.media.mp4 import Mp4Writer
+from deployments.media.mp4 import Mp4Writer
 from tests.media import frames_of, open_mp4, track_seconds
 from training.clips import draw, free_scene
 

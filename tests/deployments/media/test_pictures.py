@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from deployments.ingress.media.pictures import FORMATS, load_picture
+from deployments.media.pictures import FORMATS, load_picture
 from models.errors import Refused
 from tests.deployments.media.samples import FILES, REFERENCE, assert_shows, cause, named, read
 

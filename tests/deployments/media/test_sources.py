@@ -9,7 +9,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from deployments.ingress.media.sources import Sources
+from deployments.media.sources import Sources
 from deployments.settings.vlm import MediaSettings
 from models.errors import Refused
 

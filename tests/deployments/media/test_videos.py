@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from deployments.ingress.media import videos
-from deployments.ingress.media.videos import sample_video
+from deployments.media import videos
+from deployments.media.videos import sample_video
 from models.errors import Refused, Stopped
 from tests.deployments.media.samples import (
     EXPECTED,
@@ -136,7 +136,7 @@ def test_memory_does_not_grow_with_length(tmp_path):
     (tmp_path / "long.mp4").write_bytes(encode([np.zeros((480, 640, 3), np.uint8)] * 600, setup=setup))
     script = (
         "import pathlib, sys\n"
-        "from deployments.ingress.media.videos import sample_video\n"
+        "from deployments.media.videos import sample_video\n"
         "for path in sys.argv[1:]:\n"
         "    sample_video(pathlib.Path(path).read_bytes(), 1, 4, 512)\n"
         "    print(pathlib.Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0])"

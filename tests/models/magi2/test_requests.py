@@ -2,11 +2,11 @@
 
 import pytest
 
-from deployments.catalog import open_models
-from deployments.hardware import Node
-from deployments.ingress.jobs.fields import VideoFields
-from deployments.ingress.resolve import resolve
-from deployments.lineup import line_up
+from deployments.generation.resolve import resolve
+from deployments.ingress.schemas.videos import VideoFields
+from deployments.planning.hardware import Node
+from deployments.planning.served_models import open_models
+from deployments.planning.service_plan import line_up
 from deployments.settings.model import ModelSettings
 from deployments.settings.service import read_settings
 from models.errors import Refused, SetupError

@@ -7,12 +7,12 @@ import time
 
 import pytest
 
-from deployments import metrics
-from deployments.ingress.access import owner_of
-from deployments.ingress.jobs.database import open_database
-from deployments.ingress.jobs.job import Job
-from deployments.ingress.jobs.table import Table
-from deployments.ingress.jobs.work import MAX_STARTS
+from deployments.ingress.middleware.api_keys import owner_of
+from deployments.jobs.database import open_database
+from deployments.jobs.executor import MAX_STARTS
+from deployments.jobs.job import Job
+from deployments.jobs.table import Table
+from deployments.runtime import metrics
 from tests.service.jobs.helpers import (
     MAX_QUEUE,
     SMALL,

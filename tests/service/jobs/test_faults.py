@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from deployments import metrics
+from deployments.runtime import metrics
 from tests.service.jobs.helpers import (
     ROOT,
     SMALL,

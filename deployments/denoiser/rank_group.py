@@ -1,0 +1,105 @@
+"""A denoiser replica's ranks, which start, work and die together."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from deployments.denoiser.rank import Rank, Seat, Site
+from deployments.planning.stage_setup import StageSetup
+from models.errors import GenerationError, Refused
+from models.families.protocol import Family
+
+logger = logging.getLogger("ray.serve")
+
+# When one rank fails, how long the others get to fail alike before they count as stuck in a collective.
+GRACE_S = 3
+HEARTBEAT_S, HEARTBEAT_TIMEOUT_S = 1, 20
+
+
+class GroupLost(RuntimeError):
+    """A rank died or froze. Another replica may well succeed."""
+
+
+class RankGroup:
+    def __init__(self) -> None:
+        """Starts a rank in each bundle of this replica's placement group but the first, which is ours."""
+        group = ray.util.get_current_placement_group()
+        self.ranks = [
+            Rank.options(  # type: ignore[attr-defined]
+                num_cpus=bundle["CPU"],
+                num_gpus=bundle.get("GPU", 0),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+            ).remote()
+            for index, bundle in list(enumerate(group.bundle_specs))[1:]
+        ]
+        self.sites: list[Site] = []
+        self.lost: str | None = None
+
+    async def load(self, family: Family, setup: StageSetup, cfg: int, sequence: int) -> None:
+        sites = await asyncio.gather(*(rank.site.remote() for rank in self.ranks))
+        # In node order, so that a sequence group, which is made of neighbours, stays on a node.
+        order = sorted(range(len(sites)), key=lambda i: (sites[i].node, sites[i].gpu))
+        self.ranks, self.sites = [self.ranks[i] for i in order], [sites[i] for i in order]
+        meeting = await self.ranks[0].listen.remote() if len(self.ranks) > 1 else None
+        loads = []
+        for index, (rank, site) in enumerate(zip(self.ranks, self.sites, strict=True)):
+            gpus = [other.gpu for other in self.sites if other.node == site.node and other.gpu is not None]
+            loads.append(rank.load.remote(family, setup, Seat(index, cfg, sequence, meeting, gpus)))
+            logger.info("Rank %d is process %d on node %s, GPU %s", index, site.pid, site.node[:8], site.gpu)
+        try:
+            await asyncio.gather(*loads)
+        except RayTaskError as error:
+            raise error.cause from None
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def call(self, method: str, *arguments: Any) -> list[Any]:
+        return await self.results(getattr(rank, method).remote(*arguments) for rank in self.ranks)
+
+    async def results(self, references: Iterable[Any]) -> list[Any]:
+        """Every rank's result. If the ranks fall out of step, the group is replaced."""
+        calls = [asyncio.ensure_future(reference) for reference in references]
+        done, pending = await asyncio.wait(calls, return_when=asyncio.FIRST_EXCEPTION)
+        first = next((error for call in done if (error := call.exception())), None)
+        if first is None:
+            return [call.result() for call in calls]
+        cause = first.cause if isinstance(first, RayTaskError) else None
+        if cause is not None and pending:
+            await asyncio.wait(pending, timeout=GRACE_S)
+        errors = [call.exception() if call.done() else None for call in calls]
+        if not all(isinstance(e, RayTaskError) and type(e.cause) is type(cause) for e in errors):
+            self._collapse(f"a rank failed: {cause}" if cause else "a rank died")
+            if not isinstance(cause, GenerationError | Refused):
+                raise GroupLost(self.lost)
+        assert cause is not None
+        raise cause
+
+    async def _watch(self) -> None:
+        """Finds a rank that dies while idle, or freezes, long before a collective would time out."""
+        lives = asyncio.gather(*(rank.live.remote() for rank in self.ranks))
+        while not self.lost:
+            try:
+                if (await asyncio.wait([lives], timeout=HEARTBEAT_S))[0]:
+                    lives.result()
+                async with asyncio.timeout(HEARTBEAT_TIMEOUT_S):
+                    await asyncio.gather(*(rank.site.remote() for rank in self.ranks))
+            except TimeoutError:
+                self._collapse(f"a rank did not answer for {HEARTBEAT_TIMEOUT_S} s")
+            except RayError:
+                self._collapse("a rank died")
+
+    def _collapse(self, reason: str) -> None:
+        if self.lost:
+            return
+        self.lost = reason
+        logger.error("Replacing this denoiser replica because %s", reason)
+        for rank in self.ranks:
+            ray.kill(rank)
+        # A failed health check alone would leave requests coming here for many seconds.
+        # The delay lets the current request's error get out.
+        asyncio.get_running_loop().call_later(0.3, os._exit, 1)

@@ -1,0 +1,163 @@
+"""Fills a request in from its model's defaults, and refuses whatever would not be applied."""
+
+import dataclasses
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from PIL.Image import Image
+from pydantic import ValidationError
+
+from deployments.generation.resolutions import named_size
+from deployments.generation.schedules import settle_schedule
+from deployments.ingress.schemas.clips import ClipFields
+from deployments.media.mp4 import check_even, frame_rate
+from deployments.planning.served_models import Model
+from deployments.settings.validation import explain
+from models.custom_schedules import schedule_warnings
+from models.errors import Refused, SetupError
+from models.options import DTYPES
+from models.scheduler_names import class_name
+from models.spec import GUIDANCE_FIELDS, MAX_SEED, SCHEDULE_FIELDS, Spec
+
+MAX_DUMP_PIXEL_STEPS = 2**33  # about 2 GiB of Wan latents
+_SPEC_FIELDS = frozenset(f.name for f in dataclasses.fields(Spec))
+_SCHEDULE = frozenset({"steps", *SCHEDULE_FIELDS})
+_NOT_DEFAULTS = ("prompt", "model", "image", "task")
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request that its model can run."""
+
+    model: Model
+    spec: Spec
+    fields: Mapping[str, Any]  # what was sent, over the configured defaults
+    warnings: list[str] = field(default_factory=list)
+    picture: Image | None = None
+
+    @property
+    def output_size(self) -> tuple[int, int]:
+        fields, spec = self.fields, self.spec
+        return fields.get("output_width", spec.width), fields.get("output_height", spec.height)
+
+    def items(self, count: int) -> list["Order"]:
+        """`count` orders with consecutive seeds."""
+        if max(self.spec.seed, self.spec.noise_seed) + count - 1 > MAX_SEED:
+            raise Refused(f"item k adds k to the seed, so it must be at most {MAX_SEED - count + 1}", "seed")
+        return [dataclasses.replace(self, spec=self.spec.item(k)) for k in range(count)]
+
+
+def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
+    """`sent` has the validated `ClipFields` that were not omitted. The picture is left to the caller."""
+    card = model.card
+    configured = {name: value for name, value in model.settings.defaults.items() if value is not None}
+    recommended = dict(card.defaults)
+    if "guidance_scale" in sent:  # as in the stock pipeline, the second expert then follows the first
+        configured.pop("guidance_scale_2", None)
+    if "seed" in sent:  # or every seed would give the same clip
+        configured.pop("noise_seed", None)
+    if _SCHEDULE & sent.keys():  # any one of them replaces the whole configured schedule
+        configured = {name: value for name, value in configured.items() if name not in _SCHEDULE}
+    fields = configured | {name: value for name, value in sent.items() if name != "image"}
+    if "guidance_scale" in fields:
+        recommended.pop("guidance_scale_2", None)
+    if not sent["prompt"].strip():
+        raise Refused("prompt is blank; describe what to generate", "prompt")
+    _check_pins(model, fields)
+    _check_supported(model, fields)
+    fields |= named_size(model, sent, configured)
+
+    values: dict[str, Any] = {"audio": card.sample_rate is not None} | recommended | fields
+    values |= settle_schedule(card, fields)
+    values["task"] = _task(model, sent)
+    values.setdefault("seed", secrets.randbelow(2**31))
+    values.setdefault("noise_seed", values["seed"])
+    values["fps"] = float(frame_rate(values["fps"]))
+    if "scheduler" in values:
+        values["scheduler"] = class_name(values["scheduler"], card.schedulers)
+    order = Order(model, Spec(**{k: v for k, v in values.items() if k in _SPEC_FIELDS}), fields)
+    _check_size(order)
+
+    order.warnings.extend(model.family.review(order.spec) + schedule_warnings(card, order.spec))
+    if sent.get("negative_prompt") and not card.guided(order.spec):
+        scales = " or ".join(card.guided_by)
+        order.warnings.append(f"negative_prompt is unused unless {scales} is above {card.guided_above}")
+    return order
+
+
+def check_defaults(model: Model, *, has_vlm: bool = True) -> None:
+    """At start-up: the configured `defaults` must make a valid request."""
+    defaults = model.settings.defaults
+    if wrong := [name for name in _NOT_DEFAULTS if name in defaults]:
+        raise SetupError(f"defaults of {model.name}: {', '.join(wrong)} must come with each request")
+    request = {"prompt": "a"} | ({} if "t2v" in model.card.tasks else {"image": ""})
+    try:
+        ClipFields.model_validate(request | defaults)
+        order = resolve(model, request)
+        if len(model.card.grid.num_frames.values) > 1:
+            check_even(*order.output_size)
+        if not has_vlm and (defaults.get("enhance_prompt") or (defaults.get("best_of") or 1) > 1):
+            raise Refused("enhance_prompt and best_of need a VLM, and the configuration has vlm: null")
+    except ValidationError as error:
+        raise SetupError(f"defaults of {model.name}: {explain(error, ClipFields, 'field')}") from None
+    except Refused as error:
+        raise SetupError(f"defaults of {model.name}: {error}") from None
+
+
+def _task(model: Model, sent: Mapping[str, Any]) -> str:
+    task = "i2v" if "image" in sent else "t2v"
+    if sent.get("task", task) != task:
+        fault = "t2v takes no image; omit it or use i2v" if task == "i2v" else "i2v needs an image"
+        raise Refused(f"task {fault}", "task")
+    if task not in model.card.tasks:
+        fix = "omit image" if task == "i2v" else "send an image"
+        raise Refused(f"{model.name} does {', '.join(model.card.tasks)} but not {task}; {fix}", "image")
+    return task
+
+
+def _check_pins(model: Model, fields: Mapping[str, Any]) -> None:
+    loaded: dict[str, list[str | None]] = {
+        "model_revision": [model.family.checkpoint.revision, model.settings.revision],
+        "dtype": [model.dtype, DTYPES[model.dtype]],
+        "quant": [model.settings.quant or "none"],
+    }
+    for name, valid in loaded.items():
+        if name in fields and fields[name] not in valid:
+            actual = valid[0] or "none (it is a folder)"
+            raise Refused(f"{name} is pinned to {fields[name]!r}, but {model.name} has {actual}", name)
+
+
+def _check_supported(model: Model, fields: Mapping[str, Any]) -> None:
+    card = model.card
+    for name in (*GUIDANCE_FIELDS, "flow_shift", *SCHEDULE_FIELDS):
+        if name in fields and name not in card.settings:
+            has = ", ".join(sorted(card.settings)) or "no such settings"
+            raise Refused(f"{model.name} has no {name}; it has {has}", name)
+    if fields.get("negative_prompt") and not card.guided_by:
+        raise Refused(f"{model.name} takes no negative_prompt; omit it", "negative_prompt")
+    if fields.get("acceleration", "exact") != "exact" and not card.accelerates:
+        raise Refused(f"{model.name} cannot skip steps; valid: exact", "acceleration")
+    if fields.get("audio") and card.sample_rate is None:
+        raise Refused(f"{model.name} makes no sound; omit audio or send false", "audio")
+    if unknown := [name for name in fields.get("lora", ()) if name not in model.settings.loras]:
+        valid = ", ".join(model.settings.loras) or "none"
+        raise Refused(f"{model.name} has no lora {unknown[0]!r}; configured: {valid}", "lora")
+
+
+def _check_size(order: Order) -> None:
+    spec, model = order.spec, order.model
+    model.card.grid.check(spec.width, spec.height, spec.num_frames)
+    if ("output_width" in order.fields) != ("output_height" in order.fields):
+        raise Refused("send both output_width and output_height, or neither", "output_width")
+    pixels = spec.width * spec.height * spec.num_frames
+    if pixels > model.max_pixels:
+        raise Refused(
+            f"width x height x num_frames is {pixels:,}; the limit for {model.name} is {model.max_pixels:,}"
+        )
+    if spec.step_dump and pixels * spec.steps > MAX_DUMP_PIXEL_STEPS:
+        raise Refused(
+            f"step_dump needs width x height x num_frames x steps of at most {MAX_DUMP_PIXEL_STEPS:,}",
+            "step_dump",
+        )

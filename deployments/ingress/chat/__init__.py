@@ -1,1 +1,0 @@
-"""The routes that talk to a vision-language model."""

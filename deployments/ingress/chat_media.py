@@ -1,0 +1,62 @@
+"""Fetches and decodes the media in a request's messages, before any model is woken."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from deployments.ingress.schemas.chat import ImageUrl, Turn, VideoUrl
+from deployments.media.pictures import load_picture
+from deployments.media.sources import Sources
+from deployments.media.videos import sample_video
+from deployments.settings.vlm import VlmSettings
+from models.errors import Refused
+from models.vlm.chat import FRAME_SIDE, PICTURE_SIDE, Message, Part, Picture, Video, shrink
+
+MAX_SHOWN = 256
+MAX_PIXELS_SHOWN = 64_000_000  # of all of a request's pictures and frames, once shrunk
+
+
+class MessageReader:
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        # Not the loop's own pool, which long videos would fill. Its size bounds the decoders' memory.
+        self._threads = ThreadPoolExecutor(4, "media")
+
+    async def read(self, turns: list[Turn], settings: VlmSettings) -> list[Message]:
+        messages, pixels, shown = [], 0, 0
+        for t, turn in enumerate(turns):
+            parts: list[Part] = []
+            for p, part in enumerate(turn.content):
+                if (link := part.image_url or part.video_url) is None:
+                    parts.append(part.text or "")
+                    continue
+                try:
+                    media = await self._load(link, settings)
+                except Refused as error:
+                    raise Refused(f"messages.{t}.content.{p}.{part.type}: {error}", "messages") from None
+                parts.append(media)
+                images = media.frames if isinstance(media, Video) else [media.image]
+                pixels += sum(image.width * image.height for image in images)
+                if (shown := shown + len(images)) > MAX_SHOWN:  # a processor may enlarge each to a whole tile
+                    raise Refused(
+                        f"there are over {MAX_SHOWN} pictures and frames in all; send fewer", "messages"
+                    )
+                if pixels > MAX_PIXELS_SHOWN:
+                    limit = f"the pictures and frames have over {MAX_PIXELS_SHOWN:,} pixels in all"
+                    raise Refused(f"{limit}; send fewer, or use detail: low", "messages")
+            messages.append(Message("system" if turn.role == "developer" else turn.role, parts))
+        return messages
+
+    async def _load(self, link: ImageUrl, settings: VlmSettings) -> Picture | Video:
+        data, stop = await self._sources.read(link.url), threading.Event()
+
+        def decode() -> Picture | Video:
+            if isinstance(link, VideoUrl):
+                fps = link.fps or settings.video_fps
+                return sample_video(data, fps, settings.max_frames, FRAME_SIDE[link.detail], stop)
+            return Picture(shrink(load_picture(data), PICTURE_SIDE[link.detail]), link.detail)
+
+        try:
+            return await asyncio.wrap_future(self._threads.submit(decode))
+        finally:
+            stop.set()

@@ -1,1 +1,0 @@
-"""`/v1/videos`: jobs that outlive the process that accepted them."""

@@ -1,1 +1,0 @@
-"""Media in and out."""

@@ -1,0 +1,1 @@
+"""What wraps every route: API keys, deadlines, request ids and error responses."""

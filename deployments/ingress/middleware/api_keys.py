@@ -1,0 +1,66 @@
+"""API keys. A key's jobs and clips are filed under a slow hash of it, never under the key."""
+
+import hashlib
+import hmac
+import ipaddress
+import os
+
+from ray.serve.context import _get_global_client
+
+from deployments.ingress.middleware.errors import ApiError
+from deployments.settings.service import DEFAULT_KEYS_ENV
+from models.errors import SetupError
+
+NOBODY = ""  # the owner of everything made while no keys are set
+
+
+class Keys:
+    def __init__(self, variable: str) -> None:
+        self._variable = variable
+        keys = [os.fsencode(key) for key in os.environ.get(variable, "").replace(",", " ").split()]
+        if not keys and variable != DEFAULT_KEYS_ENV:
+            raise SetupError(f"api_keys_env: {variable} is empty where the ingress runs; put the keys in it")
+        self._owners = [(hashlib.sha256(key).digest(), owner_of(key)) for key in keys]
+        self.required = bool(keys)
+
+    def owner(self, authorization: str) -> str:
+        """Who sent this `Authorization` header."""
+        if not self._owners:
+            return NOBODY
+        scheme, _, key = authorization.partition(" ")
+        sent = hashlib.sha256(key.strip().encode("latin-1")).digest()  # so that lengths are equal too
+        matches = [owner for digest, owner in self._owners if hmac.compare_digest(digest, sent)]
+        if scheme.lower() == "bearer" and matches:
+            return matches[0]
+        raise ApiError(
+            401,
+            f"the API key is {'wrong' if authorization else 'missing'}; send Authorization: Bearer KEY",
+            code="invalid_api_key",
+            headers={"WWW-Authenticate": "Bearer"},
+        )
+
+    def warning(self, host: str | None) -> str | None:
+        """For a service that listens on `host`."""
+        if self._owners or host is None or _is_loopback(host):
+            return None
+        return (
+            f"NO API KEYS: this service listens on {host}, so anyone who can reach it can use it and read "
+            f"every result. Put keys in {self._variable}, or set http_options.host to 127.0.0.1"
+        )
+
+
+def bound_host() -> str | None:
+    """Where Serve's proxies listen."""
+    return _get_global_client().http_config.host
+
+
+def owner_of(key: bytes) -> str:
+    """This is stored, so it must never change."""
+    return hashlib.pbkdf2_hmac("sha256", key, b"reelserve owner", 50_000, 16).hex()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

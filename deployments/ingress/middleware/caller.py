@@ -1,0 +1,91 @@
+"""What every `/v1` route has in common: the key, the deadline and `Retry-After`."""
+
+import asyncio
+import json
+import math
+from dataclasses import dataclass
+
+from fastapi import Request
+from starlette.datastructures import MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from deployments.generation.admission import RETRY_AFTER_S
+from deployments.ingress.middleware.api_keys import Keys
+from deployments.ingress.middleware.errors import ApiError, error_response, openai_error, route_path
+
+DEADLINE_HEADER = "X-Deadline-Seconds"
+UPLOAD_S = 3600
+
+
+@dataclass(frozen=True)
+class Caller:
+    owner: str
+    request_id: str
+    deadline_s: float
+
+
+def caller_of(request: Request) -> Caller:
+    return request.scope["reelserve.caller"]
+
+
+def overdue(deadline_s: float) -> ApiError:
+    message = f"the deadline of {deadline_s:g} s passed; ask for less work, or raise the deadline"
+    return ApiError(504, message, code="deadline_exceeded", headers={"X-Should-Retry": "false"})
+
+
+class Gate:
+    """ASGI middleware. It refuses before the body is read."""
+
+    def __init__(self, app: ASGIApp, keys: Keys, deadline_s: float) -> None:
+        self._app, self._keys, self._deadline_s = app, keys, deadline_s
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not route_path(scope).startswith("/v1"):
+            return await self._app(scope, receive, send)
+        request = Request(scope)
+        try:
+            caller = scope["reelserve.caller"] = self._identify(request)
+        except ApiError as error:
+            return await error_response(scope, error)(scope, receive, send)
+        if request.method != "POST":
+            seconds = None  # a download, or watching a job, may take as long as it likes
+        elif route_path(scope) == "/v1/videos":
+            seconds = min(self._deadline_s, UPLOAD_S)  # the caller's deadline is the job's
+        else:
+            seconds = caller.deadline_s
+        await self._answer(scope, receive, send, seconds)
+
+    def _identify(self, request: Request) -> Caller:
+        owner = self._keys.owner(request.headers.get("authorization", ""))
+        try:
+            seconds = float(request.headers.get(DEADLINE_HEADER, self._deadline_s))
+        except ValueError:
+            seconds = math.nan
+        if not 0 < seconds <= self._deadline_s:
+            raise ApiError(400, f"{DEADLINE_HEADER} must be above 0 and at most {self._deadline_s:g}")
+        return Caller(owner, request.headers.get("x-request-id", "")[:200], seconds)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send, seconds: float | None) -> None:
+        sent: MutableHeaders | None = None
+
+        async def sending(message: Message) -> None:
+            nonlocal sent
+            if message["type"] == "http.response.start":
+                sent = MutableHeaders(scope=message)
+                if message["status"] in (429, 503):
+                    sent.setdefault("Retry-After", str(RETRY_AFTER_S))
+            await send(message)
+
+        try:
+            async with asyncio.timeout(seconds) as timer:
+                await self._app(scope, receive, sending)
+        except TimeoutError:
+            if not (timer.expired() and seconds):
+                raise
+            if sent is None:
+                await error_response(scope, overdue(seconds))(scope, receive, send)
+            elif sent.get("content-type", "").startswith("text/event-stream"):
+                last = f"data: {json.dumps(openai_error(overdue(seconds)))}\n\n"
+                await send({"type": "http.response.body", "body": last.encode()})
+            else:
+                raise

@@ -1,0 +1,61 @@
+"""`/v1/chat/completions` and `/v1/score`."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from deployments.generation.admission import Admission
+from deployments.generation.vlm_client import Vlms
+from deployments.ingress.body import documented, read_json
+from deployments.ingress.chat_media import MessageReader
+from deployments.ingress.schemas.chat import ChatFields, ScoreFields
+from deployments.ingress.schemas.chat_responses import Completion, scored
+from deployments.media.sources import Sources
+from deployments.settings.service import Settings
+
+
+class _EventStream(StreamingResponse):
+    """Cleans up on every exit. The generator cannot: a client may leave before it has started."""
+
+    def __init__(self, events: AsyncIterator[str], cleanup: ExitStack) -> None:
+        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._cleanup = cleanup
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._cleanup:
+            await super().__call__(scope, receive, send)
+
+
+def router(vlms: Vlms, settings: Settings) -> APIRouter:
+    routes = APIRouter()
+    reader = MessageReader(Sources(settings.media))
+    admission = Admission(settings.max_queue)  # apart from the clips', which take far longer
+
+    @routes.post("/v1/chat/completions", openapi_extra=documented(ChatFields))
+    async def chat_completion(request: Request) -> Response:
+        """Chat about text, pictures and video."""
+        fields = await read_json(request, ChatFields)
+        vlm = vlms.find(fields.model)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(admission.slot())
+            chat = fields.chat(await reader.read(fields.messages, vlm.model.settings))
+            completion = Completion(vlm.model.name, fields, chat)
+            if not fields.stream:
+                return JSONResponse(completion.whole(await vlm.call("complete", chat)))
+            first, rest = await vlm.stream(chat)
+            cleanup.callback(rest.cancel)
+            return _EventStream(completion.events(first, rest), cleanup.pop_all())
+
+    @routes.post("/v1/score", openapi_extra=documented(ScoreFields))
+    async def score(request: Request) -> Response:
+        """The log-probability of `target`, exactly as written, as the start of the reply."""
+        fields = await read_json(request, ScoreFields)
+        vlm = vlms.find(fields.model)
+        with admission.slot():
+            messages = await reader.read(fields.messages, vlm.model.settings)
+            return JSONResponse(scored(vlm.model.name, await vlm.call("score", messages, fields.target)))
+
+    return routes

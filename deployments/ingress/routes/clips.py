@@ -1,0 +1,61 @@
+"""`/v1/clips`: waits for a clip, and serves it afterwards."""
+
+import asyncio
+import base64
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from deployments.generation.clip_writer import Clip
+from deployments.generation.generator import Generation
+from deployments.ingress.body import documented, read_json
+from deployments.ingress.middleware.caller import caller_of
+from deployments.ingress.middleware.errors import route_prefix
+from deployments.ingress.schemas.clips import ClipFields
+from deployments.media.mp4 import check_even
+from deployments.storage.clips import STEPS, VIDEO, Store
+
+
+def router(generation: Generation, store: Store, answer: str) -> APIRouter:
+    routes = APIRouter()
+
+    def keep(clip: Clip, owner: str, root: str) -> dict[str, Any]:
+        inline = base64.b64encode(clip.video.read_bytes()).decode() if answer == "b64" else None
+        clip_id = store.add(clip.video, clip.steps, clip.sha256, owner)
+        return {
+            "id": clip_id,
+            "format": "mp4",
+            "video_url": f"{root}/v1/clips/{clip_id}/content",
+            **({"video_b64": inline} if inline else {"video_path": store.location(clip_id, owner)}),
+            "video_sha256": clip.sha256,
+            "video_bytes": clip.size,
+        }
+
+    @routes.post("/v1/clips", openapi_extra=documented(ClipFields))
+    async def create_clip(request: Request) -> JSONResponse:
+        """Generate a clip and wait for it."""
+        sent = (await read_json(request, ClipFields)).model_dump(exclude_none=True)
+        order = await generation.order(sent)
+        check_even(*order.output_size)
+        received = time.time()
+        with generation.admitted(), store.scratch() as scratch:
+            clip = await generation.clip(order, scratch)
+            stored = await asyncio.to_thread(
+                keep, clip, caller_of(request).owner, route_prefix(request.scope)
+            )
+        return JSONResponse(stored | clip.report.body(received))
+
+    @routes.get("/v1/clips/{clip_id}/content")
+    @routes.head("/v1/clips/{clip_id}/content", include_in_schema=False)
+    async def clip_content(request: Request, clip_id: str) -> Response:
+        """The MP4. Honours `Range`."""
+        return await asyncio.to_thread(store.response, clip_id, caller_of(request).owner, VIDEO, request)
+
+    @routes.get("/v1/clips/{clip_id}/steps")
+    async def clip_steps(request: Request, clip_id: str) -> Response:
+        """The latents after each step, as safetensors, if the request had `step_dump`."""
+        return await asyncio.to_thread(store.response, clip_id, caller_of(request).owner, STEPS, request)
+
+    return routes

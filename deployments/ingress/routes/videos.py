@@ -1,0 +1,177 @@
+"""The `/v1/videos` routes."""
+
+import asyncio
+import base64
+import hashlib
+import json
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from deployments.ingress.body import documented
+from deployments.ingress.middleware.caller import caller_of
+from deployments.ingress.middleware.errors import ApiError, route_prefix
+from deployments.ingress.schemas.openai import MAX_N
+from deployments.ingress.schemas.videos import VideoFields, read_video
+from deployments.jobs.events import events
+from deployments.jobs.executor import Work, checkpoint_of, items_of
+from deployments.jobs.job import ID, UNFINISHED, Job, settled_fields
+from deployments.jobs.results import Results
+from deployments.jobs.runner import Runner
+from deployments.media import thumbnails as stills
+from deployments.media.mp4 import check_even
+from deployments.runtime import metrics
+from deployments.storage.clips import MEDIA_TYPES, STEPS, VIDEO
+from models.errors import Refused
+
+MAX_PAGE = 100
+Variant = Literal["video", "thumbnail", "spritesheet", "steps"]
+_FINAL = {"X-Should-Retry": "false"}  # the openai client would repeat a 409
+
+
+def router(runner: Runner) -> APIRouter:
+    routes = APIRouter(lifespan=runner.running)
+    work, table = runner.work, runner.work.table
+
+    def current(job: Job) -> Job:
+        """The database is a moment behind on the jobs held here."""
+        live = runner.live.get(job.id)
+        return live.job if live and job.status in UNFINISHED else job
+
+    async def find(request: Request, video_id: str) -> Job:
+        if job := await table.get(caller_of(request).owner, video_id):
+            return current(job)
+        raise _unknown()
+
+    @routes.post(
+        "/v1/videos", openapi_extra=documented(VideoFields, "application/json", "multipart/form-data")
+    )
+    async def create_video(
+        request: Request, idempotency_key: Annotated[str, Header(max_length=255)] = ""
+    ) -> JSONResponse:
+        """Store a job and answer at once."""
+        fields, picture = await read_video(request)
+        owner, key = caller_of(request).owner, _sha256(idempotency_key.encode()) if idempotency_key else None
+        digest = await asyncio.to_thread(_digest, fields, picture) if key else None
+        while not (key and (job := await table.with_key(owner, key))):
+            job = Job(owner, await _accept(work, request, fields, picture) | {"digest": digest}, key)
+            if await runner.submit(job, picture):
+                return JSONResponse(job.view())
+        if job.request["digest"] != digest:
+            message = "this Idempotency-Key was used for a different request; send a new key"
+            raise ApiError(409, message, code="idempotency_conflict", headers=_FINAL)
+        return JSONResponse(current(job).view(route_prefix(request.scope)))
+
+    @routes.get("/v1/videos")
+    async def list_videos(
+        request: Request,
+        after: Annotated[str | None, Query(pattern=f"^{ID.pattern}$")] = None,
+        limit: Annotated[int, Query(ge=0, le=MAX_PAGE)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> JSONResponse:
+        """This key's jobs, by age."""
+        jobs = await table.page(caller_of(request).owner, after, limit + 1, order == "desc")
+        data = [current(job).view(route_prefix(request.scope)) for job in jobs[:limit]]
+        ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
+        return JSONResponse({"object": "list", "data": data, **ends, "has_more": len(jobs) > limit})
+
+    @routes.get("/v1/videos/{video_id}")
+    async def get_video(request: Request, video_id: str) -> JSONResponse:
+        view = (await find(request, video_id)).view(route_prefix(request.scope))
+        return JSONResponse(view, headers={"OpenAI-Poll-After-Ms": "250"})
+
+    @routes.delete("/v1/videos/{video_id}")
+    async def delete_video(request: Request, video_id: str) -> dict[str, Any]:
+        """Cancel the job if it is unfinished, and remove it with its files."""
+        if not (job := await table.hide(caller_of(request).owner, video_id)):
+            raise _unknown()
+        runner.cancel(job.id)
+        if not job.completed_at:
+            metrics.JOBS.record(model=job.request["fields"]["model"], outcome="cancelled")
+        elif await work.results.remove(job):
+            await table.drop(job.id)
+        return {"id": job.id, "object": "video.deleted", "deleted": True}
+
+    @routes.get("/v1/videos/{video_id}/content")
+    @routes.head("/v1/videos/{video_id}/content", include_in_schema=False)
+    async def video_content(
+        request: Request, video_id: str, variant: Variant = "video", index: Annotated[int, Query(ge=0)] = 0
+    ) -> Response:
+        """Clip `index` of a completed job. `video` and `steps` honour `Range`."""
+        job = await find(request, video_id)
+        if index >= (n := job.request["n"]):
+            raise Refused(f"index must be below n, which is {n} for this job", "index")
+        if job.status != "completed":
+            why = f"it failed: {job.result['error']['message']}" if job.result else f"it is {job.status}"
+            raise ApiError(
+                409, f"the job has no content, because {why}", code="not_completed", headers=_FINAL
+            )
+        return await asyncio.to_thread(_content, work.results, job, index, variant, request)
+
+    @routes.get("/v1/videos/{video_id}/events")
+    async def video_events(request: Request, video_id: str) -> StreamingResponse:
+        """Server-sent events with the stage, the step and a small preview, until the job ends."""
+        stream = events(await find(request, video_id), table, runner.live, route_prefix(request.scope))
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
+
+    return routes
+
+
+async def _accept(work: Work, request: Request, fields: VideoFields, picture: bytes | None) -> dict[str, Any]:
+    """Checks the request, and returns what a job stores of it."""
+    generation, caller, n = work.generation, caller_of(request), fields.count()
+    model = generation.model(fields.model)
+    sent, warnings = fields.for_model(model)
+    if picture is not None:
+        sent["image"] = (await asyncio.to_thread(base64.b64encode, picture)).decode()
+    order = await generation.order(sent)
+    check_even(*order.output_size)
+    if n * order.fields.get("best_of", 1) > MAX_N:
+        raise Refused(f"n x best_of must be at most {MAX_N}", "n")
+    items_of(order, n)
+    await generation.chains[model.name].check()
+    return {
+        "fields": settled_fields(order),
+        "n": n,
+        "checkpoint": checkpoint_of(model),
+        "warnings": warnings + order.warnings,
+        "metadata": fields.metadata,
+        "request_id": caller.request_id,
+        "deadline_s": caller.deadline_s,
+    }
+
+
+def _content(results: Results, job: Job, index: int, variant: Variant, request: Request) -> Response:
+    clip, files = job.result["clips"][index], results.holding(job)
+    try:
+        if variant == "video":
+            return files.response(clip["video"], MEDIA_TYPES[VIDEO], request)
+        if variant == "steps":
+            if not clip["steps"]:
+                raise ApiError(404, "this job has no step dump; ask for one with step_dump")
+            return files.response(clip["steps"], MEDIA_TYPES[STEPS], request)
+        with files.open(clip["video"]) as video:
+            if variant == "thumbnail":
+                return Response(stills.thumbnail(video), media_type="image/webp")
+            frames = clip["report"]["effective"]["frames"]
+            return Response(stills.spritesheet(video, frames), media_type="image/jpeg")
+    except FileNotFoundError:
+        raise results.missing(job) from None
+
+
+def _digest(fields: VideoFields, picture: bytes | None) -> str:
+    """This is stored. Omitted fields are left out, so that a release with more fields agrees."""
+    sent = json.dumps(fields.model_dump(exclude_none=True), sort_keys=True)
+    return _sha256(sent.encode() + (picture or b""))
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _unknown() -> ApiError:
+    return ApiError(
+        404, "there is no such video; it may have expired or been deleted", code="video_not_found"
+    )

@@ -1,0 +1,1 @@
+"""The jobs behind `/v1/videos`. They are kept in a database, so they survive a restart."""

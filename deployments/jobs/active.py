@@ -1,0 +1,81 @@
+"""A job while this replica holds it: how far it is, and who is watching."""
+
+import asyncio
+import base64
+import contextlib
+import io
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from deployments.generation.progress import Progress
+from deployments.jobs.job import Job
+
+_BACKLOG = 64  # events kept for a watcher who reads slowly
+
+
+class Live:
+    def __init__(self, job: Job) -> None:
+        self.job = replace(job, status="queued", state={"progress": job.state.get("progress", 0)})
+        self.stored = job  # what the database was last told
+        self.began = asyncio.Event()
+        self.task: asyncio.Task[None]
+        self.settling = False  # its end is being stored, which must not be interrupted
+        self._runs = job.request["n"] * job.request["fields"].get("best_of", 1)
+        self._done: dict[int, float] = {}  # the share of its steps, by seed
+        self._watchers: set[asyncio.Queue[Job | None]] = set()
+
+    def note(self, index: int, news: Progress) -> None:
+        """Takes in what happened to clip `index`."""
+        state: dict[str, Any] = self.job.state | {"stage": news.stage, "index": index, "waiting_for": None}
+        if step := news.step:
+            self._done[news.seed] = (step.index + 1) / step.total
+            # It stops short of 100, and stands still while a retry catches up.
+            progress = max(self.job.state["progress"], int(99 * sum(self._done.values()) / self._runs))
+            state |= {"step": step.index + 1, "steps": step.total, "progress": progress}
+            if step.preview is not None:
+                state["preview"] = _data_url(step.preview)
+        elif news.stage == "denoise":
+            state["step"] = 0
+        starts = self.job.starts + (not self.began.is_set())
+        self.began.set()
+        self._publish(replace(self.job, status="in_progress", state=state, starts=starts))
+
+    def wait_for(self, reason: str) -> None:
+        self._publish(replace(self.job, state=self.job.state | {"waiting_for": reason}))
+
+    def unsaved(self) -> dict[str, Any]:
+        job, stored = vars(self.job), vars(self.stored)
+        return {name: job[name] for name in ("status", "state", "starts") if job[name] != stored[name]}
+
+    async def changes(self) -> AsyncIterator[Job]:
+        """The job now and after each change, until this replica lets go of it."""
+        queue: asyncio.Queue[Job | None] = asyncio.Queue(_BACKLOG)
+        self._watchers.add(queue)
+        try:
+            job = None if self.task.done() else self.job
+            while job:
+                yield job
+                with contextlib.suppress(TimeoutError):  # the same again, which keeps the stream alive
+                    job = await asyncio.wait_for(queue.get(), 5)
+        finally:
+            self._watchers.discard(queue)
+
+    def close(self) -> None:
+        self._publish(None)
+
+    def _publish(self, job: Job | None) -> None:
+        self.job = job or self.job
+        for queue in self._watchers:
+            if queue.full():
+                queue.get_nowait()
+            queue.put_nowait(job)
+
+
+def _data_url(pixels: np.ndarray) -> str:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,93 @@
+"""A job as it is stored, and as the API shows it. docs/jobs.md describes the stored form."""
+
+import dataclasses
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from deployments.generation.resolve import Order
+from deployments.ingress.schemas.clips import ClipFields
+from models.spec import GUIDANCE_FIELDS, SCHEDULE_FIELDS
+
+FORMAT = 1  # of `request`, `state` and `result`. A release runs only the formats it knows
+UNFINISHED = ("queued", "in_progress")
+DELETED = "deleted"  # hidden, and kept until its files are gone
+ID = re.compile(r"video_[0-9a-f]{40}")
+
+
+def new_id() -> str:
+    return f"video_{time.time_ns():016x}{secrets.token_hex(12)}"  # sorts by age
+
+
+def new_holder() -> str:
+    return secrets.token_hex(8)
+
+
+@dataclass(frozen=True)
+class Job:
+    owner: str
+    request: dict[str, Any]
+    idempotency_key: str | None = None
+    id: str = field(default_factory=new_id)
+    format: int = FORMAT
+    status: str = "queued"
+    created_at: float = field(default_factory=time.time)
+    completed_at: float | None = None
+    expires_at: float | None = None
+    holder: str | None = None  # names one lease. Only its holder may write to the job
+    lease_until: float = 0
+    starts: int = 0
+    state: dict[str, Any] = field(default_factory=dict)
+    result: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> str:
+        return f"videos/{self.id}"
+
+    def view(self, root: str = "") -> dict[str, Any]:
+        """OpenAI's video object, with our additions. `root` is the service's route prefix."""
+        fields, state = self.request["fields"], self.state
+        width, height = (fields.get(f"output_{side}", fields[side]) for side in ("width", "height"))
+        view = {
+            "id": self.id,
+            "object": "video",
+            "model": fields["model"],
+            "status": self.status,
+            "progress": 100 if self.status == "completed" else state.get("progress", 0),
+            "created_at": int(self.created_at),
+            "completed_at": self.completed_at and int(self.completed_at),
+            "expires_at": self.expires_at and int(self.expires_at),
+            "prompt": fields["prompt"],
+            "size": f"{width}x{height}",
+            "seconds": f"{round(fields['num_frames'] / fields['fps'], 4):g}",
+            "remixed_from_video_id": None,
+            "error": self.result.get("error"),
+            "n": self.request["n"],
+            "seed": fields["seed"],
+            "metadata": self.request["metadata"],
+            "request_id": self.request["request_id"],
+            "stage": state.get("stage", "queue") if self.status in UNFINISHED else None,
+            "step": state.get("step", 0),
+            "steps": state.get("steps", fields["steps"]),
+            "waiting_for": state.get("waiting_for"),
+            "warnings": self.request["warnings"],
+        }
+        clips = [
+            {"index": k, "video_url": f"{root}/v1/videos/{self.id}/content?index={k}", **clip["report"]}
+            for k, clip in enumerate(self.result.get("clips", ()))
+        ]
+        first = {name: value for name, value in clips[0].items() if name != "index"} if clips else {}
+        return view | first | {"clips": clips}
+
+
+def settled_fields(order: Order) -> dict[str, Any]:
+    """The request with its seed and every default written out, so that a new config cannot change it."""
+    lacking = {*GUIDANCE_FIELDS, "flow_shift", *SCHEDULE_FIELDS} - order.model.card.settings
+    spec = {
+        name: value
+        for name, value in dataclasses.asdict(order.spec).items()
+        if value is not None and name in ClipFields.model_fields and name not in lacking
+    }
+    return spec | dict(order.fields) | {"model": order.model.name}

@@ -1,0 +1,74 @@
+"""A job's files: `videos/JOB/HOLDER-INDEX.mp4`. The holder is in the name so that two runs never mix."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from deployments.generation.clip_writer import Clip
+from deployments.ingress.middleware.errors import ApiError
+from deployments.jobs.job import Job
+from deployments.jobs.table import Table
+from deployments.storage.clips import STEPS, VIDEO, Store
+from deployments.storage.files import Files
+
+_SWEEP_BATCH = 100
+
+
+class Results:
+    def __init__(self, store: Store, table: Table, storage_options: Mapping[str, Any]) -> None:
+        self._store, self._table, self._options = store, table, storage_options
+        self._stuck: set[str] = set()  # their files are out of this replica's reach
+
+    def add(self, job: Job, clips: Sequence[Clip]) -> dict[str, Any]:
+        """Returns the job's `result`."""
+        files, entries = self._store.files, []
+        for index, clip in enumerate(clips):
+            stem = f"{job.folder}/{job.holder}-{index}"
+            if clip.steps:
+                self._store.copy_dump(clip.steps, clip.sha256)
+                files.move_in(clip.steps, stem + STEPS, durable=True)
+            files.move_in(clip.video, stem + VIDEO, durable=True)
+            report = {"video_sha256": clip.sha256, "video_bytes": clip.size}
+            report |= clip.report.body(job.created_at)
+            entries.append({"video": stem + VIDEO, "steps": clip.steps and stem + STEPS, "report": report})
+        return {"storage": files.url, "clips": entries}
+
+    def tidy(self, job: Job, own: bool) -> None:
+        """Removes this holder's files, or else those of all other holders."""
+        files = self._store.files
+        names = files.names_in(job.folder)
+        unwanted = [name for name in names if name.startswith(f"{job.holder}-") == own]
+        for name in unwanted:
+            files.remove(f"{job.folder}/{name}")
+
+    def holding(self, job: Job) -> Files:
+        """The configured storage, unless the job was stored under another config and has stayed there."""
+        files, then = self._store.files, job.result.get("storage")
+        if then in (None, files.url) or files.names_in(job.folder):
+            return files
+        same_kind = then.partition("://")[0] == files.url.partition("://")[0]
+        return Files(then, self._options if same_kind else None)
+
+    def missing(self, job: Job) -> ApiError:
+        message = f"the job's file is no longer in {job.result['storage']}, or this replica cannot reach it"
+        return ApiError(404, message, code="file_missing")
+
+    async def remove(self, job: Job) -> bool:
+        try:
+            await asyncio.to_thread(lambda: self.holding(job).remove(job.folder))
+        except Exception as error:
+            logging.getLogger("ray.serve").warning("Cannot remove the files of %s yet: %s", job.id, error)
+            return False
+        return True
+
+    async def sweep(self) -> None:
+        """Ends expired and deleted jobs. The row goes last, so a crash leaves no file unaccounted for."""
+        due = await self._table.expired(_SWEEP_BATCH, self._stuck)
+        if not due:
+            self._stuck.clear()
+        for job in due:
+            if await self.remove(job):
+                await self._table.drop(job.id)
+            else:
+                self._stuck.add(job.id)

@@ -1,0 +1,145 @@
+"""Holds this replica's jobs under leases, and takes over those whose holder has gone.
+
+A held job goes to its model at once and waits at whichever stage is busy. So Serve sees the whole
+backlog, and scales each stage by its own.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
+
+from deployments.generation.generator import Generation
+from deployments.jobs.active import Live
+from deployments.jobs.database import open_database
+from deployments.jobs.executor import NotHere, Work
+from deployments.jobs.job import Job, new_holder
+from deployments.jobs.results import Results
+from deployments.jobs.table import DatabaseDown, Table
+from deployments.runtime import metrics
+from deployments.runtime.detached import detached
+from deployments.settings.service import Settings
+from deployments.storage.clips import Store
+
+logger = logging.getLogger("ray.serve")
+
+SAVE_S = 0.25  # also how soon a job stops when another replica deletes it
+LOOK_S = 1
+
+
+class Runner:
+    def __init__(self, work: Work, lease_s: float) -> None:
+        self.live: dict[str, Live] = {}
+        self.health = {"status": "ok"}
+        self.work, self._table, self._lease_s = work, work.table, lease_s
+        self._admission = work.generation.admission
+        self._not_here: set[str] = set()
+
+    @contextlib.asynccontextmanager
+    async def running(self, _: object) -> AsyncIterator[None]:
+        chores = (self._save, SAVE_S), (self._take_over, LOOK_S), (self.work.results.sweep, LOOK_S)
+        tasks = [asyncio.create_task(self._repeat(*chore)) for chore in chores]
+        yield
+        # A replica that is told to stop hands its jobs back, and that start does not count against them.
+        held = list(self.live.values())
+        for task in (*tasks, *(live.task for live in held if not live.settling)):
+            task.cancel()
+        await asyncio.wait([*tasks, *(live.task for live in held)], timeout=self._lease_s)
+        with contextlib.suppress(DatabaseDown):
+            await self._table.write({str(live.job.holder): _released(live, None) for live in held})
+
+    async def submit(self, job: Job, picture: bytes | None) -> bool:
+        """Stores the job and starts it. False if its idempotency key is taken."""
+
+        async def store_and_start() -> bool:
+            held = replace(job, holder=new_holder(), lease_until=time.time() + self._lease_s)
+            with self._admission.slot():
+                added = await self._table.add(held, picture)
+            if added:
+                self._start(held)
+            return added
+
+        return await asyncio.shield(store_and_start())  # the caller may hang up in between
+
+    def cancel(self, job_id: str) -> None:
+        if (live := self.live.get(job_id)) and not live.settling:
+            live.task.cancel()
+
+    def _start(self, job: Job) -> None:
+        live = self.live[job.id] = Live(job)
+        slot = contextlib.ExitStack()
+        slot.enter_context(self._admission.slot(accepted=True))
+
+        def ended(_: object) -> None:
+            slot.close()
+            del self.live[job.id]
+            live.close()
+
+        context = detached("/v1/videos", job.request["request_id"])
+        live.task = asyncio.create_task(self._run(live), context=context)
+        live.task.add_done_callback(ended)
+
+    async def _run(self, live: Live) -> None:
+        job = live.job
+        holder = str(job.holder)
+        with contextlib.suppress(DatabaseDown):  # the lease runs out, and the job is taken up again
+            try:
+                await self.work.run(live)
+            except NotHere as reason:
+                logger.warning("Job %s waits for %s", job.id, reason)
+                self._not_here.add(job.id)
+                await self._table.write({holder: _released(live, str(reason))})
+
+    async def _save(self) -> None:
+        """Stores progress, renews leases, and stops the jobs that are no longer ours."""
+        held, now = [(live, live.job) for live in self.live.values()], time.time()
+        changes = {}
+        for live, job in held:
+            due = live.stored.lease_until - now < self._lease_s * 3 / 4
+            changes[str(job.holder)] = live.unsaved() | ({"lease_until": now + self._lease_s} if due else {})
+        standing = await self._table.write(changes) if changes else set()
+        for live, job in held:
+            lease_until = changes[str(job.holder)].get("lease_until", live.stored.lease_until)
+            live.stored = replace(job, lease_until=lease_until)
+            if job.holder not in standing and not live.settling:
+                live.task.cancel()
+
+    async def _take_over(self) -> None:
+        metrics.QUEUE_DEPTH.record(self._admission.admitted)
+        try:
+            unheld = await self._table.unheld()
+        except DatabaseDown as error:
+            self.health |= {"status": "failed", "error": str(error)}
+            raise
+        self.health |= {"status": "ok"}
+        self.health.pop("error", None)
+        for job_id in unheld:
+            if job_id in self.live or job_id in self._not_here or self._admission.overfull:
+                continue
+            if job := await self._table.claim(job_id, self._lease_s):
+                logger.info("Taking over job %s of request %s", job.id, job.request["request_id"])
+                self._start(job)
+
+    async def _repeat(self, chore: Callable[[], Awaitable[None]], period_s: float) -> None:
+        while True:
+            try:
+                await chore()
+            except DatabaseDown:
+                await asyncio.sleep(LOOK_S)
+            except Exception:
+                logger.exception("A chore of the job runner failed; it will run again")
+            await asyncio.sleep(period_s)
+
+
+def open_runner(settings: Settings, generation: Generation, store: Store) -> Runner:
+    table = Table(open_database(settings.database, settings.data_dir))
+    results = Results(store, table, settings.storage_options)
+    return Runner(Work(generation, store, table, results, settings.expire_after_s), settings.lease_s)
+
+
+def _released(live: Live, waiting_for: str | None) -> dict[str, object]:
+    state = {"progress": live.job.state["progress"], "waiting_for": waiting_for}
+    starts = live.job.starts - live.began.is_set()
+    return {"holder": None, "lease_until": 0, "status": "queued", "state": state, "starts": starts}

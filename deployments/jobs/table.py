@@ -1,0 +1,159 @@
+"""Every read and write of the jobs' tables. Each method is one transaction, off the event loop."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from deployments.ingress.middleware.errors import ApiError
+from deployments.jobs.database import THREADS
+from deployments.jobs.job import DELETED, FORMAT, ID, UNFINISHED, Job, new_holder
+
+T = TypeVar("T")
+
+# The migrations define the tables; queries need only the names, and which columns are JSON.
+_JSON = ("request", "state", "result")
+jobs = sa.table(
+    "reelserve_jobs",
+    *(sa.column(f.name, sa.JSON if f.name in _JSON else None) for f in dataclasses.fields(Job)),
+)
+pictures = sa.table("reelserve_pictures", sa.column("job"), sa.column("data", sa.LargeBinary))
+_unfinished = jobs.c.status.in_(UNFINISHED)
+
+
+class DatabaseDown(ApiError):
+    def __init__(self, error: Exception) -> None:
+        reason = getattr(error, "orig", error)
+        logging.getLogger("ray.serve").warning("The jobs' database failed: %s", reason)
+        detail = getattr(reason, "sqlite_errorname", type(reason).__name__)  # the full text names the host
+        super().__init__(503, f"the jobs' database is not available ({detail})", code="database_down")
+
+
+class Table:
+    def __init__(self, engine: sa.Engine) -> None:
+        self._engine = engine
+        self._threads = ThreadPoolExecutor(THREADS, "database")
+
+    async def add(self, job: Job, picture: bytes | None) -> bool:
+        """False if the owner has a job with that idempotency key already."""
+
+        def work(connection: sa.Connection) -> bool:
+            if job.idempotency_key:  # an expired job gives its key up without waiting for the sweep
+                stale = jobs.c.idempotency_key == job.idempotency_key, jobs.c.expires_at <= time.time()
+                connection.execute(jobs.update().where(*stale).values(idempotency_key=None))
+            connection.execute(jobs.insert().values(vars(job)))
+            if picture is not None:
+                connection.execute(pictures.insert().values(job=job.id, data=picture))
+            return True
+
+        try:
+            return await self._run(work)
+        except sa.exc.IntegrityError:
+            return False
+
+    async def get(self, owner: str, job_id: str) -> Job | None:
+        found = ID.fullmatch(job_id) and await self._jobs(_visible(owner).where(jobs.c.id == job_id))
+        return found[0] if found else None
+
+    async def with_key(self, owner: str, key: str) -> Job | None:
+        return next(iter(await self._jobs(_visible(owner).where(jobs.c.idempotency_key == key))), None)
+
+    async def page(self, owner: str, after: str | None, limit: int, newest_first: bool) -> list[Job]:
+        query = _visible(owner).order_by(jobs.c.id.desc() if newest_first else jobs.c.id).limit(limit)
+        if after:
+            query = query.where(jobs.c.id < after if newest_first else jobs.c.id > after)
+        return await self._jobs(query)
+
+    async def picture(self, job_id: str) -> bytes | None:
+        return await self._run(lambda c: c.scalar(sa.select(pictures.c.data).where(pictures.c.job == job_id)))
+
+    async def unheld(self) -> list[str]:
+        """The unfinished jobs whose lease has run out, oldest first."""
+        query = sa.select(jobs.c.id).where(_claimable()).order_by(jobs.c.id)
+        return await self._run(lambda connection: list(connection.scalars(query)))
+
+    async def claim(self, job_id: str, lease_s: float) -> Job | None:
+        """Of several replicas that try at once, one gets the job."""
+        change = jobs.update().where(jobs.c.id == job_id, _claimable()).returning(*jobs.c)
+        claimed = await self._jobs(change.values(holder=new_holder(), lease_until=time.time() + lease_s))
+        return next(iter(claimed), None)
+
+    async def write(self, changes: Mapping[str, Mapping[str, Any]]) -> set[str]:
+        """`changes` has new column values, if any, by holder. Returns the holders whose lease stands."""
+
+        def work(connection: sa.Connection) -> set[str]:
+            for holder, values in sorted(changes.items()):
+                if values:
+                    connection.execute(
+                        jobs.update().where(_unfinished, jobs.c.holder == holder).values(values)
+                    )
+            held = sa.select(jobs.c.holder).where(_unfinished, jobs.c.holder.in_(changes))
+            return set(connection.scalars(held))
+
+        return await self._run(work)
+
+    async def finish(self, job: Job) -> bool:
+        """False if the job has been deleted or taken over."""
+        names = "status", "state", "result", "completed_at", "expires_at"
+        mine = jobs.c.id == job.id, jobs.c.holder == job.holder, jobs.c.status != DELETED
+
+        def work(connection: sa.Connection) -> bool:
+            if not connection.execute(
+                jobs.update().where(*mine).values({n: vars(job)[n] for n in names})
+            ).rowcount:
+                return False
+            connection.execute(pictures.delete().where(pictures.c.job == job.id))
+            return True
+
+        return await self._run(work)
+
+    async def hide(self, owner: str, job_id: str) -> Job | None:
+        """The first half of deleting. `drop` follows once the files are gone."""
+        if not ID.fullmatch(job_id):
+            return None
+        change = jobs.update().where(jobs.c.id == job_id, _shown_to(owner)).returning(*jobs.c)
+        # Its holder may still be storing a file, so the sweep looks again when the lease has run out.
+        hidden = change.values(status=DELETED, idempotency_key=None, expires_at=jobs.c.lease_until)
+        return next(iter(await self._jobs(hidden)), None)
+
+    async def expired(self, limit: int, but: Collection[str] = ()) -> list[Job]:
+        due = jobs.c.expires_at <= time.time(), jobs.c.format <= FORMAT, jobs.c.id.not_in(but)
+        return await self._jobs(jobs.select().where(*due).limit(limit))
+
+    async def drop(self, job_id: str) -> None:
+        def work(connection: sa.Connection) -> None:
+            connection.execute(jobs.delete().where(jobs.c.id == job_id))
+            connection.execute(pictures.delete().where(pictures.c.job == job_id))
+
+        await self._run(work)
+
+    async def _jobs(self, statement: sa.Executable) -> list[Job]:
+        return await self._run(lambda c: [Job(**row) for row in c.execute(statement).mappings()])
+
+    async def _run(self, work: Callable[[sa.Connection], T]) -> T:
+        def transaction() -> T:
+            with self._engine.begin() as connection:
+                return work(connection)
+
+        try:
+            return await asyncio.wrap_future(self._threads.submit(transaction))
+        except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
+            raise DatabaseDown(error) from None
+
+
+def _shown_to(owner: str) -> sa.ColumnElement[bool]:
+    fresh = jobs.c.expires_at.is_(None) | (jobs.c.expires_at > time.time())
+    return sa.and_(jobs.c.owner == owner, jobs.c.status != DELETED, jobs.c.format <= FORMAT, fresh)
+
+
+def _visible(owner: str) -> sa.Select[Any]:
+    return jobs.select().where(_shown_to(owner))
+
+
+def _claimable() -> sa.ColumnElement[bool]:
+    return sa.and_(_unfinished, jobs.c.lease_until < time.time(), jobs.c.format <= FORMAT)

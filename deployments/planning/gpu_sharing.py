@@ -1,0 +1,85 @@
+"""Works out which stages share a GPU, and spreads the small ones over a node's GPUs by their memory.
+
+Ray packs fractional shares onto one GPU, and which ranks they meet there depends on who starts first. So a
+small stage is moved along by an offset, and memory is planned for the worst company that it can have.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from deployments.planning.hardware import Node, smallest_gpu_bytes
+from models.memory.fit import Demand, MemoryPlan, usable_bytes
+
+
+@dataclass(frozen=True)
+class Occupant:
+    """One replica of a stage on a GPU. A denoiser's ranks are alike, so one stands for all."""
+
+    demand: Demand
+    share: float
+    auto: bool  # whether we chose the share
+    ranks: int = 1
+    offset: int = 0
+
+    @property
+    def small(self) -> bool:
+        return self.share <= 0.5
+
+    @property
+    def peak(self) -> int:
+        return self.demand.memory.peak(self.demand.spec)
+
+
+def spread(occupants: Sequence[Occupant], nodes: Sequence[Node] | None) -> list[Occupant]:
+    """Gives each small stage, the largest first, the offset of the GPU that holds the least so far."""
+    small, large = [o for o in occupants if o.small], [o for o in occupants if not o.small]
+    ranks = sum(o.ranks for o in large if o.demand.stage == "denoiser")
+    gpus = ranks if nodes is None else min((node.gpus for node in nodes if node.gpus), default=0)
+    beside_rank = [o for o in large if _within_one_gpu([o, *small])]
+    if gpus < 2 or not small or not _packed_on_one_gpu(small, large):
+        return list(occupants)
+    if not beside_rank and _fit_side_by_side(small, smallest_gpu_bytes(nodes)):
+        return list(occupants)  # they have a GPU of their own, where they take no time from a rank
+
+    # Shares that the user gave are kept to Ray's GPU, unless every GPU has one of our ranks anyway.
+    everywhere = bool(beside_rank) and ranks >= gpus
+    movable = [o for o in small if o.demand.stage != "denoiser" and (o.auto or everywhere)]
+    placed = [o for o in occupants if o not in movable]
+    loads = [max((o.peak for o in large), default=0)] * gpus
+    loads[0] = max((o.peak for o in beside_rank), default=0) + sum(o.peak for o in placed if o.small)
+    for occupant in sorted(movable, key=lambda o: -o.peak):
+        offset = loads.index(min(loads))
+        loads[offset] += occupant.peak
+        placed.append(replace(occupant, offset=offset))
+    return placed
+
+
+def memory_plan(occupants: Sequence[Occupant]) -> MemoryPlan:
+    """Every stage with the heaviest company that the shares and offsets allow."""
+    small = sorted((o for o in occupants if o.small), key=lambda o: -o.peak)
+    large = [o for o in occupants if not o.small]
+    gpus = [[o.demand] for o in large]
+    for index, first in enumerate(small):
+        for host in ([], *([o] for o in large)):
+            company = [*host, first]
+            if not (first.offset or _within_one_gpu(company)):
+                continue
+            for other in small[:index] + small[index + 1 :]:
+                if other.offset == first.offset and (first.offset or _within_one_gpu([*company, other])):
+                    company.append(other)
+            gpus.append(sorted((o.demand for o in company), key=lambda demand: demand.name))
+    return MemoryPlan(list({tuple(d.name for d in gpu): gpu for gpu in gpus}.values()))
+
+
+def _within_one_gpu(occupants: Sequence[Occupant]) -> bool:
+    return sum(o.share for o in occupants) <= 1 + 1e-9
+
+
+def _packed_on_one_gpu(small: Sequence[Occupant], large: Sequence[Occupant]) -> bool:
+    """Whether Ray puts all small stages together in any order, so that offsets count from one GPU."""
+    hosts = [o for o in large if any(_within_one_gpu([o, each]) for each in small)]
+    return _within_one_gpu(small) and all(_within_one_gpu([host, *small]) for host in hosts)
+
+
+def _fit_side_by_side(occupants: Sequence[Occupant], gpu_bytes: int | None) -> bool:
+    return not gpu_bytes or sum(o.peak for o in occupants) <= usable_bytes(gpu_bytes, len(occupants))

@@ -1,0 +1,34 @@
+"""Counts the weights that stay in host memory: those of stages on the CPU, and offloaded ones."""
+
+from collections.abc import Sequence
+
+from deployments.planning.hardware import Node
+from models.memory.fit import DoesNotFit
+from models.memory.stage import GIB, StageMemory
+from models.options import LoadOptions
+
+MARGIN_SHARE = 0.15  # for the system, Ray and each process's libraries
+
+
+def held_on_host(memory: StageMemory | None, options: LoadOptions) -> int:
+    """By one process. Weights that stay mapped from their files can be paged out, so they do not count."""
+    if memory is None or (options.device == "cuda" and options.offload == "none"):
+        return 0
+    return sum(module.total for module in memory.modules if not module.mapped)
+
+
+def spare_host_bytes(held: dict[str, int], nodes: Sequence[Node] | None) -> int | None:
+    """What the weights leave of a node's memory; None if unknown. `held` is by deployment, for one node."""
+    total = int(max((node.host_gib or 0 for node in nodes or ()), default=0) * GIB)
+    if not nodes or not total:
+        return None
+    # Among several nodes the stages may or may not meet, so only what cannot fit alone is refused.
+    needed = sum(held.values()) if len(nodes) == 1 else max(held.values(), default=0)
+    usable = int(total * (1 - MARGIN_SHARE))
+    if needed > usable:
+        parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in held.items() if size >= GIB / 20)
+        raise DoesNotFit(
+            f"host memory would hold {needed / GIB:.1f} GiB of weights ({parts}), but of its "
+            f"{total / GIB:.1f} GiB the margin leaves {usable / GIB:.1f}"
+        )
+    return usable - needed

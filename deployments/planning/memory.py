@@ -1,0 +1,126 @@
+"""Gives every placed stage its memory: its GPU, its offload, and the budget that requests are held to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from deployments.generation.resolve import resolve
+from deployments.planning.gpu_sharing import Occupant, memory_plan, spread
+from deployments.planning.hardware import Node, smallest_gpu_bytes
+from deployments.planning.host_memory import held_on_host, spare_host_bytes
+from deployments.planning.placement import Placement
+from deployments.planning.served_models import Model, deployment_names
+from deployments.planning.served_vlms import ANY_REQUEST, VlmModel
+from deployments.planning.stage_setup import StageSetup
+from models.memory.fit import STAGES, Demand, demand_of
+from models.memory.stage import GIB, Budget
+from models.spec import Spec
+
+Served = list[tuple[Model, Placement]]
+# A model this small runs about as well on the CPU, so it can rehearse a layout on GPUs that are made up.
+MINIATURE_BYTES = GIB
+
+
+def plan_memory(
+    served: Served, vlms: Sequence[VlmModel], nodes: Sequence[Node] | None, *, real_gpus: bool
+) -> tuple[Served, list[VlmModel]]:
+    """Fills in each model's `stages` and each VLM's `gpu_offset`. Raises `DoesNotFit`."""
+    served = [
+        (_with_stages(model, placed, len(served), nodes, real_gpus), placed) for model, placed in served
+    ]
+    occupants = [occupant for model, placed in served for occupant in _occupants(model, placed)]
+    occupants += [_vlm_occupant(vlm) for vlm in vlms if real_gpus and vlm.gpus and vlm.memory]
+    occupants = spread(occupants, nodes)
+    plan, gpu_bytes = memory_plan(occupants), smallest_gpu_bytes(nodes)
+    if gpu_bytes:
+        plan.allowances(gpu_bytes)  # refuses a VLM that is too large as well
+
+    def offsets(name: str) -> tuple[int, ...]:
+        return tuple(o.offset for o in occupants if o.demand.name == name) or (0,)
+
+    for model, _ in served:
+        for stage, setup in model.stages.items():
+            model.stages[stage] = replace(
+                setup, plan=plan, gpu_bytes=gpu_bytes, gpu_offsets=offsets(setup.name)
+            )
+    _budget_host([model for model, _ in served], vlms, nodes)
+    for model, _ in served:
+        model.plan_for(model.stages)
+    return served, [replace(vlm, gpu_offset=offsets(vlm.deployment)[0]) for vlm in vlms]
+
+
+def default_spec(model: Model, task: str | None = None) -> Spec:
+    picture = {"image": ""} if (task or model.card.tasks[0]) == "i2v" else {}
+    return resolve(model, {"prompt": "a", "seed": 0, **picture}).spec
+
+
+def _with_stages(
+    model: Model, placed: Placement, models: int, nodes: Sequence[Node] | None, real_gpus: bool
+) -> Model:
+    settings, stages = model.settings, {}
+    for stage, name in deployment_names(model.name, models).items():
+        share = getattr(placed, stage)
+        options = replace(model.load_options(real_gpus and share > 0, nodes), shares_gpu=0 < share < 1)
+        memory = model.family.memory(stage, options, settings.cfg_parallel, settings.sequence_parallel)
+        stages[stage] = StageSetup(name, options, memory)
+    miniature = (
+        sum(s.memory.weights if s.memory else MINIATURE_BYTES for s in stages.values()) < MINIATURE_BYTES
+    )
+    stages = {stage: replace(setup, may_use_cpu=miniature) for stage, setup in stages.items()}
+    return replace(model, stages=stages, stage_options={})
+
+
+def _occupants(model: Model, placed: Placement) -> list[Occupant]:
+    asked, occupants = model.settings.gpus, []
+    specs = [default_spec(model, task) for task in model.card.tasks]
+    for stage in STAGES:
+        setup = model.stages[stage]
+        if setup.options.device == "cpu" or (memory := setup.memory) is None:
+            continue
+        heaviest = max(specs, key=memory.peak)  # a first frame must not turn the default size into a refusal
+        demand = demand_of(setup.name, stage, memory, heaviest, setup.options)
+        auto, count = getattr(asked, stage, None) is None, model.processes(stage)
+        if stage == "denoiser":
+            occupants.append(Occupant(demand, placed.denoiser, auto, ranks=count))
+        else:
+            occupants += [Occupant(demand, getattr(placed, stage), auto)] * count
+    return occupants
+
+
+def _vlm_occupant(vlm: VlmModel) -> Occupant:
+    assert vlm.memory
+    demand = Demand(vlm.deployment, "vlm", vlm.memory, ANY_REQUEST, offload="none")
+    return Occupant(demand, vlm.gpus, auto=vlm.settings.gpus is None)
+
+
+def _budget_host(models: Sequence[Model], vlms: Sequence[VlmModel], nodes: Sequence[Node] | None) -> None:
+    """Refuses weights that the host cannot hold, and gives the stages on the CPU what is left."""
+    most_gpus = max((node.gpus for node in nodes or ()), default=0)
+    held = {vlm.deployment: vlm.memory.weights for vlm in vlms if vlm.memory and not vlm.gpus}
+    for model in models:
+        for stage, setup in model.stages.items():
+            count = model.processes(stage)
+            on_one_node = min(count, most_gpus or count) if setup.options.device == "cuda" else count
+            held[setup.name] = on_one_node * held_on_host(setup.memory, setup.load_options())
+    if (spare := spare_host_bytes(held, nodes)) is None:
+        return
+    for model in models:
+        for stage, setup in model.stages.items():
+            if setup.options.device == "cpu" and setup.memory:
+                budget = Budget(setup.memory.weights + spare // model.processes(stage), setup.memory)
+                model.stages[stage] = replace(setup, options=replace(setup.options, budget=budget))
+
+
+def describe_choices(stages: Mapping[str, StageSetup]) -> str | None:
+    """What `auto` chose for a model's memory, as a sentence. None if it had nothing to choose."""
+    given = {stage: allowance for stage, setup in stages.items() if (allowance := setup.allowance())}
+    if not given:
+        return None
+    chosen = []
+    for stage, allowance in given.items():
+        setup, choice = stages[stage], allowance.choice
+        if setup.options.offload == "auto":
+            chosen.append(f"offload: {choice.offload} for {setup.name}")
+        if choice.tiled and setup.options.vae_tiling is None:
+            chosen.append("vae_tiling at the default size")
+    size = next(iter(stages.values())).gpu_bytes or 0
+    return f"for GPUs of {size / GIB:.0f} GiB, auto chose {', '.join(chosen)}" if chosen else None

@@ -1,0 +1,166 @@
+"""Shares the cluster's GPUs among the stages, or says why it cannot."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from deployments.planning.hardware import Node
+from deployments.settings.model import GpuShares, ModelSettings
+from models.card import Card
+from models.errors import SetupError
+
+# Ray's CPUs are bookkeeping, not a limit. A small share lets all stages start on two cores.
+CPU_SHARE = 0.05
+# Over a half, so that two ranks never land on one GPU, which NCCL refuses.
+SHARED_RANK = 0.55
+# Ray chooses a node by the sum of its free shares. With smaller ranks it would keep choosing one with too
+# few GPUs, and the group would never start.
+SHARED_RANK_AMONG_NODES = 0.95
+
+
+@dataclass(frozen=True)
+class Placement:
+    text_encoder: float = 0
+    denoiser: float = 0  # per rank
+    vae_decoder: float = 0
+    one_node: bool = True  # whether a node can hold the denoiser's whole group
+
+
+@dataclass(frozen=True)
+class Plan:
+    models: list[Placement]
+    small_share: float = 0  # what `auto` gives each stage other than a denoiser
+    free: tuple[float, ...] = ()  # what the chains leave of each GPU
+
+
+def check_layout(model: ModelSettings, card: Card) -> None:
+    for key, valid in (("cfg_parallel", card.cfg_degrees), ("sequence_parallel", card.sequence_degrees)):
+        if getattr(model, key) not in valid:
+            raise SetupError(
+                f"{key}: {getattr(model, key)} does not suit {model.source}; "
+                f"valid: {', '.join(map(str, valid))}"
+            )
+
+
+def check_span(model: ModelSettings, rank_share: float, largest_node: float) -> None:
+    if _ranks(model) > largest_node > 0 and 0 < rank_share < SHARED_RANK_AMONG_NODES:
+        raise SetupError(f"gpus.denoiser: for ranks on several nodes, valid: {SHARED_RANK_AMONG_NODES} to 1")
+
+
+def plan(
+    models: Sequence[tuple[ModelSettings, Card]], nodes: Sequence[Node] | None, other_stages: int = 0
+) -> Plan:
+    """`nodes` is None if they are still to come. `other_stages` counts deployments outside the chains."""
+    for model, card in models:
+        check_layout(model, card)
+    small_stages = sum(1 + model.vae_parallel for model, _ in models) + other_stages
+    if nodes is None:
+        small = _share(1, math.ceil(small_stages / len(models)))
+        # The nodes may turn out smaller than a group. Ray still keeps it on one where it can.
+        placements = [_placement(model, 1, small) for model, _ in models]
+        spanning = [
+            replace(placed, one_node=not placed.denoiser or _ranks(model) == 1)
+            for (model, _), placed in zip(models, placements, strict=True)
+        ]
+        return Plan(spanning, small)
+
+    gpus = {node.id: node.gpus for node in nodes if node.gpus}
+    largest = max(gpus.values(), default=0)
+    on_gpus = [(model, card) for model, card in models if _asked(model).denoiser != 0]
+    for model, card in on_gpus if gpus else ():
+        if not _take(dict(gpus), model, largest):
+            raise SetupError(_too_large(model, card, gpus))
+
+    def ranks_fit(room: int) -> bool:
+        """Whether they do even if the other stages come first, and take `room` GPUs of every node."""
+        free = {node: max(0, count - room) for node, count in gpus.items()}
+        return all(_take(free, model, largest) for model, _ in sorted(on_gpus, key=lambda m: -_ranks(m[0])))
+
+    shared = SHARED_RANK if len(gpus) == 1 else SHARED_RANK_AMONG_NODES
+    if not gpus:
+        rank, small = 0.0, 0.0
+    elif room := max(filter(ranks_fit, range(min(len(models), largest) + 1)), default=0):
+        rank, small = 1.0, _share(1, math.ceil(small_stages / room))  # Ray packs fractions tightly in a node
+    elif ranks_fit(0):
+        rank, small = shared, _share(1 - shared, small_stages)
+    else:  # more ranks than GPUs: the models of one rank share like any other stage
+        rank = small = _share(1 - shared, small_stages + len(models))
+
+    placements = [
+        _placement(model, max(rank, shared) if rank and _ranks(model) > 1 else rank, small, largest)
+        for model, _ in models
+    ]
+    free = _check_total([model for model, _ in models], placements, sum(node.gpus for node in nodes))
+    return Plan(placements, small, tuple(free))
+
+
+def _ranks(model: ModelSettings) -> int:
+    return model.cfg_parallel * model.sequence_parallel
+
+
+def _asked(model: ModelSettings) -> GpuShares:
+    return model.gpus or GpuShares()
+
+
+def _share(total: float, parts: int) -> float:
+    return math.floor(round(total * 1000) / parts) / 1000 or 0.0001  # the least that Ray takes
+
+
+def _placement(model: ModelSettings, rank: float, small: float, largest_node: float = math.inf) -> Placement:
+    auto = {"text_encoder": small, "denoiser": rank, "vae_decoder": small}
+    shares = auto | _asked(model).model_dump(exclude_none=True)
+    if _ranks(model) > 1 and 0 < shares["denoiser"] <= 0.5:
+        raise SetupError("gpus.denoiser: every rank needs a GPU of its own; valid: 0, or above 0.5 up to 1")
+    check_span(model, shares["denoiser"], largest_node)
+    return Placement(**shares, one_node=not shares["denoiser"] or _ranks(model) <= largest_node)
+
+
+def _take(free: dict[str, int], model: ModelSettings, largest_node: int) -> bool:
+    """Give the model's ranks a GPU each: on one node if possible, and each sequence group on one."""
+    whole = _ranks(model) <= largest_node
+    for size in [_ranks(model)] if whole else [model.sequence_parallel] * model.cfg_parallel:
+        fitting = [node for node, count in free.items() if count >= size]
+        if not fitting:
+            return False
+        free[min(fitting, key=free.__getitem__)] -= size
+    return True
+
+
+def _too_large(model: ModelSettings, card: Card, gpus: dict[str, int]) -> str:
+    valid = [
+        f"{cfg}x{sequence}"
+        for cfg in card.cfg_degrees
+        for sequence in card.sequence_degrees
+        if _take(dict(gpus), ModelSettings(cfg_parallel=cfg, sequence_parallel=sequence), max(gpus.values()))
+    ]
+    return (
+        f"cfg_parallel {model.cfg_parallel} x sequence_parallel {model.sequence_parallel} needs "
+        f"{_ranks(model)} GPUs, {model.sequence_parallel} to a node, but the cluster's nodes have "
+        f"{', '.join(map(str, gpus.values()))}; valid here: {', '.join(valid)}. "
+        "On an autoscaled cluster, set wait_for_resources"
+    )
+
+
+def _check_total(models: Sequence[ModelSettings], placements: Sequence[Placement], gpus: int) -> list[float]:
+    shares = []
+    for model, placed in zip(models, placements, strict=True):
+        shares += [placed.text_encoder, *[placed.denoiser] * _ranks(model)]
+        shares += [placed.vae_decoder] * model.vae_parallel
+    free = [1.0] * gpus
+    for share in sorted(filter(None, shares), reverse=True):
+        if not take_share(free, share):
+            raise SetupError(
+                f"gpus: the shares {', '.join(f'{s:g}' for s in shares if s)} do not fit on the cluster's "
+                f"{gpus} GPUs; lower them or cfg_parallel x sequence_parallel, use auto, or set "
+                "wait_for_resources"
+            )
+    return free
+
+
+def take_share(free: list[float], share: float) -> bool:
+    """From the first GPU that has it."""
+    for index, left in enumerate(free):
+        if left >= share - 1e-9:
+            free[index] -= share
+            return True
+    return False

@@ -1,0 +1,117 @@
+"""Settles each configured VLM's model, name and share of a GPU, without downloading anything."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from deployments.planning.hardware import Node
+from deployments.planning.placement import Plan, take_share
+from deployments.planning.served_models import deployment_suffix
+from deployments.settings.vlm import VlmSettings
+from models.errors import SetupError
+from models.memory.stage import ModuleSize, StageMemory
+from models.memory.vlm import vlm_memory
+from models.spec import Spec
+
+CPU_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+# The least GiB a GPU. The memory plan moves the VLM to the CPU if a model needs the room.
+GPU_MODELS = ((39, "Qwen/Qwen3.5-4B"), (10, "Qwen/Qwen3.5-2B"))
+ANY_REQUEST = Spec("", 1, 1, 1, 1, 1)  # a VLM's memory does not depend on a clip's size
+
+
+@dataclass(frozen=True)
+class VlmModel:
+    name: str
+    source: str
+    settings: VlmSettings
+    gpus: float
+    reason: str | None = None  # why `auto` chose it
+    deployment: str = "Vlm"
+    memory: StageMemory | None = None
+    gpu_offset: int = 0  # as in `StageSetup`
+
+    @property
+    def dtype(self) -> str:
+        return "fp32" if self.settings.dtype == "auto" and not self.gpus else self.settings.dtype
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.memory.peak(ANY_REQUEST) if self.memory else 0
+
+    @property
+    def judge_frames(self) -> int:
+        return self.settings.judge_frames or (8 if self.gpus else 2)  # a frame takes a CPU over a second
+
+
+def open_vlms(
+    configured: Sequence[VlmSettings],
+    nodes: Sequence[Node] | None,
+    shares: Plan,
+    taken: Sequence[str],
+    *,
+    real_gpus: bool = True,
+    small: bool = False,
+) -> list[VlmModel]:
+    """`nodes` is None if they are still to come. `taken` has the other models' names.
+
+    With `small`, `auto` passes over the larger of its two models for a GPU.
+    """
+    vlms, free, suffixes = [], list(shares.free), [deployment_suffix(name) for name in taken]
+    for settings in configured:
+        gpus = shares.small_share if settings.gpus is None else settings.gpus
+        if nodes is not None and gpus and not take_share(free, gpus):
+            if settings.gpus is not None:
+                most = max(free, default=0)
+                raise SetupError(
+                    f"vlm.gpus: {gpus:g} does not fit beside the models; valid: auto, 0 to {most:g}"
+                )
+            gpus = 0
+        gpus = gpus if real_gpus else 0
+        source, reason = (
+            _choose(settings, nodes, gpus, small) if settings.source == "auto" else (settings.source, None)
+        )
+        name = settings.name or Path(source).absolute().name
+        if deployment_suffix(name) in suffixes:
+            raise SetupError(f"two models are called {name!r}; give each a name of its own")
+        suffixes.append(deployment_suffix(name))
+        deployment = "Vlm" + (deployment_suffix(name) if len(configured) > 1 else "")
+        vlm = VlmModel(name, source, settings, gpus, reason, deployment)
+        vlms.append(
+            replace(vlm, memory=_memory(source, settings.revision, vlm.dtype, settings.max_batch_tokens))
+        )
+    return vlms
+
+
+@dataclass(frozen=True)
+class _Constant:
+    bytes: int
+
+    def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
+        return self.bytes
+
+
+@functools.cache
+def _memory(source: str, revision: str | None, dtype: str, max_batch_tokens: int) -> StageMemory | None:
+    """A VLM answers at any moment and takes no turns, so its working memory counts as always held."""
+    source = str(Path(source).resolve()) if Path(source).is_dir() else source
+    if (sizes := vlm_memory(source, revision, dtype, max_batch_tokens)) is None:
+        return None
+    weights, working = sizes
+    return StageMemory((ModuleSize("model", weights),), _Constant(working), state=_Constant(working))
+
+
+def _choose(settings: VlmSettings, nodes: Sequence[Node] | None, gpus: float, small: bool) -> tuple[str, str]:
+    if settings.revision:
+        raise SetupError("vlm.revision belongs to one model, so name it in vlm.source")
+    if not gpus:
+        return CPU_MODEL, f"auto chose {CPU_MODEL} because no GPU has room for a VLM"
+    if nodes is None:
+        if "source" in settings.model_fields_set:
+            raise SetupError(
+                "vlm.source: auto goes by the GPUs present now; with wait_for_resources name one"
+            )
+        return GPU_MODELS[-1][1], f"{GPU_MODELS[-1][1]} is the default for GPUs that are still to come"
+    size = min(node.gpu_gib or 0 for node in nodes if node.gpus)
+    source = next((source for least, source in GPU_MODELS[small:] if size >= least), CPU_MODEL)
+    return source, f"auto chose {source} because it fits beside the models on GPUs of {size:.0f} GiB"

@@ -1,0 +1,174 @@
+"""What a config would serve on some hardware, with every check that needs neither Ray nor weights."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from deployments.generation.resolve import check_defaults
+from deployments.planning.hardware import Node
+from deployments.planning.memory import Served, describe_choices, plan_memory
+from deployments.planning.placement import plan
+from deployments.planning.served_models import Model, open_models
+from deployments.planning.served_vlms import VlmModel, open_vlms
+from deployments.settings.compatibility import check_offload, check_settings
+from deployments.settings.model import GpuShares
+from deployments.settings.service import Settings
+from deployments.settings.vlm import VlmSettings
+from models.errors import SetupError
+from models.memory.fit import FASTEST_FIRST, DoesNotFit
+
+Lineup = tuple[Served, list[VlmModel]]
+
+
+def line_up(settings: Settings, nodes: Sequence[Node] | None) -> Lineup:
+    """`nodes` is None where the hardware is yet to come."""
+    models = open_models(settings.models, nodes)
+    try:
+        served, vlms = _with_room_for_vlms(models, settings.vlm, nodes)
+    except DoesNotFit as error:
+        raise DoesNotFit(f"{error}. {_advice(models, settings.vlm, nodes)}") from None
+    fault = _gpu_fault(nodes)
+    return [(_explained(model, fault), placed) for model, placed in served], vlms
+
+
+def _place(
+    models: Sequence[Model],
+    configured: Sequence[VlmSettings],
+    nodes: Sequence[Node] | None,
+    *,
+    small_vlm: bool = False,
+) -> Lineup:
+    real_gpus = _gpu_fault(nodes) is None
+    shares = plan([(model.settings, model.card) for model in models], nodes, len(configured))
+    vlms = open_vlms(
+        configured, nodes, shares, [model.name for model in models], real_gpus=real_gpus, small=small_vlm
+    )
+    served = []
+    for model, placed in zip(models, shares.models, strict=True):
+        model = replace(model, dtype=model.load_options(real_gpus and placed.denoiser > 0, nodes).dtype)
+        check_defaults(model, has_vlm=bool(configured))
+        check_offload(model.settings, on_gpu=placed.denoiser > 0)
+        served.append((model, placed))
+    try:
+        return plan_memory(served, vlms, nodes, real_gpus=real_gpus)
+    except DoesNotFit:
+        if not real_gpus and any(map(_wants_a_gpu, models)):  # then that is the cause to name
+            raise _unusable(_gpu_fault(nodes)) from None
+        raise
+
+
+def _with_room_for_vlms(
+    models: Sequence[Model], configured: Sequence[VlmSettings], nodes: Sequence[Node] | None
+) -> Lineup:
+    """The models come first. A VLM that `auto` chose shrinks, or goes to the CPU, if it would slow one down.
+
+    One that the user named goes to the CPU only if nothing fits otherwise, and only under `gpus: auto`.
+    """
+
+    def on_cpu(vlm: VlmSettings) -> VlmSettings:
+        return vlm if vlm.gpus is not None else vlm.model_copy(update={"gpus": 0})
+
+    ours_on_cpu = [on_cpu(vlm) if vlm.source == "auto" else vlm for vlm in configured]
+    lineups = []
+    for vlms, small in ((configured, False), (configured, True), (ours_on_cpu, False)):
+        with contextlib.suppress(DoesNotFit):
+            lineups.append(_place(models, vlms, nodes, small_vlm=small))
+            if _slowdown(lineups[-1]) == (0, 0):
+                break
+    if lineups:
+        return min(lineups, key=_slowdown)
+    return _place(models, [on_cpu(vlm) for vlm in configured], nodes)
+
+
+def _slowdown(lineup: Lineup) -> tuple[int, int]:
+    """Less is better: first tiles and the denoisers' offload, then the room for resident blocks."""
+    savings = resident_room = 0
+    for model, _ in lineup[0]:
+        for stage, setup in model.stages.items():
+            if allowance := setup.allowance():
+                savings += allowance.choice.tiled
+                if stage == "denoiser":
+                    savings += FASTEST_FIRST.index(allowance.choice.offload)
+                    resident_room += allowance.budget.bytes * (allowance.choice.offload == "sequential")
+    return savings, -resident_room
+
+
+def _advice(models: Sequence[Model], vlms: Sequence[VlmSettings], nodes: Sequence[Node] | None) -> str:
+    """Names only changes that have been tried on the plan: each alone, or failing that, together."""
+
+    def fits(changed: Sequence[Model], with_vlms: Sequence[VlmSettings] = vlms) -> bool:
+        try:
+            _with_room_for_vlms(changed, with_vlms, nodes)
+        except SetupError:
+            return False
+        return True
+
+    remedies = list(_remedies(models))
+    enough = [name for name, change in remedies if fits([_changed(model, change) for model in models])]
+    enough += ["vlm: null"] if vlms and fits(models, []) else []
+    if enough:
+        return f"It would fit with {', or with '.join(enough)}"
+    together, names = list(models), []
+    for name, change in remedies:
+        changed = [_changed(model, change) for model in together]
+        if [model.settings for model in changed] != [model.settings for model in together]:
+            together, names = changed, [*names, name]
+            if fits(together):
+                return f"It would fit with all of {' and '.join(names)}"
+    return "Set a smaller size or fewer frames in `defaults`, or use a smaller model or a larger machine"
+
+
+def _remedies(models: Sequence[Model]) -> Iterator[tuple[str, dict[str, Any]]]:
+    yield "offload: auto", {"offload": "auto"}
+    yield "vae_tiling: auto", {"vae_tiling": None}
+    yield "compile: auto", {"compile": None}
+    if any(model.load_options(on_gpu=True).dtype == "fp32" for model in models):
+        yield "dtype: auto", {"dtype": "auto"}
+    else:
+        yield "dtype: bf16", {"dtype": "bf16"}
+    yield "quant: fp8", {"quant": "fp8"}
+    if len(models) == 1:
+        (model,) = models
+        shares = (model.settings.gpus or GpuShares()).model_copy(update={"text_encoder": 0})
+        yield "gpus.text_encoder: 0", {"gpus": shares}
+        for degree in [d for d in model.card.sequence_degrees if d > model.settings.sequence_parallel][:4]:
+            yield f"sequence_parallel: {degree}", {"sequence_parallel": degree}
+
+
+def _changed(model: Model, change: dict[str, Any]) -> Model:
+    """Unchanged if the change does not suit the model's family or its other settings."""
+    settings = model.settings.model_copy(update=change)
+    try:
+        check_settings(settings, model.card)
+    except SetupError:
+        return model
+    return replace(model, settings=settings)
+
+
+def _gpu_fault(nodes: Sequence[Node] | None) -> str | None:
+    """Why the cluster's GPUs cannot be used. A node without any in Ray matters only if no other has one."""
+    with_gpus = [node for node in nodes or () if node.gpus]
+    return next((node.gpu_fault for node in with_gpus or nodes or () if node.gpu_fault), None)
+
+
+def _wants_a_gpu(model: Model) -> bool:
+    return getattr(model.settings.gpus, "denoiser", None) != 0
+
+
+def _unusable(fault: str | None) -> SetupError:
+    return SetupError(
+        f"{fault}. To run on the CPU, set gpus: {{text_encoder: 0, denoiser: 0, vae_decoder: 0}}"
+    )
+
+
+def _explained(model: Model, fault: str | None) -> Model:
+    """Adds what was chosen for it to its `reason`."""
+    reasons = [model.reason, describe_choices(model.stages)]
+    if fault and _wants_a_gpu(model):
+        if not model.stages["denoiser"].may_use_cpu:
+            raise _unusable(fault)
+        reasons.append(f"{model.name} runs on the CPU because {fault}")
+    if model.settings.dtype == "auto" and model.dtype == "fp16" != model.card.dtype:
+        reasons.append("auto chose dtype: fp16 because GPUs before Ampere have no bf16")
+    return replace(model, reason="; ".join(filter(None, reasons)) or None)

@@ -1,0 +1,1 @@
+"""Keeps finished files in a local folder or a bucket."""

@@ -1,0 +1,97 @@
+"""Finished `/v1/clips` results and their step dumps, and a place for unfinished files."""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from fastapi import Request, Response
+
+from deployments.ingress.middleware.errors import ApiError
+from deployments.settings.service import Settings
+from deployments.storage.files import Files, copy_whole
+
+VIDEO, STEPS = ".mp4", ".safetensors"
+IMAGES = {f".{kind}": f"image/{kind}" for kind in ("png", "jpeg", "webp")}
+MEDIA_TYPES = {VIDEO: "video/mp4", STEPS: "application/octet-stream", **IMAGES}
+_SCRATCH_PREFIX = "reelserve-"  # the user may have folders of their own beside ours
+_ID = re.compile(r"clip_[0-9a-f]{40}")
+
+
+class Store:
+    def __init__(self, settings: Settings) -> None:
+        self._keep = settings.keep
+        self._dumps = Path(settings.step_dump_dir) if settings.step_dump_dir else None
+        if self._dumps:
+            self._dumps.mkdir(parents=True, exist_ok=True)
+        self._scratch = _own_folder(Path(settings.data_dir, "scratch"))
+        self.files = Files(settings.storage or settings.data_dir, settings.storage_options)
+        with self.scratch() as scratch:
+            self.files.check(scratch)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+
+    def add(self, video: Path, steps: Path | None, sha256: str, owner: str) -> str:
+        clip = f"clip_{time.time_ns():016x}{secrets.token_hex(12)}"  # sorts by age
+        try:
+            if steps:
+                self.copy_dump(steps, sha256)
+                self.files.move_in(steps, _name(clip, owner, STEPS))
+            self.files.move_in(video, _name(clip, owner, video.suffix))
+        except BaseException:
+            self.files.remove(_name(clip, owner, STEPS))
+            raise
+        if self._keep:
+            self._prune(clip)
+        return clip
+
+    def copy_dump(self, steps: Path, sha256: str) -> None:
+        if self._dumps:
+            copy_whole(steps, self._dumps / f"{sha256}{STEPS}")
+
+    def response(self, clip: str, owner: str, suffix: str, request: Request) -> Response:
+        if _ID.fullmatch(clip):
+            with contextlib.suppress(FileNotFoundError):
+                return self.files.response(_name(clip, owner, suffix), MEDIA_TYPES[suffix], request)
+            if suffix == STEPS and self.files.exists(_name(clip, owner, VIDEO)):
+                raise ApiError(404, "this clip has no step dump; ask for one with step_dump")
+        raise ApiError(404, "there is no such clip; it may have made room for newer ones")
+
+    def location(self, clip: str, owner: str) -> str:
+        return self.files.location(_name(clip, owner, VIDEO))
+
+    def _prune(self, added: str) -> None:
+        names = [name for name in self.files.names_in("clips") if _ID.match(name)]
+        results = sorted(name.partition(".")[0] for name in names if name.endswith((VIDEO, *IMAGES)))
+        kept = results[-self._keep :]
+        if len(kept) == self._keep:
+            for name in names:
+                if name < min(kept[0], added):
+                    self.files.remove(f"clips/{name}")
+
+
+def _name(clip: str, owner: str, suffix: str) -> str:
+    return f"clips/{clip}{f'.{owner}' if owner else ''}{suffix}"
+
+
+def _own_folder(parent: Path) -> Path:
+    """A folder that stays locked while this process lives. Those of dead processes are removed."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with (parent / "lock").open("w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        for folder in filter(Path.is_dir, parent.glob(f"{_SCRATCH_PREFIX}*")):
+            with contextlib.suppress(OSError), (folder / "lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+        own = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
+        fcntl.flock(os.open(own / "lock", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
+    return own

@@ -1,0 +1,52 @@
+import asyncio
+
+import pytest
+from ray.exceptions import ActorDiedError
+from ray.serve.exceptions import RayServeException
+
+from deployments.denoiser.rank_group import GroupLost
+from deployments.generation import retries
+from deployments.ingress.middleware.errors import ApiError
+from models.errors import GenerationError, OutOfMemory
+
+
+@pytest.fixture(autouse=True)
+def no_pause(monkeypatch):
+    monkeypatch.setattr(retries, "PAUSE_S", 0)
+    monkeypatch.setattr(retries, "SHORTAGE_PAUSES_S", (0, 0))
+
+
+def after(*errors, **options):
+    left = list(errors)
+
+    async def attempt():
+        if left:
+            raise left.pop(0)
+        return "done"
+
+    return asyncio.run(retries.with_retries(attempt, **options))
+
+
+def test_the_death_of_the_stage_before_is_retried():
+    wrapped = RayServeException("an upstream actor died")
+    wrapped.__cause__ = ActorDiedError()
+    assert after(wrapped, ActorDiedError()) == "done"
+
+
+def test_waiting_behind_a_crash_uses_no_attempt():
+    assert after(*[retries.Displaced()] * 5, GroupLost("a rank died"), GroupLost("a rank died")) == "done"
+
+
+def test_crashes_are_bounded_and_a_requests_own_error_is_not_retried():
+    with pytest.raises(ApiError, match="crashed 3 times, last because a rank died"):
+        after(*[GroupLost("a rank died")] * 3)
+    with pytest.raises(GenerationError):
+        after(GenerationError("NaN"))
+
+
+def test_a_passing_shortage_of_memory_is_waited_out_and_a_lasting_one_is_not():
+    assert after(*[OutOfMemory()] * 2) == "done"
+    with pytest.raises(OutOfMemory):
+        after(*[OutOfMemory()] * 3)
+    with pytest.raises(OutOfMemory):
+        after(OutOfMemory(), can_shrink=True)

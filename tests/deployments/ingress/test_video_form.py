@@ -1,0 +1,110 @@
+import asyncio
+
+import httpx
+import pytest
+from fastapi import Request
+
+from deployments.ingress.schemas.videos import read_video
+from models.errors import Refused
+
+
+def read(cut=0, **body):
+    sent = httpx.Request("POST", "http://127.0.0.1/v1/videos", **body)
+    content = sent.read()
+
+    async def receive():
+        return {"type": "http.request", "body": content[: len(content) - cut]}
+
+    headers = [(name.lower(), value) for name, value in sent.headers.raw]
+    return asyncio.run(read_video(Request({"type": "http", "headers": headers}, receive)))
+
+
+def form(*pairs, **more):
+    return read(
+        files=[("prompt", (None, "5")), *((k, v if isinstance(v, tuple) else (None, v)) for k, v in pairs)],
+        **more,
+    )
+
+
+def test_a_form_and_json_say_the_same():
+    pairs = {
+        "seed": "9223372036854775807",
+        "fps": "12",
+        "audio": "False",
+        "steps": "",
+        "negative_prompt": "true",
+    }
+    nested = {
+        "lora[ink]": "0.5",
+        "metadata[shot]": "12",
+        "seconds": "4",
+        "input_reference": ("a.png", b"\r\n--"),
+    }
+    sent = {
+        "prompt": "5",
+        "seed": 2**63 - 1,
+        "fps": 12,
+        "audio": False,
+        "negative_prompt": "true",
+        "seconds": "4",
+    }
+    sent |= {"lora": {"ink": 0.5}, "metadata": {"shot": "12"}, "input_reference": {"image_url": "DQotLQ=="}}
+    fields, picture = form(*pairs.items(), *nested.items())
+    assert (fields.model_dump(), picture) == (read(json=sent)[0].model_dump(), b"\r\n--")
+    assert read(json=sent)[1] == picture and fields.seconds == 4
+    assert form(("lora", '{"ink": 1}'))[0].lora == {"ink": 1}
+
+
+def test_curl_may_mislabel_json_or_send_a_plain_form():
+    kind = {"content-type": "application/x-www-form-urlencoded"}
+    assert read(content=b'{"prompt": "a=b"}', headers=kind)[0].prompt == "a=b"
+    assert read(data={"prompt": "é&", "n": "2"})[0].clip_fields() == {"prompt": "é&"}
+
+
+@pytest.mark.parametrize(
+    ("pairs", "said"),
+    [
+        ([("steps", "2.5")], "valid integer"),
+        ([("steps", "true")], "valid integer"),
+        ([("seconds", "nan")], "seconds"),
+        ([("seconds", "0")], "greater than 0"),
+        ([("prompt", "again")], "sent twice"),
+        ([("lora", "1"), ("lora[a]", "1")], "sent twice"),
+        ([("seed", ("seed.txt", b"1"))], "cannot be a file"),
+        ([("image", "AAAA"), ("input_reference", ("a.png", b"1"))], "one picture"),
+        ([("input_reference[file_id]", "f")], "file_id"),
+        ([("input_reference", "http://127.0.0.1/a.png")], "not fetched"),
+        ([("metadata", '{"a": NaN}')], "plain JSON"),
+        ([("metadata[a]", "x" * 20_000)], "over the limit"),
+        ([(f"f{k}", "1") for k in range(300)], "Too many fields"),
+    ],
+)
+def test_refusals(pairs, said):
+    with pytest.raises(Refused, match=said):
+        form(*pairs)
+
+
+def test_a_cut_off_form_does_not_run_without_its_last_field():
+    with pytest.raises(Refused, match=r"cut off|cannot be read"):
+        form(("input_reference", ("a.png", bytes(500))), cut=100)
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [("sigmas", "[1, 0.5]")],
+        [("sigmas[]", "1"), ("sigmas[]", "0.5")],
+        [("sigmas[0]", "1"), ("sigmas[1]", "0.5")],
+    ],
+)
+def test_a_form_can_hold_a_list(pairs):
+    assert form(*pairs)[0].sigmas == [1, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "words"),
+    [([("sigmas[1]", "1")], "out of order"), ([("sigmas[]", "1"), ("sigmas", "[1]")], "twice")],
+)
+def test_a_muddled_list_is_refused(pairs, words):
+    with pytest.raises(Refused, match=words):
+        form(*pairs)
