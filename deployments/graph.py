@@ -10,9 +10,9 @@ from deployments.denoiser.deployment import Denoiser
 from deployments.ingress.app import Ingress
 from deployments.planning import hardware
 from deployments.planning.placement import CPU_SHARE, Placement
-from deployments.planning.served_models import Model
-from deployments.planning.served_vlms import VlmModel
-from deployments.planning.service_plan import line_up
+from deployments.planning.served_models import ServedModel
+from deployments.planning.served_vlms import ServedVlm
+from deployments.planning.service_plan import plan_service
 from deployments.settings.service import Settings
 from deployments.text_encoder import TextEncoder
 from deployments.vae_decoder import VaeDecoder
@@ -23,7 +23,7 @@ logger = logging.getLogger("ray.serve")
 
 def build_application(settings: Settings) -> Application:
     nodes = None if settings.wait_for_resources else hardware.cluster_nodes()
-    served, vlms = line_up(settings, nodes)
+    served, vlms = plan_service(settings, nodes)
     models, chains = [model for model, _ in served], {}
     for model, placed in served:
         if model.reason:
@@ -40,7 +40,7 @@ def _ingress_options(settings: Settings) -> dict[str, Any]:
     return {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 
-def _vlms(vlms: Sequence[VlmModel]) -> list[Application]:
+def _vlms(vlms: Sequence[ServedVlm]) -> list[Application]:
     deployment: Any = Vlm
     if not vlms:  # Serve refuses a config block for a deployment that is not there
         return [deployment.options(ray_actor_options={"num_cpus": 0}).bind(None)]
@@ -53,7 +53,7 @@ def _vlms(vlms: Sequence[VlmModel]) -> list[Application]:
     ]
 
 
-def _chain(model: Model, placed: Placement) -> list[Application]:
+def _chain(model: ServedModel, placed: Placement) -> list[Application]:
     def bind(deployment: Any, stage: str, *arguments: Any, **options: Any) -> Application:
         setup = model.stages[stage]
         options.setdefault("ray_actor_options", {"num_cpus": CPU_SHARE, "num_gpus": getattr(placed, stage)})

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import ray
 from ray import serve
 
-from deployments.planning.served_vlms import VlmModel
-from deployments.runtime.stage_process import move_along
+from deployments.planning.served_vlms import ServedVlm
+from deployments.runtime.stage_process import move_to_gpu
 from models.errors import SetupError
 from models.options import cores
 from models.vlm.chat import Chat, Message, Reply, Score
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from models.vlm.engine import Engine
 
 
-def _load(vlm: VlmModel) -> "Engine":
+def _load(vlm: ServedVlm) -> "Engine":
     # Here, so that the builder does not load torch.
     from models.vlm.engine import Engine
     from models.vlm.loading import load
@@ -41,14 +41,14 @@ def _load(vlm: VlmModel) -> "Engine":
     health_check_period_s=2,
 )
 class Vlm:
-    def __init__(self, vlm: VlmModel | None) -> None:
+    def __init__(self, vlm: ServedVlm | None) -> None:
         """None keeps the name `Vlm` valid in a config that has `vlm: null`; it is never called."""
         self._vlm, self._engine = vlm, None
         self._failure: SetupError | None = None
         self._loading = asyncio.Lock()
         if vlm:
             if vlm.gpu_offset and ray.get_gpu_ids():  # a `ray_actor_options` block may have taken its GPU
-                move_along(vlm.gpu_offset)
+                move_to_gpu(vlm.gpu_offset)
             # A constructor that raised would stop the deployment for good over a passing outage of the hub.
             try:
                 self._engine = _load(vlm)

@@ -10,7 +10,7 @@ from pathlib import Path
 import ray
 from ray.serve.scripts import cli
 
-from deployments.ingress.routes.health import last_error
+from deployments.ingress.routes.health import cause_in_log
 from deployments.runtime.ray_private import applications
 
 
@@ -30,7 +30,7 @@ def main(config: str, failure_file: str, init_options: str) -> None:
             for app in apps:
                 for failed in (*app["deployments"].values(), app):
                     if failed["status"] == "DEPLOY_FAILED":
-                        Path(failure_file).write_text(last_error(failed["message"]))
+                        Path(failure_file).write_text(cause_in_log(failed["message"]))
                         break
     except KeyboardInterrupt:
         pass

@@ -11,8 +11,8 @@ from typing import Any
 
 from ray import serve
 
-from deployments.denoiser.rank import Site
-from deployments.denoiser.rank_group import GroupLost, RankGroup
+from deployments.denoiser.rank import RankLocation
+from deployments.denoiser.rank_group import RankGroup, RankGroupLost
 from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.detached import detached
 from deployments.runtime.worker import STAGE_OPTIONS
@@ -27,13 +27,13 @@ class Finished:
     report: Denoised
 
 
-class Turn(enum.Enum):
+class RunState(enum.Enum):
     WAITING = enum.auto()  # behind another request in this replica
     STARTED = enum.auto()
 
 
 PREVIEW_EVERY_S = 0.25
-Events = asyncio.Queue[Turn | Step | Finished | Exception]
+Events = asyncio.Queue[RunState | Step | Finished | Exception]
 
 
 @serve.deployment(**STAGE_OPTIONS)
@@ -49,19 +49,19 @@ class Denoiser:
 
     async def check_health(self) -> None:
         if self._group.lost:
-            raise GroupLost(self._group.lost)
+            raise RankGroupLost(self._group.lost)
 
-    async def sites(self) -> list[Site]:
+    async def sites(self) -> list[RankLocation]:
         """Where each rank runs."""
         return self._group.sites
 
     async def denoise(
         self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None, previews: bool = False
-    ) -> AsyncIterator[Turn | Step | Finished]:
+    ) -> AsyncIterator[RunState | Step | Finished]:
         events: Events = asyncio.Queue()
         gone = asyncio.Event()
         if self._runs or self._group.lost:
-            events.put_nowait(Turn.WAITING)
+            events.put_nowait(RunState.WAITING)
         # Detached, so that a cancel lands between steps. Inside one, a rank that had begun would wait
         # for ever for the others.
         batch = specs, text, pictures
@@ -69,7 +69,7 @@ class Denoiser:
         self._runs.add(run)
         run.add_done_callback(self._runs.discard)
         try:
-            while isinstance(event := await events.get(), Turn | Step):
+            while isinstance(event := await events.get(), RunState | Step):
                 yield event
             if isinstance(event, Exception):
                 raise event
@@ -82,8 +82,8 @@ class Denoiser:
             if gone.is_set():
                 return
             if self._group.lost:
-                return events.put_nowait(GroupLost(self._group.lost))
-            events.put_nowait(Turn.STARTED)
+                return events.put_nowait(RankGroupLost(self._group.lost))
+            events.put_nowait(RunState.STARTED)
             previewed = -math.inf
             try:
                 steps = (await self._group.call("start", *batch))[0]

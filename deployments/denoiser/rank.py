@@ -17,14 +17,14 @@ from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Step
 
 
 @dataclass(frozen=True)
-class Site:
+class RankLocation:
     node: str
     gpu: str | None
     pid: int
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankConfig:
     """A rank's place in its group."""
 
     rank: int
@@ -42,9 +42,9 @@ class Rank:
         self._worker = Worker()
         self._listener: socket.socket | None = None
         gpu = next((str(gpu) for gpu in ray.get_gpu_ids()), None)
-        self._site = Site(ray.get_runtime_context().get_node_id(), gpu, os.getpid())
+        self._site = RankLocation(ray.get_runtime_context().get_node_id(), gpu, os.getpid())
 
-    async def site(self) -> Site:
+    async def site(self) -> RankLocation:
         return self._site
 
     async def live(self) -> None:
@@ -57,7 +57,7 @@ class Rank:
         self._listener = socket.create_server((host, 0), family=family)
         return host, self._listener.getsockname()[1]
 
-    async def load(self, family: Family, setup: StageSetup, seat: Seat) -> None:
+    async def load(self, family: Family, setup: StageSetup, seat: RankConfig) -> None:
         self._process = StageProcess(setup, is_rank=True)
         with loading():
             await self._worker.run(self._load, family, seat)
@@ -94,7 +94,7 @@ class Rank:
         finally:
             self._process.end_turn()
 
-    def _load(self, family: Family, seat: Seat) -> None:
+    def _load(self, family: Family, seat: RankConfig) -> None:
         options = self._process.options
         if options.device == "cuda":
             # Ray shows a rank only its own GPU, but NCCL must see its peers'. Set before CUDA starts.

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from deployments.denoiser.rank import Rank, Seat, Site
+from deployments.denoiser.rank import Rank, RankConfig, RankLocation
 from deployments.planning.stage_setup import StageSetup
 from models.errors import GenerationError, Refused
 from models.families.protocol import Family
@@ -22,7 +22,7 @@ GRACE_S = 3
 HEARTBEAT_S, HEARTBEAT_TIMEOUT_S = 1, 20
 
 
-class GroupLost(RuntimeError):
+class RankGroupLost(RuntimeError):
     """A rank died or froze. Another replica may well succeed."""
 
 
@@ -38,7 +38,7 @@ class RankGroup:
             ).remote()
             for index, bundle in list(enumerate(group.bundle_specs))[1:]
         ]
-        self.sites: list[Site] = []
+        self.sites: list[RankLocation] = []
         self.lost: str | None = None
 
     async def load(self, family: Family, setup: StageSetup, cfg: int, sequence: int) -> None:
@@ -50,7 +50,7 @@ class RankGroup:
         loads = []
         for index, (rank, site) in enumerate(zip(self.ranks, self.sites, strict=True)):
             gpus = [other.gpu for other in self.sites if other.node == site.node and other.gpu is not None]
-            loads.append(rank.load.remote(family, setup, Seat(index, cfg, sequence, meeting, gpus)))
+            loads.append(rank.load.remote(family, setup, RankConfig(index, cfg, sequence, meeting, gpus)))
             logger.info("Rank %d is process %d on node %s, GPU %s", index, site.pid, site.node[:8], site.gpu)
         try:
             await asyncio.gather(*loads)
@@ -75,7 +75,7 @@ class RankGroup:
         if not all(isinstance(e, RayTaskError) and type(e.cause) is type(cause) for e in errors):
             self._collapse(f"a rank failed: {cause}" if cause else "a rank died")
             if not isinstance(cause, GenerationError | Refused):
-                raise GroupLost(self.lost)
+                raise RankGroupLost(self.lost)
         assert cause is not None
         raise cause
 

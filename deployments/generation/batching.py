@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from deployments.generation.resolve import Order
+from deployments.generation.resolve import ResolvedRequest
 from deployments.ingress.middleware.errors import cause_of
 from deployments.runtime.detached import detached
 from models.errors import OutOfMemory
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class _Item(Generic[T]):
-    order: Order
+    resolved: ResolvedRequest
     key: str
     result: asyncio.Future[T]
     context: contextvars.Context  # a batch runs under its first request's id, but survives its cancel
@@ -27,16 +27,19 @@ class Batcher(Generic[T]):
     """For one model. `lanes` tells how many batches keep all its denoisers busy."""
 
     def __init__(
-        self, run: Callable[[Sequence[Order]], Awaitable[list[T]]], lanes: Callable[[], int], max_batch: int
+        self,
+        run: Callable[[Sequence[ResolvedRequest]], Awaitable[list[T]]],
+        lanes: Callable[[], int],
+        max_batch: int,
     ) -> None:
         self._run, self._lanes, self._max_batch = run, lanes, max_batch
         self._waiting: list[_Item[T]] = []
         self._running: set[asyncio.Task[None]] = set()
         self._fits: dict[tuple[int, int], RecoveringLimit] = {}  # for sizes that ran out of memory
 
-    async def submit(self, order: Order) -> T:
+    async def submit(self, resolved: ResolvedRequest) -> T:
         loop = asyncio.get_running_loop()
-        item: _Item[T] = _Item(order, order.spec.batch_key(), loop.create_future(), detached())
+        item: _Item[T] = _Item(resolved, resolved.spec.batch_key(), loop.create_future(), detached())
         self._waiting.append(item)
         loop.call_soon(self._dispatch)  # after the request's other items have joined
         return await item.result
@@ -49,9 +52,9 @@ class Batcher(Generic[T]):
             self._waiting = [item for item in self._waiting if item not in batch]
             self._start(batch)
 
-    def _limit(self, order: Order) -> int:
-        learnt = self._fits.get(_size(order))
-        planned = order.model.max_batch(order.spec)
+    def _limit(self, resolved: ResolvedRequest) -> int:
+        learnt = self._fits.get(_size(resolved))
+        planned = resolved.model.max_batch(resolved.spec)
         return max(1, min(planned, learnt.value if learnt else self._max_batch))
 
     def _start(self, batch: list[_Item[T]]) -> None:
@@ -92,5 +95,5 @@ class Batcher(Generic[T]):
                 item.result.set_result(result)
 
 
-def _size(order: Order) -> tuple[int, int]:
-    return order.spec.width, order.spec.height
+def _size(resolved: ResolvedRequest) -> tuple[int, int]:
+    return resolved.spec.width, resolved.spec.height

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from deployments.generation.report import Report
-from deployments.generation.resolve import Order
+from deployments.generation.resolve import ResolvedRequest
 from deployments.media.mp4 import Mp4Writer
 from models.wire import Denoised, Frames, Sound, Span, Step
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Clip:
+class OutputFile:
     video: Path
     sha256: str
     size: int
@@ -32,9 +32,9 @@ class Clip:
     report: Report
 
 
-class Recorder:
-    def __init__(self, order: Order, folder: Path) -> None:
-        self._order = order
+class ClipWriter:
+    def __init__(self, resolved: ResolvedRequest, folder: Path) -> None:
+        self._order = resolved
         self._path = folder / "clip.mp4"
         self._writer: Mp4Writer | None = None
         self._steps: list[Step] = []
@@ -47,7 +47,7 @@ class Recorder:
         else:
             await self._timed(self._write, event)
 
-    async def finish(self, run: Denoised) -> Clip:
+    async def finish(self, run: Denoised) -> OutputFile:
         clip = await self._timed(self._finish, run)
         clip.report.spans.extend(self._spans)
         return clip
@@ -70,7 +70,7 @@ class Recorder:
         else:
             self._writer.add_frames(part.pixels[0])
 
-    def _finish(self, run: Denoised) -> Clip:
+    def _finish(self, run: Denoised) -> OutputFile:
         assert self._writer is not None
         self._writer.finish()
         with self._path.open("rb") as file:
@@ -80,7 +80,7 @@ class Recorder:
             dump = self._path.with_suffix(".safetensors")
             save_dump(step_tensors(self._steps), dump)
         report = Report.of(self._order, run, 0, [step.ms for step in self._steps], self._writer.frames)
-        return Clip(self._path, sha256, self._path.stat().st_size, dump, report)
+        return OutputFile(self._path, sha256, self._path.stat().st_size, dump, report)
 
 
 def save_dump(tensors: dict[str, np.ndarray], path: Path) -> None:

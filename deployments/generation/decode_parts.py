@@ -11,7 +11,7 @@ from models.wire import Frames, Sound
 Stream = AsyncIterator[Sound | Frames]
 
 
-async def joined(streams: Sequence[Stream], axis: str | None) -> Stream:
+async def join_parts(streams: Sequence[Stream], axis: str | None) -> Stream:
     """The streams are already running, and Ray keeps what they send until it is read."""
     if axis != "width" or len(streams) == 1:
         for stream in streams:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from deployments.planning.hardware import cluster_nodes, smallest_gpu_bytes
-from deployments.planning.served_models import Model
+from deployments.planning.served_models import ServedModel
 from models.errors import Refused
 from models.memory.fit import DoesNotFit
 from models.memory.stage import GIB
@@ -16,7 +16,7 @@ from models.spec import Spec
 ASK_AGAIN_S = 10
 
 
-def check_memory(model: Model, spec: Spec) -> None:
+def check_memory(model: ServedModel, spec: Spec) -> None:
     for stage, options in model.stage_options.items():
         budget = options.budget
         if budget is None or budget.fits(spec, options.offload, options.vae_tiling):
@@ -33,10 +33,10 @@ def check_memory(model: Model, spec: Spec) -> None:
         )
 
 
-class LateGpus:
+class GpuWatcher:
     """With `wait_for_resources` the builder saw no GPU, so the ingress learns their size later."""
 
-    def __init__(self, models: Sequence[Model]) -> None:
+    def __init__(self, models: Sequence[ServedModel]) -> None:
         setups = [setup for model in models for setup in model.stages.values()]
         self._waiting = any(s.options.device == "cuda" and s.memory and not s.gpu_bytes for s in setups)
         self._asked = -math.inf

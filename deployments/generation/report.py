@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from deployments.generation.resolve import Order
+from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.timeline import stage_ms
 from models.wire import Denoised, Span
 
@@ -19,20 +19,22 @@ class Report:
     warnings: list[str]
 
     @classmethod
-    def of(cls, order: Order, run: Denoised, index: int, step_ms: list[float], frames: int) -> "Report":
+    def of(
+        cls, resolved: ResolvedRequest, run: Denoised, index: int, step_ms: list[float], frames: int
+    ) -> "Report":
         """For item `index` of a batch."""
-        spec, model = order.spec, order.model
+        spec, model = resolved.spec, resolved.model
         settings = {name: value for name, value in dataclasses.asdict(spec).items() if value is not None}
-        width, height = order.output_size
+        width, height = resolved.output_size
         effective = {
             "guidance_scale": None,
-            **order.fields,
+            **resolved.fields,
             **settings,
-            "scheduler": order.fields.get("scheduler")
+            "scheduler": resolved.fields.get("scheduler")
             or spec.scheduler
             or next(iter(model.card.schedulers), None),
             "model": model.name,
-            "model_revision": order.fields.get("model_revision", model.family.checkpoint.revision),
+            "model_revision": resolved.fields.get("model_revision", model.family.checkpoint.revision),
             "width": width,
             "height": height,
             "frames": frames,
@@ -42,7 +44,7 @@ class Report:
             "peak_memory_mb_by_stage": run.trace.peak_memory_mb,
         }
         notes = run.notes[index]
-        return cls(effective, list(run.trace.spans), step_ms, notes.cache, order.warnings + notes.warnings)
+        return cls(effective, list(run.trace.spans), step_ms, notes.cache, resolved.warnings + notes.warnings)
 
     def body(self, received: float) -> dict[str, Any]:
         end = min(time.time(), max(span.end for span in self.spans))

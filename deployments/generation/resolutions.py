@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from deployments.planning.served_models import Model
+from deployments.planning.served_models import ServedModel
 from models.errors import Refused
 
 _SIZE_FIELDS = ("resolution", "width", "height")
 
 
-def named_size(model: Model, *sources: Mapping[str, Any]) -> dict[str, Any]:
+def named_size(model: ServedModel, *sources: Mapping[str, Any]) -> dict[str, Any]:
     """All three size fields, from the first source that has any of them. Empty for other models."""
     given = ({key: source[key] for key in _SIZE_FIELDS if key in source} for source in sources)
     asked, sizes = next(filter(None, given), {}), model.card.resolutions

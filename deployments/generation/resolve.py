@@ -10,10 +10,10 @@ from PIL.Image import Image
 from pydantic import ValidationError
 
 from deployments.generation.resolutions import named_size
-from deployments.generation.schedules import settle_schedule
+from deployments.generation.schedules import resolve_schedule
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.media.mp4 import check_even, frame_rate
-from deployments.planning.served_models import Model
+from deployments.planning.served_models import ServedModel
 from deployments.settings.validation import explain
 from models.custom_schedules import schedule_warnings
 from models.errors import Refused, SetupError
@@ -28,10 +28,10 @@ _NOT_DEFAULTS = ("prompt", "model", "image", "task")
 
 
 @dataclass(frozen=True)
-class Order:
+class ResolvedRequest:
     """A request that its model can run."""
 
-    model: Model
+    model: ServedModel
     spec: Spec
     fields: Mapping[str, Any]  # what was sent, over the configured defaults
     warnings: list[str] = field(default_factory=list)
@@ -42,14 +42,14 @@ class Order:
         fields, spec = self.fields, self.spec
         return fields.get("output_width", spec.width), fields.get("output_height", spec.height)
 
-    def items(self, count: int) -> list["Order"]:
+    def items(self, count: int) -> list["ResolvedRequest"]:
         """`count` orders with consecutive seeds."""
         if max(self.spec.seed, self.spec.noise_seed) + count - 1 > MAX_SEED:
             raise Refused(f"item k adds k to the seed, so it must be at most {MAX_SEED - count + 1}", "seed")
         return [dataclasses.replace(self, spec=self.spec.item(k)) for k in range(count)]
 
 
-def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
+def resolve(model: ServedModel, sent: Mapping[str, Any]) -> ResolvedRequest:
     """`sent` has the validated `ClipFields` that were not omitted. The picture is left to the caller."""
     card = model.card
     configured = {name: value for name, value in model.settings.defaults.items() if value is not None}
@@ -70,24 +70,24 @@ def resolve(model: Model, sent: Mapping[str, Any]) -> Order:
     fields |= named_size(model, sent, configured)
 
     values: dict[str, Any] = {"audio": card.sample_rate is not None} | recommended | fields
-    values |= settle_schedule(card, fields)
+    values |= resolve_schedule(card, fields)
     values["task"] = _task(model, sent)
     values.setdefault("seed", secrets.randbelow(2**31))
     values.setdefault("noise_seed", values["seed"])
     values["fps"] = float(frame_rate(values["fps"]))
     if "scheduler" in values:
         values["scheduler"] = class_name(values["scheduler"], card.schedulers)
-    order = Order(model, Spec(**{k: v for k, v in values.items() if k in _SPEC_FIELDS}), fields)
-    _check_size(order)
+    resolved = ResolvedRequest(model, Spec(**{k: v for k, v in values.items() if k in _SPEC_FIELDS}), fields)
+    _check_size(resolved)
 
-    order.warnings.extend(model.family.review(order.spec) + schedule_warnings(card, order.spec))
-    if sent.get("negative_prompt") and not card.guided(order.spec):
+    resolved.warnings.extend(model.family.review(resolved.spec) + schedule_warnings(card, resolved.spec))
+    if sent.get("negative_prompt") and not card.guided(resolved.spec):
         scales = " or ".join(card.guided_by)
-        order.warnings.append(f"negative_prompt is unused unless {scales} is above {card.guided_above}")
-    return order
+        resolved.warnings.append(f"negative_prompt is unused unless {scales} is above {card.guided_above}")
+    return resolved
 
 
-def check_defaults(model: Model, *, has_vlm: bool = True) -> None:
+def check_defaults(model: ServedModel, *, has_vlm: bool = True) -> None:
     """At start-up: the configured `defaults` must make a valid request."""
     defaults = model.settings.defaults
     if wrong := [name for name in _NOT_DEFAULTS if name in defaults]:
@@ -95,9 +95,9 @@ def check_defaults(model: Model, *, has_vlm: bool = True) -> None:
     request = {"prompt": "a"} | ({} if "t2v" in model.card.tasks else {"image": ""})
     try:
         ClipFields.model_validate(request | defaults)
-        order = resolve(model, request)
+        resolved = resolve(model, request)
         if len(model.card.grid.num_frames.values) > 1:
-            check_even(*order.output_size)
+            check_even(*resolved.output_size)
         if not has_vlm and (defaults.get("enhance_prompt") or (defaults.get("best_of") or 1) > 1):
             raise Refused("enhance_prompt and best_of need a VLM, and the configuration has vlm: null")
     except ValidationError as error:
@@ -106,7 +106,7 @@ def check_defaults(model: Model, *, has_vlm: bool = True) -> None:
         raise SetupError(f"defaults of {model.name}: {error}") from None
 
 
-def _task(model: Model, sent: Mapping[str, Any]) -> str:
+def _task(model: ServedModel, sent: Mapping[str, Any]) -> str:
     task = "i2v" if "image" in sent else "t2v"
     if sent.get("task", task) != task:
         fault = "t2v takes no image; omit it or use i2v" if task == "i2v" else "i2v needs an image"
@@ -117,7 +117,7 @@ def _task(model: Model, sent: Mapping[str, Any]) -> str:
     return task
 
 
-def _check_pins(model: Model, fields: Mapping[str, Any]) -> None:
+def _check_pins(model: ServedModel, fields: Mapping[str, Any]) -> None:
     loaded: dict[str, list[str | None]] = {
         "model_revision": [model.family.checkpoint.revision, model.settings.revision],
         "dtype": [model.dtype, DTYPES[model.dtype]],
@@ -129,7 +129,7 @@ def _check_pins(model: Model, fields: Mapping[str, Any]) -> None:
             raise Refused(f"{name} is pinned to {fields[name]!r}, but {model.name} has {actual}", name)
 
 
-def _check_supported(model: Model, fields: Mapping[str, Any]) -> None:
+def _check_supported(model: ServedModel, fields: Mapping[str, Any]) -> None:
     card = model.card
     for name in (*GUIDANCE_FIELDS, "flow_shift", *SCHEDULE_FIELDS):
         if name in fields and name not in card.settings:
@@ -146,10 +146,10 @@ def _check_supported(model: Model, fields: Mapping[str, Any]) -> None:
         raise Refused(f"{model.name} has no lora {unknown[0]!r}; configured: {valid}", "lora")
 
 
-def _check_size(order: Order) -> None:
-    spec, model = order.spec, order.model
+def _check_size(resolved: ResolvedRequest) -> None:
+    spec, model = resolved.spec, resolved.model
     model.card.grid.check(spec.width, spec.height, spec.num_frames)
-    if ("output_width" in order.fields) != ("output_height" in order.fields):
+    if ("output_width" in resolved.fields) != ("output_height" in resolved.fields):
         raise Refused("send both output_width and output_height, or neither", "output_width")
     pixels = spec.width * spec.height * spec.num_frames
     if pixels > model.max_pixels:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from ray.exceptions import OwnerDiedError, RayError, TaskCancelledError
 from ray.serve.exceptions import DeploymentUnavailableError, RayServeException, ReplicaUnavailableError
 
-from deployments.denoiser.rank_group import GroupLost
+from deployments.denoiser.rank_group import RankGroupLost
 from deployments.ingress.middleware.errors import ApiError, cause_of
 from deployments.runtime import metrics
 from models.errors import OutOfMemory
@@ -26,7 +26,7 @@ SHORTAGE_PAUSES_S = (1, 5)
 _last_chance = asyncio.Lock()
 
 
-class Displaced(Exception):
+class DiedWhileQueued(Exception):
     """The replica died while this request waited its turn there, so the request is not to blame."""
 
 
@@ -38,7 +38,7 @@ class StageFailed(ApiError):
 def crash_reason(error: BaseException) -> str | None:
     """None if the error is the request's own, which another attempt would repeat."""
     cause = cause_of(error)
-    if isinstance(cause, GroupLost):
+    if isinstance(cause, RankGroupLost):
         return str(cause)
     if isinstance(cause, RayServeException) and isinstance(cause.__cause__, RayError):
         cause = cause.__cause__  # how Serve reports the death of the stage before
@@ -59,10 +59,13 @@ async def with_retries(attempt: Callable[[], Awaitable[T]], *, can_shrink: bool 
         except Exception as error:
             pause: float = PAUSE_S
             # Ray drops an object when the actor that created it exits; that is not this request's fault.
-            if isinstance(cause_of(error), Displaced | OwnerDiedError):
+            if isinstance(cause_of(error), DiedWhileQueued | OwnerDiedError):
                 cause = "displaced"
             elif reason := crash_reason(error):
-                cause, crashes = "rank" if isinstance(cause_of(error), GroupLost) else "replica", crashes + 1
+                cause, crashes = (
+                    "rank" if isinstance(cause_of(error), RankGroupLost) else "replica",
+                    crashes + 1,
+                )
                 logger.warning("Attempt %d of %d failed: %s", crashes, ATTEMPTS, reason)
             elif isinstance(cause_of(error), OutOfMemory) and pauses:
                 cause, pause = "memory", pauses.pop(0)

@@ -11,7 +11,7 @@ from models.scheduler_names import class_name
 from models.spec import SCHEDULE_FIELDS
 
 
-def settle_schedule(card: Card, fields: Mapping[str, Any]) -> dict[str, Any]:
+def resolve_schedule(card: Card, fields: Mapping[str, Any]) -> dict[str, Any]:
     """The `Spec` values of the three. `fields` were sent or configured, and win over the card's defaults."""
     usual = card.defaults
     scheduler = fields.get("scheduler", usual.get("scheduler"))

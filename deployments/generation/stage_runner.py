@@ -9,13 +9,13 @@ from typing import Any
 from PIL.Image import Image
 from ray.serve.handle import DeploymentHandle
 
-from deployments.denoiser.deployment import Finished, Turn
-from deployments.generation.decode_parts import joined
+from deployments.denoiser.deployment import Finished, RunState
+from deployments.generation.decode_parts import join_parts
 from deployments.generation.progress import WATCHER, Progress
-from deployments.generation.retries import Displaced, StageFailed, crash_reason
+from deployments.generation.retries import DiedWhileQueued, StageFailed, crash_reason
 from deployments.generation.timeline import stage_ms
 from deployments.ingress.routes.health import Stages
-from deployments.planning.served_models import Model
+from deployments.planning.served_models import ServedModel
 from deployments.runtime import metrics
 from models.spec import Spec
 from models.wire import Denoised, Frames, Sound, Span, Step, Trace
@@ -26,8 +26,8 @@ CHECK_S = 2
 
 
 @dataclass(frozen=True)
-class Chain:
-    model: Model
+class StageRunner:
+    model: ServedModel
     stages: Stages
     text_encoder: DeploymentHandle
     denoiser: DeploymentHandle
@@ -81,15 +81,15 @@ class Chain:
         event = None
         try:
             async for event in calls[-1]:
-                if event is Turn.STARTED:
+                if event is RunState.STARTED:
                     tell("denoise")
                 elif isinstance(event, Step):
                     metrics.STEP_SECONDS.record(event.ms / 1000, model=self.model.name)
                     tell("denoise", event)
                     await listen(event)
         except Exception as error:
-            if event is Turn.WAITING and crash_reason(error):
-                raise Displaced from None
+            if event is RunState.WAITING and crash_reason(error):
+                raise DiedWhileQueued from None
             raise
         assert isinstance(event, Finished)
 
@@ -98,7 +98,7 @@ class Chain:
         parts = min(self.model.settings.vae_parallel, self.model.family.decode_parts(specs[0]))
         decode = self.vae_decoder.options(stream=True).decode
         calls += [decode.remote(specs, event.latents, part, parts) for part in range(parts)]
-        async for part in joined(calls[-parts:], self.model.card.decode_axis):
+        async for part in join_parts(calls[-parts:], self.model.card.decode_axis):
             trace, arrived = trace | part.trace, time.time()
             for item, warnings in part.warnings.items() if isinstance(part, Frames) else ():
                 event.report.notes[item].warnings.extend(warnings)

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from deployments.generation.clip_writer import Clip
-from deployments.generation.resolve import Order
-from deployments.generation.vlm_client import VlmClient, Vlms
+from deployments.generation.clip_writer import OutputFile
+from deployments.generation.resolve import ResolvedRequest
+from deployments.generation.vlm_client import VlmClient, VlmClients
 from deployments.ingress.middleware.errors import cause_of
 from deployments.media.videos import sample_video
 from models.errors import Refused
@@ -16,29 +16,34 @@ from models.vlm import tasks
 from models.vlm.chat import FRAME_SIDE
 from models.wire import Span
 
-Generate = Callable[[Order], Awaitable[Clip]]
+Generate = Callable[[ResolvedRequest], Awaitable[OutputFile]]
 
 
-class Assistant:
-    def __init__(self, vlms: Vlms) -> None:
+class VlmAssistant:
+    def __init__(self, vlms: VlmClients) -> None:
         self._vlms = vlms
 
-    def check(self, order: Order) -> None:
+    def check(self, resolved: ResolvedRequest) -> None:
         """Before the request is queued."""
-        count = order.fields.get("best_of", 1)
-        order.items(count)
-        for name, asked in (("enhance_prompt", order.fields.get("enhance_prompt")), ("best_of", count > 1)):
+        count = resolved.fields.get("best_of", 1)
+        resolved.items(count)
+        for name, asked in (
+            ("enhance_prompt", resolved.fields.get("enhance_prompt")),
+            ("best_of", count > 1),
+        ):
             if asked and not self._vlms.clients:
                 raise Refused(f"{name} needs a VLM, and the configuration has vlm: null; omit it", name)
 
-    async def clip(self, order: Order, generate: Generate) -> Clip:
-        rewrite, choose = order.fields.get("enhance_prompt"), order.fields.get("best_of")
+    async def clip(self, resolved: ResolvedRequest, generate: Generate) -> OutputFile:
+        rewrite, choose = resolved.fields.get("enhance_prompt"), resolved.fields.get("best_of")
         if not (self._vlms.clients and (rewrite or choose)):
-            return await generate(order)
-        vlm, asked, start = self._vlms.find(None), order.spec.prompt, time.time()
-        order = await _rewritten(vlm, order) if rewrite else order
+            return await generate(resolved)
+        vlm, asked, start = self._vlms.find(None), resolved.spec.prompt, time.time()
+        resolved = await _rewritten(vlm, resolved) if rewrite else resolved
         rewriting = Span("enhance_prompt", start, time.time())
-        clip = await _best(vlm, order.items(choose), asked, generate) if choose else await generate(order)
+        clip = (
+            await _best(vlm, resolved.items(choose), asked, generate) if choose else await generate(resolved)
+        )
         clip.report.effective["vlm"] = vlm.model.name
         if rewrite:
             clip.report.effective["original_prompt"] = asked
@@ -46,26 +51,30 @@ class Assistant:
         return clip
 
 
-async def _rewritten(vlm: VlmClient, order: Order) -> Order:
-    chat = tasks.rewriting(order.spec.prompt, order.picture, still=order.spec.num_frames == 1)
+async def _rewritten(vlm: VlmClient, resolved: ResolvedRequest) -> ResolvedRequest:
+    chat = tasks.rewriting(resolved.spec.prompt, resolved.picture, still=resolved.spec.num_frames == 1)
     prompt = tasks.rewritten(await _ask(vlm, "enhance_prompt", "complete", chat))
     if not prompt:
         return replace(
-            order, warnings=[*order.warnings, "the VLM's rewrite was blank, so the prompt is as sent"]
+            resolved, warnings=[*resolved.warnings, "the VLM's rewrite was blank, so the prompt is as sent"]
         )
-    spec, review = replace(order.spec, prompt=prompt), order.model.family.review
-    stale = review(order.spec)
-    return replace(order, spec=spec, warnings=[w for w in order.warnings if w not in stale] + review(spec))
+    spec, review = replace(resolved.spec, prompt=prompt), resolved.model.family.review
+    stale = review(resolved.spec)
+    return replace(
+        resolved, spec=spec, warnings=[w for w in resolved.warnings if w not in stale] + review(spec)
+    )
 
 
-async def _best(vlm: VlmClient, orders: list[Order], prompt: str, generate: Generate) -> Clip:
+async def _best(
+    vlm: VlmClient, requests: list[ResolvedRequest], prompt: str, generate: Generate
+) -> OutputFile:
     """Each candidate is a request of its own, so free replicas share them and its seed alone remakes it."""
 
-    async def candidate(order: Order) -> tuple[float, Clip]:
-        clip = await generate(order)
+    async def candidate(resolved: ResolvedRequest) -> tuple[float, OutputFile]:
+        clip = await generate(resolved)
         start, count = time.time(), vlm.model.judge_frames
         video = await asyncio.to_thread(
-            lambda: sample_video(clip.video.read_bytes(), order.spec.fps, count, FRAME_SIDE["auto"])
+            lambda: sample_video(clip.video.read_bytes(), resolved.spec.fps, count, FRAME_SIDE["auto"])
         )
         score = await _ask(vlm, "best_of", "judge", tasks.judging(prompt, video))
         clip.report.add_span("best_of", start)
@@ -73,14 +82,15 @@ async def _best(vlm: VlmClient, orders: list[Order], prompt: str, generate: Gene
 
     try:
         async with asyncio.TaskGroup() as group:
-            running = [group.create_task(candidate(order)) for order in orders]
+            running = [group.create_task(candidate(resolved)) for resolved in requests]
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     results = [task.result() for task in running]
     _, best = max(results, key=lambda result: result[0])  # the first, in a tie
     best.report.spans = [span for _, clip in results for span in clip.report.spans]
     best.report.effective["candidates"] = [
-        {"seed": order.spec.seed, "score": score} for order, (score, _) in zip(orders, results, strict=True)
+        {"seed": resolved.spec.seed, "score": score}
+        for resolved, (score, _) in zip(requests, results, strict=True)
     ]
     return best
 

@@ -11,7 +11,7 @@ from deployments.ingress.body import MAX_BODY_BYTES
 from deployments.ingress.middleware.errors import ApiError, cause_of
 from deployments.ingress.schemas import chat as fields
 from deployments.media import pictures, videos
-from deployments.planning.served_vlms import VlmModel
+from deployments.planning.served_vlms import ServedVlm
 from models.errors import SetupError
 from models.vlm.chat import Chat, Reply
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class VlmClient:
-    def __init__(self, model: VlmModel, handle: DeploymentHandle, failures: dict[str, str]) -> None:
+    def __init__(self, model: ServedVlm, handle: DeploymentHandle, failures: dict[str, str]) -> None:
         self.model, self._handle, self._failures = model, handle, failures
 
     async def call(self, method: str, *arguments: Any) -> Any:
@@ -57,8 +57,8 @@ class VlmClient:
         return result
 
 
-class Vlms:
-    def __init__(self, models: Sequence[VlmModel], handles: Sequence[DeploymentHandle]) -> None:
+class VlmClients:
+    def __init__(self, models: Sequence[ServedVlm], handles: Sequence[DeploymentHandle]) -> None:
         served = list(zip(models, handles, strict=False))  # with `vlm: null` there is a handle to spare
         self.failures: dict[str, str] = {}  # by deployment: why its model last failed to load
         self.deployments = [handle.deployment_name for _, handle in served]
@@ -75,7 +75,7 @@ class Vlms:
         raise ApiError(404, message, param="model", code="model_not_found")
 
 
-def _describe(model: VlmModel) -> dict[str, Any]:
+def _describe(model: ServedVlm) -> dict[str, Any]:
     """Its entry in `/v1/models`. As configured: the checkpoint is not read until first use."""
     settings = model.settings
     return {

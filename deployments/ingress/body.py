@@ -52,7 +52,7 @@ def refusal(error: ValidationError, model: type[BaseModel]) -> Refused:
     return Refused(message, str(path[0])[:60] if path else None)
 
 
-def documented(model: type[BaseModel], *media_types: str) -> dict[str, Any]:
+def openapi_body(model: type[BaseModel], *media_types: str) -> dict[str, Any]:
     """The `openapi_extra` of a route that reads its own body."""
     schema = model.model_json_schema()
     content = {kind: {"schema": _inline(schema, schema)} for kind in media_types or ("application/json",)}

@@ -4,9 +4,9 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from deployments.ingress.schemas.chat import ImageUrl, Turn, VideoUrl
+from deployments.ingress.schemas.chat import ImageUrl, MessageFields, VideoUrl
 from deployments.media.pictures import load_picture
-from deployments.media.sources import Sources
+from deployments.media.sources import MediaFetcher
 from deployments.media.videos import sample_video
 from deployments.settings.vlm import VlmSettings
 from models.errors import Refused
@@ -17,12 +17,12 @@ MAX_PIXELS_SHOWN = 64_000_000  # of all of a request's pictures and frames, once
 
 
 class MessageReader:
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: MediaFetcher) -> None:
         self._sources = sources
         # Not the loop's own pool, which long videos would fill. Its size bounds the decoders' memory.
         self._threads = ThreadPoolExecutor(4, "media")
 
-    async def read(self, turns: list[Turn], settings: VlmSettings) -> list[Message]:
+    async def read(self, turns: list[MessageFields], settings: VlmSettings) -> list[Message]:
         messages, pixels, shown = [], 0, 0
         for t, turn in enumerate(turns):
             parts: list[Part] = []

@@ -17,7 +17,7 @@ from deployments.jobs.job import Job
 _BACKLOG = 64  # events kept for a watcher who reads slowly
 
 
-class Live:
+class ActiveJob:
     def __init__(self, job: Job) -> None:
         self.job = replace(job, status="queued", state={"progress": job.state.get("progress", 0)})
         self.stored = job  # what the database was last told

@@ -7,15 +7,15 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 
-from deployments.jobs.active import Live
+from deployments.jobs.active import ActiveJob
 from deployments.jobs.job import DELETED, UNFINISHED, Job
-from deployments.jobs.table import DatabaseDown, Table
+from deployments.jobs.table import DatabaseDown, JobTable
 
 POLL_S = 0.25  # for a job that another replica holds
 KEEP_ALIVE_S = 10
 
 
-async def events(job: Job, table: Table, held: Mapping[str, Live], root: str) -> AsyncIterator[str]:
+async def events(job: Job, table: JobTable, held: Mapping[str, ActiveJob], root: str) -> AsyncIterator[str]:
     """Each is the job as `GET` shows it, with the latest preview. The last has no unfinished status."""
     last, sent_at = None, time.monotonic()
     async for now in _follow(job, table, held):
@@ -29,10 +29,10 @@ async def events(job: Job, table: Table, held: Mapping[str, Live], root: str) ->
         last, sent_at = event, time.monotonic()
 
 
-async def _follow(job: Job, table: Table, held: Mapping[str, Live]) -> AsyncIterator[Job]:
+async def _follow(job: Job, table: JobTable, held: Mapping[str, ActiveJob]) -> AsyncIterator[Job]:
     while job.status in UNFINISHED:
-        if (live := held.get(job.id)) and not live.task.done():
-            async for job in live.changes():
+        if (active := held.get(job.id)) and not active.task.done():
+            async for job in active.changes():
                 yield job
         else:
             yield job

@@ -11,20 +11,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from deployments.generation.clip_writer import Clip
-from deployments.generation.generator import Generation
+from deployments.generation.clip_writer import OutputFile
+from deployments.generation.generator import GenerationService
 from deployments.generation.progress import WATCHER
-from deployments.generation.resolve import Order
+from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.retries import StageFailed
-from deployments.ingress.middleware.caller import overdue
+from deployments.ingress.middleware.caller import deadline_error
 from deployments.ingress.middleware.errors import ApiError, as_api_error, printable
-from deployments.jobs.active import Live
+from deployments.jobs.active import ActiveJob
 from deployments.jobs.job import Job
-from deployments.jobs.results import Results
-from deployments.jobs.table import DatabaseDown, Table
-from deployments.planning.served_models import Model
+from deployments.jobs.results import JobFiles
+from deployments.jobs.table import DatabaseDown, JobTable
+from deployments.planning.served_models import ServedModel
 from deployments.runtime import metrics
-from deployments.storage.clips import Store
+from deployments.storage.clips import ClipStore
 from models.errors import Refused
 from models.spec import SCHEDULE_FIELDS
 
@@ -34,17 +34,17 @@ MAX_STARTS = 5  # a job that brings its ingress down must not do so for ever
 PAUSE_S = 2
 
 
-class NotHere(Exception):
+class CannotRunHere(Exception):
     """This service's config cannot run the job. Another's may, or this one's after a restart."""
 
 
-def checkpoint_of(model: Model) -> str:
+def checkpoint_name(model: ServedModel) -> str:
     checkpoint = model.family.checkpoint
     name = "demo" if model.settings.source == "demo" else Path(checkpoint.source).name
     return f"{name}@{checkpoint.revision}" if checkpoint.revision else name
 
 
-def without_defaults(model: Model) -> Model:
+def without_defaults(model: ServedModel) -> ServedModel:
     """A stored request has the defaults that it was accepted with, and must not pick up later ones.
 
     It omits the settings that had no value, so the card must not fill those in either.
@@ -55,84 +55,87 @@ def without_defaults(model: Model) -> Model:
     return replace(model, family=family, settings=model.settings.model_copy(update={"defaults": {}}))
 
 
-def stored_fields(job: Job, model: Model) -> dict[str, Any]:
+def stored_fields(job: Job, model: ServedModel) -> dict[str, Any]:
     fields = dict(job.request["fields"])
     if fields.get("flow_shift") == 1 and "flow_shift" not in model.card.settings:
         del fields["flow_shift"]  # 1 shifts nothing, so the job can run on a sampler that has no shift
     return fields
 
 
-def items_of(order: Order, n: int) -> list[Order]:
+def split_into_clips(resolved: ResolvedRequest, n: int) -> list[ResolvedRequest]:
     """Spaced so that no two clips have a `best_of` candidate in common."""
-    best_of = order.fields.get("best_of", 1)
-    return order.items(n * best_of)[::best_of]
+    best_of = resolved.fields.get("best_of", 1)
+    return resolved.items(n * best_of)[::best_of]
 
 
 @dataclass(frozen=True)
-class Work:
-    generation: Generation
-    store: Store
-    table: Table
-    results: Results
+class JobExecutor:
+    generation: GenerationService
+    store: ClipStore
+    table: JobTable
+    results: JobFiles
     expire_after_s: float | None
 
-    async def run(self, live: Live) -> None:
+    async def run(self, active: ActiveJob) -> None:
         """Raises `NotHere`, or `DatabaseDown` before anything has run."""
-        job = live.job
+        job = active.job
         try:
             if job.starts >= MAX_STARTS:
                 raise ApiError(500, f"the ingress died {MAX_STARTS} times during this job", code="crashed")
-            result = await self._generate(live, await self._order(job))
-        except (NotHere, DatabaseDown):
+            result = await self._generate(active, await self._order(job))
+        except (CannotRunHere, DatabaseDown):
             raise
         except Exception as raised:
             error = as_api_error(raised)
             code = error.code or ("generation_failed" if error.status >= 500 else "invalid_request")
             result = {"error": {"code": code, "message": printable(error)}}
-        live.settling = True
-        await self._settle(live.job, result)
+        active.settling = True
+        await self._settle(active.job, result)
 
-    async def _order(self, job: Job) -> Order:
+    async def _order(self, job: Job) -> ResolvedRequest:
         image = {}
         if job.request["fields"]["task"] == "i2v":
             picture = await self.table.picture(job.id)
             image["image"] = (await asyncio.to_thread(base64.b64encode, picture or b"")).decode()
         try:
             model = without_defaults(self.generation.model(job.request["fields"]["model"]))
-            order = await self.generation.order(stored_fields(job, model) | image, model)
+            resolved = await self.generation.order(stored_fields(job, model) | image, model)
         except (Refused, ApiError) as error:
-            raise NotHere(f"a service that can run it; the last to try said: {error}") from None
+            raise CannotRunHere(f"a service that can run it; the last to try said: {error}") from None
         warnings = list(job.request["warnings"])
-        if (then := job.request["checkpoint"]) != (now := checkpoint_of(order.model)):
-            warnings.append(f"the job was accepted for {then}, but {order.model.name} is now {now}")
-        return replace(order, warnings=warnings)
+        if (then := job.request["checkpoint"]) != (now := checkpoint_name(resolved.model)):
+            warnings.append(f"the job was accepted for {then}, but {resolved.model.name} is now {now}")
+        return replace(resolved, warnings=warnings)
 
-    async def _generate(self, live: Live, order: Order) -> dict[str, Any]:
+    async def _generate(self, active: ActiveJob, resolved: ResolvedRequest) -> dict[str, Any]:
         while True:
             try:
                 with self.store.scratch() as scratch:
-                    clips = await self._clips(live, order, scratch)
-                    live.settling = True
-                    return await asyncio.to_thread(self.results.add, live.job, clips)
+                    clips = await self._clips(active, resolved, scratch)
+                    active.settling = True
+                    return await asyncio.to_thread(self.results.add, active.job, clips)
             except StageFailed as error:  # the config is at fault, not the job
-                live.wait_for(str(error))
+                active.wait_for(str(error))
             await asyncio.sleep(PAUSE_S)
 
-    async def _clips(self, live: Live, order: Order, scratch: Path) -> list[Clip]:
-        async def clip(index: int, item: Order) -> Clip:
-            WATCHER.set(functools.partial(live.note, index))
+    async def _clips(self, active: ActiveJob, resolved: ResolvedRequest, scratch: Path) -> list[OutputFile]:
+        async def clip(index: int, item: ResolvedRequest) -> OutputFile:
+            WATCHER.set(functools.partial(active.note, index))
             return await self.generation.clip(item, scratch)
 
         async def deadline(seconds: float) -> None:
-            await live.began.wait()  # time in the queue is not the job's fault
+            await active.began.wait()  # time in the queue is not the job's fault
             await asyncio.sleep(seconds)
-            raise overdue(seconds)
+            raise deadline_error(seconds)
 
-        request = live.job.request
+        request = active.job.request
         try:
             async with asyncio.TaskGroup() as group:
                 timer = group.create_task(deadline(request["deadline_s"]))
-                tasks = [group.create_task(clip(*each)) for each in enumerate(items_of(order, request["n"]))]
+                tasks = [
+                    group.create_task(clip(*each))
+                    for each in enumerate(split_into_clips(resolved, request["n"]))
+                ]
                 await asyncio.wait(tasks)
                 timer.cancel()
         except ExceptionGroup as failures:

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from deployments.generation.resolve import Order
+from deployments.generation.resolve import ResolvedRequest
 from deployments.ingress.schemas.clips import ClipFields
 from models.spec import GUIDANCE_FIELDS, SCHEDULE_FIELDS
 
@@ -82,12 +82,12 @@ class Job:
         return view | first | {"clips": clips}
 
 
-def settled_fields(order: Order) -> dict[str, Any]:
+def fields_to_store(resolved: ResolvedRequest) -> dict[str, Any]:
     """The request with its seed and every default written out, so that a new config cannot change it."""
-    lacking = {*GUIDANCE_FIELDS, "flow_shift", *SCHEDULE_FIELDS} - order.model.card.settings
+    lacking = {*GUIDANCE_FIELDS, "flow_shift", *SCHEDULE_FIELDS} - resolved.model.card.settings
     spec = {
         name: value
-        for name, value in dataclasses.asdict(order.spec).items()
+        for name, value in dataclasses.asdict(resolved.spec).items()
         if value is not None and name in ClipFields.model_fields and name not in lacking
     }
-    return spec | dict(order.fields) | {"model": order.model.name}
+    return spec | dict(resolved.fields) | {"model": resolved.model.name}

@@ -5,22 +5,22 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from deployments.generation.clip_writer import Clip
+from deployments.generation.clip_writer import OutputFile
 from deployments.ingress.middleware.errors import ApiError
 from deployments.jobs.job import Job
-from deployments.jobs.table import Table
-from deployments.storage.clips import STEPS, VIDEO, Store
-from deployments.storage.files import Files
+from deployments.jobs.table import JobTable
+from deployments.storage.clips import STEPS, VIDEO, ClipStore
+from deployments.storage.files import FileStorage
 
 _SWEEP_BATCH = 100
 
 
-class Results:
-    def __init__(self, store: Store, table: Table, storage_options: Mapping[str, Any]) -> None:
+class JobFiles:
+    def __init__(self, store: ClipStore, table: JobTable, storage_options: Mapping[str, Any]) -> None:
         self._store, self._table, self._options = store, table, storage_options
         self._stuck: set[str] = set()  # their files are out of this replica's reach
 
-    def add(self, job: Job, clips: Sequence[Clip]) -> dict[str, Any]:
+    def add(self, job: Job, clips: Sequence[OutputFile]) -> dict[str, Any]:
         """Returns the job's `result`."""
         files, entries = self._store.files, []
         for index, clip in enumerate(clips):
@@ -42,13 +42,13 @@ class Results:
         for name in unwanted:
             files.remove(f"{job.folder}/{name}")
 
-    def holding(self, job: Job) -> Files:
+    def holding(self, job: Job) -> FileStorage:
         """The configured storage, unless the job was stored under another config and has stayed there."""
         files, then = self._store.files, job.result.get("storage")
         if then in (None, files.url) or files.names_in(job.folder):
             return files
         same_kind = then.partition("://")[0] == files.url.partition("://")[0]
-        return Files(then, self._options if same_kind else None)
+        return FileStorage(then, self._options if same_kind else None)
 
     def missing(self, job: Job) -> ApiError:
         message = f"the job's file is no longer in {job.result['storage']}, or this replica cannot reach it"

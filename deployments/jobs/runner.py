@@ -11,17 +11,17 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 
-from deployments.generation.generator import Generation
-from deployments.jobs.active import Live
+from deployments.generation.generator import GenerationService
+from deployments.jobs.active import ActiveJob
 from deployments.jobs.database import open_database
-from deployments.jobs.executor import NotHere, Work
+from deployments.jobs.executor import CannotRunHere, JobExecutor
 from deployments.jobs.job import Job, new_holder
-from deployments.jobs.results import Results
-from deployments.jobs.table import DatabaseDown, Table
+from deployments.jobs.results import JobFiles
+from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.runtime import metrics
 from deployments.runtime.detached import detached
 from deployments.settings.service import Settings
-from deployments.storage.clips import Store
+from deployments.storage.clips import ClipStore
 
 logger = logging.getLogger("ray.serve")
 
@@ -29,9 +29,9 @@ SAVE_S = 0.25  # also how soon a job stops when another replica deletes it
 LOOK_S = 1
 
 
-class Runner:
-    def __init__(self, work: Work, lease_s: float) -> None:
-        self.live: dict[str, Live] = {}
+class JobRunner:
+    def __init__(self, work: JobExecutor, lease_s: float) -> None:
+        self.active: dict[str, ActiveJob] = {}
         self.health = {"status": "ok"}
         self.work, self._table, self._lease_s = work, work.table, lease_s
         self._admission = work.generation.admission
@@ -43,12 +43,12 @@ class Runner:
         tasks = [asyncio.create_task(self._repeat(*chore)) for chore in chores]
         yield
         # A replica that is told to stop hands its jobs back, and that start does not count against them.
-        held = list(self.live.values())
-        for task in (*tasks, *(live.task for live in held if not live.settling)):
+        held = list(self.active.values())
+        for task in (*tasks, *(active.task for active in held if not active.settling)):
             task.cancel()
-        await asyncio.wait([*tasks, *(live.task for live in held)], timeout=self._lease_s)
+        await asyncio.wait([*tasks, *(active.task for active in held)], timeout=self._lease_s)
         with contextlib.suppress(DatabaseDown):
-            await self._table.write({str(live.job.holder): _released(live, None) for live in held})
+            await self._table.write({str(active.job.holder): _released(active, None) for active in held})
 
     async def submit(self, job: Job, picture: bytes | None) -> bool:
         """Stores the job and starts it. False if its idempotency key is taken."""
@@ -64,47 +64,49 @@ class Runner:
         return await asyncio.shield(store_and_start())  # the caller may hang up in between
 
     def cancel(self, job_id: str) -> None:
-        if (live := self.live.get(job_id)) and not live.settling:
-            live.task.cancel()
+        if (active := self.active.get(job_id)) and not active.settling:
+            active.task.cancel()
 
     def _start(self, job: Job) -> None:
-        live = self.live[job.id] = Live(job)
+        active = self.active[job.id] = ActiveJob(job)
         slot = contextlib.ExitStack()
         slot.enter_context(self._admission.slot(accepted=True))
 
         def ended(_: object) -> None:
             slot.close()
-            del self.live[job.id]
-            live.close()
+            del self.active[job.id]
+            active.close()
 
         context = detached("/v1/videos", job.request["request_id"])
-        live.task = asyncio.create_task(self._run(live), context=context)
-        live.task.add_done_callback(ended)
+        active.task = asyncio.create_task(self._run(active), context=context)
+        active.task.add_done_callback(ended)
 
-    async def _run(self, live: Live) -> None:
-        job = live.job
+    async def _run(self, active: ActiveJob) -> None:
+        job = active.job
         holder = str(job.holder)
         with contextlib.suppress(DatabaseDown):  # the lease runs out, and the job is taken up again
             try:
-                await self.work.run(live)
-            except NotHere as reason:
+                await self.work.run(active)
+            except CannotRunHere as reason:
                 logger.warning("Job %s waits for %s", job.id, reason)
                 self._not_here.add(job.id)
-                await self._table.write({holder: _released(live, str(reason))})
+                await self._table.write({holder: _released(active, str(reason))})
 
     async def _save(self) -> None:
         """Stores progress, renews leases, and stops the jobs that are no longer ours."""
-        held, now = [(live, live.job) for live in self.live.values()], time.time()
+        held, now = [(active, active.job) for active in self.active.values()], time.time()
         changes = {}
-        for live, job in held:
-            due = live.stored.lease_until - now < self._lease_s * 3 / 4
-            changes[str(job.holder)] = live.unsaved() | ({"lease_until": now + self._lease_s} if due else {})
+        for active, job in held:
+            due = active.stored.lease_until - now < self._lease_s * 3 / 4
+            changes[str(job.holder)] = active.unsaved() | (
+                {"lease_until": now + self._lease_s} if due else {}
+            )
         standing = await self._table.write(changes) if changes else set()
-        for live, job in held:
-            lease_until = changes[str(job.holder)].get("lease_until", live.stored.lease_until)
-            live.stored = replace(job, lease_until=lease_until)
-            if job.holder not in standing and not live.settling:
-                live.task.cancel()
+        for active, job in held:
+            lease_until = changes[str(job.holder)].get("lease_until", active.stored.lease_until)
+            active.stored = replace(job, lease_until=lease_until)
+            if job.holder not in standing and not active.settling:
+                active.task.cancel()
 
     async def _take_over(self) -> None:
         metrics.QUEUE_DEPTH.record(self._admission.admitted)
@@ -116,7 +118,7 @@ class Runner:
         self.health |= {"status": "ok"}
         self.health.pop("error", None)
         for job_id in unheld:
-            if job_id in self.live or job_id in self._not_here or self._admission.overfull:
+            if job_id in self.active or job_id in self._not_here or self._admission.overfull:
                 continue
             if job := await self._table.claim(job_id, self._lease_s):
                 logger.info("Taking over job %s of request %s", job.id, job.request["request_id"])
@@ -133,13 +135,15 @@ class Runner:
             await asyncio.sleep(period_s)
 
 
-def open_runner(settings: Settings, generation: Generation, store: Store) -> Runner:
-    table = Table(open_database(settings.database, settings.data_dir))
-    results = Results(store, table, settings.storage_options)
-    return Runner(Work(generation, store, table, results, settings.expire_after_s), settings.lease_s)
+def open_runner(settings: Settings, generation: GenerationService, store: ClipStore) -> JobRunner:
+    table = JobTable(open_database(settings.database, settings.data_dir))
+    results = JobFiles(store, table, settings.storage_options)
+    return JobRunner(
+        JobExecutor(generation, store, table, results, settings.expire_after_s), settings.lease_s
+    )
 
 
-def _released(live: Live, waiting_for: str | None) -> dict[str, object]:
-    state = {"progress": live.job.state["progress"], "waiting_for": waiting_for}
-    starts = live.job.starts - live.began.is_set()
+def _released(active: ActiveJob, waiting_for: str | None) -> dict[str, object]:
+    state = {"progress": active.job.state["progress"], "waiting_for": waiting_for}
+    starts = active.job.starts - active.began.is_set()
     return {"holder": None, "lease_until": 0, "status": "queued", "state": state, "starts": starts}

@@ -34,7 +34,7 @@ class DatabaseDown(ApiError):
         super().__init__(503, f"the jobs' database is not available ({detail})", code="database_down")
 
 
-class Table:
+class JobTable:
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
         self._threads = ThreadPoolExecutor(THREADS, "database")

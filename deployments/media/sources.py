@@ -23,7 +23,7 @@ async def _system_resolver(host: str) -> list[str]:
     return [str(entry[4][0]) for entry in found]
 
 
-class Sources:
+class MediaFetcher:
     def __init__(self, settings: MediaSettings, resolve: Resolver = _system_resolver) -> None:
         self._settings, self._resolve = settings, resolve
         self._tls = httpx.create_ssl_context()

@@ -12,7 +12,7 @@ from models.memory.fit import Demand, MemoryPlan, usable_bytes
 
 
 @dataclass(frozen=True)
-class Occupant:
+class StageOnGpu:
     """One replica of a stage on a GPU. A denoiser's ranks are alike, so one stands for all."""
 
     demand: Demand
@@ -30,7 +30,7 @@ class Occupant:
         return self.demand.memory.peak(self.demand.spec)
 
 
-def spread(occupants: Sequence[Occupant], nodes: Sequence[Node] | None) -> list[Occupant]:
+def spread(occupants: Sequence[StageOnGpu], nodes: Sequence[Node] | None) -> list[StageOnGpu]:
     """Gives each small stage, the largest first, the offset of the GPU that holds the least so far."""
     small, large = [o for o in occupants if o.small], [o for o in occupants if not o.small]
     ranks = sum(o.ranks for o in large if o.demand.stage == "denoiser")
@@ -54,7 +54,7 @@ def spread(occupants: Sequence[Occupant], nodes: Sequence[Node] | None) -> list[
     return placed
 
 
-def memory_plan(occupants: Sequence[Occupant]) -> MemoryPlan:
+def memory_plan(occupants: Sequence[StageOnGpu]) -> MemoryPlan:
     """Every stage with the heaviest company that the shares and offsets allow."""
     small = sorted((o for o in occupants if o.small), key=lambda o: -o.peak)
     large = [o for o in occupants if not o.small]
@@ -71,15 +71,15 @@ def memory_plan(occupants: Sequence[Occupant]) -> MemoryPlan:
     return MemoryPlan(list({tuple(d.name for d in gpu): gpu for gpu in gpus}.values()))
 
 
-def _within_one_gpu(occupants: Sequence[Occupant]) -> bool:
+def _within_one_gpu(occupants: Sequence[StageOnGpu]) -> bool:
     return sum(o.share for o in occupants) <= 1 + 1e-9
 
 
-def _packed_on_one_gpu(small: Sequence[Occupant], large: Sequence[Occupant]) -> bool:
+def _packed_on_one_gpu(small: Sequence[StageOnGpu], large: Sequence[StageOnGpu]) -> bool:
     """Whether Ray puts all small stages together in any order, so that offsets count from one GPU."""
     hosts = [o for o in large if any(_within_one_gpu([o, each]) for each in small)]
     return _within_one_gpu(small) and all(_within_one_gpu([host, *small]) for host in hosts)
 
 
-def _fit_side_by_side(occupants: Sequence[Occupant], gpu_bytes: int | None) -> bool:
+def _fit_side_by_side(occupants: Sequence[StageOnGpu], gpu_bytes: int | None) -> bool:
     return not gpu_bytes or sum(o.peak for o in occupants) <= usable_bytes(gpu_bytes, len(occupants))

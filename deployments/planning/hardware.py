@@ -10,7 +10,7 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from deployments.planning.nvml import ask_driver
+from deployments.planning.nvml import query_gpus
 
 NO_DRIVER = (
     "Ray counts a GPU that no NVIDIA driver knows of; install driver 580 or later, "
@@ -30,7 +30,7 @@ class Node:
 
 
 def this_node() -> Node:
-    gpus = ask_driver(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    gpus = query_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
     return Node("local", gpus.count, gpus.gib, _host_bytes() / 2**30, gpus.generation, gpus.fault)
 
 

@@ -4,25 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from deployments.generation.resolve import resolve
-from deployments.planning.gpu_sharing import Occupant, memory_plan, spread
+from deployments.planning.gpu_sharing import StageOnGpu, memory_plan, spread
 from deployments.planning.hardware import Node, smallest_gpu_bytes
 from deployments.planning.host_memory import held_on_host, spare_host_bytes
 from deployments.planning.placement import Placement
-from deployments.planning.served_models import Model, deployment_names
-from deployments.planning.served_vlms import ANY_REQUEST, VlmModel
+from deployments.planning.served_models import ServedModel, deployment_names
+from deployments.planning.served_vlms import ANY_REQUEST, ServedVlm
 from deployments.planning.stage_setup import StageSetup
 from models.memory.fit import STAGES, Demand, demand_of
 from models.memory.stage import GIB, Budget
 from models.spec import Spec
 
-Served = list[tuple[Model, Placement]]
+PlacedModels = list[tuple[ServedModel, Placement]]
 # A model this small runs about as well on the CPU, so it can rehearse a layout on GPUs that are made up.
 MINIATURE_BYTES = GIB
 
 
 def plan_memory(
-    served: Served, vlms: Sequence[VlmModel], nodes: Sequence[Node] | None, *, real_gpus: bool
-) -> tuple[Served, list[VlmModel]]:
+    served: PlacedModels, vlms: Sequence[ServedVlm], nodes: Sequence[Node] | None, *, real_gpus: bool
+) -> tuple[PlacedModels, list[ServedVlm]]:
     """Fills in each model's `stages` and each VLM's `gpu_offset`. Raises `DoesNotFit`."""
     served = [
         (_with_stages(model, placed, len(served), nodes, real_gpus), placed) for model, placed in served
@@ -48,14 +48,14 @@ def plan_memory(
     return served, [replace(vlm, gpu_offset=offsets(vlm.deployment)[0]) for vlm in vlms]
 
 
-def default_spec(model: Model, task: str | None = None) -> Spec:
+def default_spec(model: ServedModel, task: str | None = None) -> Spec:
     picture = {"image": ""} if (task or model.card.tasks[0]) == "i2v" else {}
     return resolve(model, {"prompt": "a", "seed": 0, **picture}).spec
 
 
 def _with_stages(
-    model: Model, placed: Placement, models: int, nodes: Sequence[Node] | None, real_gpus: bool
-) -> Model:
+    model: ServedModel, placed: Placement, models: int, nodes: Sequence[Node] | None, real_gpus: bool
+) -> ServedModel:
     settings, stages = model.settings, {}
     for stage, name in deployment_names(model.name, models).items():
         share = getattr(placed, stage)
@@ -69,7 +69,7 @@ def _with_stages(
     return replace(model, stages=stages, stage_options={})
 
 
-def _occupants(model: Model, placed: Placement) -> list[Occupant]:
+def _occupants(model: ServedModel, placed: Placement) -> list[StageOnGpu]:
     asked, occupants = model.settings.gpus, []
     specs = [default_spec(model, task) for task in model.card.tasks]
     for stage in STAGES:
@@ -80,19 +80,21 @@ def _occupants(model: Model, placed: Placement) -> list[Occupant]:
         demand = demand_of(setup.name, stage, memory, heaviest, setup.options)
         auto, count = getattr(asked, stage, None) is None, model.processes(stage)
         if stage == "denoiser":
-            occupants.append(Occupant(demand, placed.denoiser, auto, ranks=count))
+            occupants.append(StageOnGpu(demand, placed.denoiser, auto, ranks=count))
         else:
-            occupants += [Occupant(demand, getattr(placed, stage), auto)] * count
+            occupants += [StageOnGpu(demand, getattr(placed, stage), auto)] * count
     return occupants
 
 
-def _vlm_occupant(vlm: VlmModel) -> Occupant:
+def _vlm_occupant(vlm: ServedVlm) -> StageOnGpu:
     assert vlm.memory
     demand = Demand(vlm.deployment, "vlm", vlm.memory, ANY_REQUEST, offload="none")
-    return Occupant(demand, vlm.gpus, auto=vlm.settings.gpus is None)
+    return StageOnGpu(demand, vlm.gpus, auto=vlm.settings.gpus is None)
 
 
-def _budget_host(models: Sequence[Model], vlms: Sequence[VlmModel], nodes: Sequence[Node] | None) -> None:
+def _budget_host(
+    models: Sequence[ServedModel], vlms: Sequence[ServedVlm], nodes: Sequence[Node] | None
+) -> None:
     """Refuses weights that the host cannot hold, and gives the stages on the CPU what is left."""
     most_gpus = max((node.gpus for node in nodes or ()), default=0)
     held = {vlm.deployment: vlm.memory.weights for vlm in vlms if vlm.memory and not vlm.gpus}

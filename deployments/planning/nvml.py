@@ -24,7 +24,7 @@ class Gpus:
     fault: str | None = None  # why the machine's GPUs cannot be used
 
 
-def ask_driver(visible: str | None) -> Gpus:
+def query_gpus(visible: str | None) -> Gpus:
     """`visible` is the value of CUDA_VISIBLE_DEVICES."""
     if visible is not None and not listed(visible):
         return Gpus()

@@ -27,7 +27,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SharePlan:
     models: list[Placement]
     small_share: float = 0  # what `auto` gives each stage other than a denoiser
     free: tuple[float, ...] = ()  # what the chains leave of each GPU
@@ -49,7 +49,7 @@ def check_span(model: ModelSettings, rank_share: float, largest_node: float) -> 
 
 def plan(
     models: Sequence[tuple[ModelSettings, Card]], nodes: Sequence[Node] | None, other_stages: int = 0
-) -> Plan:
+) -> SharePlan:
     """`nodes` is None if they are still to come. `other_stages` counts deployments outside the chains."""
     for model, card in models:
         check_layout(model, card)
@@ -62,7 +62,7 @@ def plan(
             replace(placed, one_node=not placed.denoiser or _ranks(model) == 1)
             for (model, _), placed in zip(models, placements, strict=True)
         ]
-        return Plan(spanning, small)
+        return SharePlan(spanning, small)
 
     gpus = {node.id: node.gpus for node in nodes if node.gpus}
     largest = max(gpus.values(), default=0)
@@ -91,7 +91,7 @@ def plan(
         for model, _ in models
     ]
     free = _check_total([model for model, _ in models], placements, sum(node.gpus for node in nodes))
-    return Plan(placements, small, tuple(free))
+    return SharePlan(placements, small, tuple(free))
 
 
 def _ranks(model: ModelSettings) -> int:

@@ -27,7 +27,7 @@ AMPERE = 8  # the first compute capability with bf16
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
     name: str
     family: Family
     settings: ModelSettings
@@ -97,7 +97,7 @@ class Model:
         )
 
 
-def open_models(configured: Sequence[ModelSettings], nodes: Sequence[Node] | None) -> list[Model]:
+def open_models(configured: Sequence[ModelSettings], nodes: Sequence[Node] | None) -> list[ServedModel]:
     models = [_open(settings, nodes) for settings in configured]
     suffixes = [deployment_suffix(model.name) for model in models]
     for model, suffix in zip(models, suffixes, strict=True):
@@ -117,7 +117,7 @@ def deployment_names(name: str, models: int) -> dict[str, str]:
     return {stage: deployment + suffix for stage, deployment in DEPLOYMENTS.items()}
 
 
-def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> Model:
+def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> ServedModel:
     source, reason = _choose(nodes) if settings.source == "auto" else (settings.source, None)
     checkpoint = Checkpoint.open(str(demo.FOLDER) if source == "demo" else source, settings.revision)
     is_demo = source == "demo" and settings.family in ("auto", "wan")
@@ -140,7 +140,7 @@ def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> Model:
     if settings.deterministic:  # otherwise the last bits depend on who else is in the batch
         family.card = replace(family.card, max_batch=1)
     name = settings.name or PurePath(source).name or PurePath(checkpoint.source).name
-    return Model(name, family, settings, reason)
+    return ServedModel(name, family, settings, reason)
 
 
 def _choose(nodes: Sequence[Node] | None) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from deployments.planning.hardware import Node
-from deployments.planning.placement import Plan, take_share
+from deployments.planning.placement import SharePlan, take_share
 from deployments.planning.served_models import deployment_suffix
 from deployments.settings.vlm import VlmSettings
 from models.errors import SetupError
@@ -21,7 +21,7 @@ ANY_REQUEST = Spec("", 1, 1, 1, 1, 1)  # a VLM's memory does not depend on a cli
 
 
 @dataclass(frozen=True)
-class VlmModel:
+class ServedVlm:
     name: str
     source: str
     settings: VlmSettings
@@ -47,12 +47,12 @@ class VlmModel:
 def open_vlms(
     configured: Sequence[VlmSettings],
     nodes: Sequence[Node] | None,
-    shares: Plan,
+    shares: SharePlan,
     taken: Sequence[str],
     *,
     real_gpus: bool = True,
     small: bool = False,
-) -> list[VlmModel]:
+) -> list[ServedVlm]:
     """`nodes` is None if they are still to come. `taken` has the other models' names.
 
     With `small`, `auto` passes over the larger of its two models for a GPU.
@@ -76,7 +76,7 @@ def open_vlms(
             raise SetupError(f"two models are called {name!r}; give each a name of its own")
         suffixes.append(deployment_suffix(name))
         deployment = "Vlm" + (deployment_suffix(name) if len(configured) > 1 else "")
-        vlm = VlmModel(name, source, settings, gpus, reason, deployment)
+        vlm = ServedVlm(name, source, settings, gpus, reason, deployment)
         vlms.append(
             replace(vlm, memory=_memory(source, settings.revision, vlm.dtype, settings.max_batch_tokens))
         )

@@ -7,10 +7,10 @@ from typing import Any
 
 from deployments.generation.resolve import check_defaults
 from deployments.planning.hardware import Node
-from deployments.planning.memory import Served, describe_choices, plan_memory
+from deployments.planning.memory import PlacedModels, describe_choices, plan_memory
 from deployments.planning.placement import plan
-from deployments.planning.served_models import Model, open_models
-from deployments.planning.served_vlms import VlmModel, open_vlms
+from deployments.planning.served_models import ServedModel, open_models
+from deployments.planning.served_vlms import ServedVlm, open_vlms
 from deployments.settings.compatibility import check_offload, check_settings
 from deployments.settings.model import GpuShares
 from deployments.settings.service import Settings
@@ -18,10 +18,10 @@ from deployments.settings.vlm import VlmSettings
 from models.errors import SetupError
 from models.memory.fit import FASTEST_FIRST, DoesNotFit
 
-Lineup = tuple[Served, list[VlmModel]]
+ServicePlan = tuple[PlacedModels, list[ServedVlm]]
 
 
-def line_up(settings: Settings, nodes: Sequence[Node] | None) -> Lineup:
+def plan_service(settings: Settings, nodes: Sequence[Node] | None) -> ServicePlan:
     """`nodes` is None where the hardware is yet to come."""
     models = open_models(settings.models, nodes)
     try:
@@ -33,12 +33,12 @@ def line_up(settings: Settings, nodes: Sequence[Node] | None) -> Lineup:
 
 
 def _place(
-    models: Sequence[Model],
+    models: Sequence[ServedModel],
     configured: Sequence[VlmSettings],
     nodes: Sequence[Node] | None,
     *,
     small_vlm: bool = False,
-) -> Lineup:
+) -> ServicePlan:
     real_gpus = _gpu_fault(nodes) is None
     shares = plan([(model.settings, model.card) for model in models], nodes, len(configured))
     vlms = open_vlms(
@@ -59,8 +59,8 @@ def _place(
 
 
 def _with_room_for_vlms(
-    models: Sequence[Model], configured: Sequence[VlmSettings], nodes: Sequence[Node] | None
-) -> Lineup:
+    models: Sequence[ServedModel], configured: Sequence[VlmSettings], nodes: Sequence[Node] | None
+) -> ServicePlan:
     """The models come first. A VLM that `auto` chose shrinks, or goes to the CPU, if it would slow one down.
 
     One that the user named goes to the CPU only if nothing fits otherwise, and only under `gpus: auto`.
@@ -81,7 +81,7 @@ def _with_room_for_vlms(
     return _place(models, [on_cpu(vlm) for vlm in configured], nodes)
 
 
-def _slowdown(lineup: Lineup) -> tuple[int, int]:
+def _slowdown(lineup: ServicePlan) -> tuple[int, int]:
     """Less is better: first tiles and the denoisers' offload, then the room for resident blocks."""
     savings = resident_room = 0
     for model, _ in lineup[0]:
@@ -94,10 +94,10 @@ def _slowdown(lineup: Lineup) -> tuple[int, int]:
     return savings, -resident_room
 
 
-def _advice(models: Sequence[Model], vlms: Sequence[VlmSettings], nodes: Sequence[Node] | None) -> str:
+def _advice(models: Sequence[ServedModel], vlms: Sequence[VlmSettings], nodes: Sequence[Node] | None) -> str:
     """Names only changes that have been tried on the plan: each alone, or failing that, together."""
 
-    def fits(changed: Sequence[Model], with_vlms: Sequence[VlmSettings] = vlms) -> bool:
+    def fits(changed: Sequence[ServedModel], with_vlms: Sequence[VlmSettings] = vlms) -> bool:
         try:
             _with_room_for_vlms(changed, with_vlms, nodes)
         except SetupError:
@@ -119,7 +119,7 @@ def _advice(models: Sequence[Model], vlms: Sequence[VlmSettings], nodes: Sequenc
     return "Set a smaller size or fewer frames in `defaults`, or use a smaller model or a larger machine"
 
 
-def _remedies(models: Sequence[Model]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _remedies(models: Sequence[ServedModel]) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "offload: auto", {"offload": "auto"}
     yield "vae_tiling: auto", {"vae_tiling": None}
     yield "compile: auto", {"compile": None}
@@ -136,7 +136,7 @@ def _remedies(models: Sequence[Model]) -> Iterator[tuple[str, dict[str, Any]]]:
             yield f"sequence_parallel: {degree}", {"sequence_parallel": degree}
 
 
-def _changed(model: Model, change: dict[str, Any]) -> Model:
+def _changed(model: ServedModel, change: dict[str, Any]) -> ServedModel:
     """Unchanged if the change does not suit the model's family or its other settings."""
     settings = model.settings.model_copy(update=change)
     try:
@@ -152,7 +152,7 @@ def _gpu_fault(nodes: Sequence[Node] | None) -> str | None:
     return next((node.gpu_fault for node in with_gpus or nodes or () if node.gpu_fault), None)
 
 
-def _wants_a_gpu(model: Model) -> bool:
+def _wants_a_gpu(model: ServedModel) -> bool:
     return getattr(model.settings.gpus, "denoiser", None) != 0
 
 
@@ -162,7 +162,7 @@ def _unusable(fault: str | None) -> SetupError:
     )
 
 
-def _explained(model: Model, fault: str | None) -> Model:
+def _explained(model: ServedModel, fault: str | None) -> ServedModel:
     """Adds what was chosen for it to its `reason`."""
     reasons = [model.reason, describe_choices(model.stages)]
     if fault and _wants_a_gpu(model):

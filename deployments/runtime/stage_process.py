@@ -37,7 +37,7 @@ class StageProcess:
         index = 0
         if not is_rank:
             self._slot, index = _take_slot(setup.name)
-        gpu = move_along(setup.gpu_offsets[index % len(setup.gpu_offsets)])
+        gpu = move_to_gpu(setup.gpu_offsets[index % len(setup.gpu_offsets)])
         node = this_node()
         if not node.gpus:
             if not setup.may_use_cpu:
@@ -83,7 +83,7 @@ class StageProcess:
             self.end_turn()
 
 
-def move_along(offset: int) -> str:
+def move_to_gpu(offset: int) -> str:
     """Shows CUDA the GPU that is `offset` further along the node than Ray's, and returns its id."""
     own = str(ray.get_gpu_ids()[0])
     if offset:

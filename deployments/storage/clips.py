@@ -15,7 +15,7 @@ from fastapi import Request, Response
 
 from deployments.ingress.middleware.errors import ApiError
 from deployments.settings.service import Settings
-from deployments.storage.files import Files, copy_whole
+from deployments.storage.files import FileStorage, copy_whole
 
 VIDEO, STEPS = ".mp4", ".safetensors"
 IMAGES = {f".{kind}": f"image/{kind}" for kind in ("png", "jpeg", "webp")}
@@ -24,14 +24,14 @@ _SCRATCH_PREFIX = "reelserve-"  # the user may have folders of their own beside 
 _ID = re.compile(r"clip_[0-9a-f]{40}")
 
 
-class Store:
+class ClipStore:
     def __init__(self, settings: Settings) -> None:
         self._keep = settings.keep
         self._dumps = Path(settings.step_dump_dir) if settings.step_dump_dir else None
         if self._dumps:
             self._dumps.mkdir(parents=True, exist_ok=True)
         self._scratch = _own_folder(Path(settings.data_dir, "scratch"))
-        self.files = Files(settings.storage or settings.data_dir, settings.storage_options)
+        self.files = FileStorage(settings.storage or settings.data_dir, settings.storage_options)
         with self.scratch() as scratch:
             self.files.check(scratch)
 

@@ -22,7 +22,7 @@ _CHUNK_BYTES = 4 * 2**20
 _ATOMIC_UPLOADS = {"s3", "gs", "abfs"}
 
 
-class Files:
+class FileStorage:
     """Names are relative, with slashes. Every method blocks."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:

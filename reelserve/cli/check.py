@@ -14,8 +14,8 @@ from reelserve.files import BadInput
 
 if TYPE_CHECKING:
     from deployments.planning.hardware import Node
-    from deployments.planning.served_models import Model
-    from deployments.planning.served_vlms import VlmModel
+    from deployments.planning.served_models import ServedModel
+    from deployments.planning.served_vlms import ServedVlm
     from deployments.settings.model import ModelSettings
     from deployments.settings.service import Settings
     from models.check.cases import ModelCase, Overrides, VlmCase
@@ -89,14 +89,14 @@ def _cases(
     settings: Settings, nodes: Sequence[Node], overrides: Overrides
 ) -> tuple[str | None, list[ModelCase | VlmCase | ModelResult]]:
     """Why the service would not start here, if so, and the cases. A model that fails to open is a result."""
-    from deployments.planning.service_plan import line_up
+    from deployments.planning.service_plan import plan_service
     from models.check.report import ModelResult, describe
     from models.errors import Refused, SetupError
 
     refusal, planned, vlms = None, None, None
     if not settings.wait_for_resources:  # otherwise the config is for machines that are yet to come
         try:
-            served, vlms = line_up(settings, nodes)
+            served, vlms = plan_service(settings, nodes)
             planned = [model for model, _ in served]
         except SetupError as error:
             refusal = f"the service would not start here: {describe(error)}"
@@ -112,9 +112,9 @@ def _cases(
     return refusal, [*cases, *_vlm_cases(settings, vlms, nodes)]
 
 
-def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> Model:
+def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> ServedModel:
     """The model as it would be served on one rank, with this machine to itself."""
-    from deployments.planning.service_plan import line_up
+    from deployments.planning.service_plan import plan_service
 
     defaults = {
         key: value for key, value in entry.defaults.items() if key not in ("enhance_prompt", "best_of")
@@ -123,11 +123,11 @@ def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> M
     if not any(node.gpus for node in nodes):
         one_rank["gpus"] = None
     changes = {"models": [entry.model_copy(update=one_rank)], "vlm": [], "wait_for_resources": False}
-    [(model, _)], _ = line_up(settings.model_copy(update=changes), nodes)
+    [(model, _)], _ = plan_service(settings.model_copy(update=changes), nodes)
     return model
 
 
-def _model_case(model: Model, entry: ModelSettings, overrides: Overrides) -> ModelCase:
+def _model_case(model: ServedModel, entry: ModelSettings, overrides: Overrides) -> ModelCase:
     from deployments.generation.resolve import resolve
     from models.check.cases import PROMPT, ModelCase, request_for
 
@@ -144,7 +144,7 @@ def _model_case(model: Model, entry: ModelSettings, overrides: Overrides) -> Mod
 
 
 def _vlm_cases(
-    settings: Settings, planned: Sequence[VlmModel] | None, nodes: Sequence[Node]
+    settings: Settings, planned: Sequence[ServedVlm] | None, nodes: Sequence[Node]
 ) -> Iterator[VlmCase]:
     from deployments.planning.served_vlms import CPU_MODEL
     from models.check.cases import VlmCase

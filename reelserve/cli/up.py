@@ -33,14 +33,14 @@ def up(
     as_json: Json = False,
 ) -> None:
     """Run a service on this machine until Ctrl-C."""
-    from deployments.ingress.middleware.api_keys import Keys
+    from deployments.ingress.middleware.api_keys import ApiKeys
     from reelserve.config import read_config, settings_of
     from reelserve.launch import Service
 
     content = read_config(config)
     http = content.get("http_options") or {}
     host, port = http.get("host", "127.0.0.1"), port or int(http.get("port", 8000))
-    exposed = Keys(settings_of(content).api_keys_env).warning(host)
+    exposed = ApiKeys(settings_of(content).api_keys_env).warning(host)
     # Checked first, or another service's /health would pass for ours.
     if obstacle := _obstacle(host, port):
         raise Failure(f"cannot listen on {host}:{port}: {obstacle}; choose a --port", Exit.NO_SERVICE)

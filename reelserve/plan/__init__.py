@@ -6,9 +6,9 @@ from typing import Any
 
 from deployments.planning.hardware import Node, smallest_gpu_bytes
 from deployments.planning.placement import Placement, check_span
-from deployments.planning.served_models import Model
-from deployments.planning.served_vlms import VlmModel
-from deployments.planning.service_plan import line_up
+from deployments.planning.served_models import ServedModel
+from deployments.planning.served_vlms import ServedVlm
+from deployments.planning.service_plan import plan_service
 from deployments.settings.service import Settings
 from models.errors import SetupError
 from models.memory.fit import DoesNotFit
@@ -42,7 +42,7 @@ def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> La
     size_unknown = any(node.gpus and node.gpu_gib is None for node in nodes or ())
     if size_unknown and any(model.source == "auto" for model in settings.models):
         raise SetupError("source: auto goes by the GPUs' memory; give --gpu-memory")
-    served, vlms = line_up(settings, nodes)
+    served, vlms = plan_service(settings, nodes)
 
     largest_node = max(node.gpus for node in hardware)
     groups = [group for model, placed in served for group in _chain(model, placed, blocks, largest_node)]
@@ -71,7 +71,7 @@ def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> La
     return layout
 
 
-def _chain(model: Model, placed: Placement, blocks: Blocks, largest_node: int) -> Iterator[Group]:
+def _chain(model: ServedModel, placed: Placement, blocks: Blocks, largest_node: int) -> Iterator[Group]:
     settings = model.settings
     check_span(settings, placed.denoiser, largest_node)
     for stage, setup in model.stages.items():
@@ -92,7 +92,7 @@ def _chain(model: Model, placed: Placement, blocks: Blocks, largest_node: int) -
                 yield Group(processes[start : start + together], block.get("max_replicas_per_node"))
 
 
-def _vlm(vlm: VlmModel, block: Mapping[str, Any], size_unknown: bool) -> Iterator[Group]:
+def _vlm(vlm: ServedVlm, block: Mapping[str, Any], size_unknown: bool) -> Iterator[Group]:
     model, size = "unknown", None
     if not (size_unknown and vlm.gpus and vlm.settings.source == "auto"):
         model, size = vlm.name, vlm.memory.weights if vlm.memory else None

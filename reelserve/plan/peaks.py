@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from deployments.planning.host_memory import held_on_host
 from deployments.planning.memory import default_spec
-from deployments.planning.served_models import Model
-from deployments.planning.served_vlms import VlmModel
+from deployments.planning.served_models import ServedModel
+from deployments.planning.served_vlms import ServedVlm
 from models.memory.fit import demand_of, usable_bytes
 from models.memory.stage import GIB
 from reelserve.plan.layout import CPU, Gpu, Layout, Process, Weights
 
 
-def size_stage(layout: Layout, model: Model, stage: str, gpu_bytes: int | None) -> None:
+def size_stage(layout: Layout, model: ServedModel, stage: str, gpu_bytes: int | None) -> None:
     setup, spec = model.stages[stage], default_spec(model)
     on_node: Counter[str] = Counter()
     for process in (process for process in layout.processes if process.deployment == setup.name):
@@ -40,7 +40,7 @@ def size_stage(layout: Layout, model: Model, stage: str, gpu_bytes: int | None) 
         process.host_gib = _gib(held_on_host(memory, options))
 
 
-def size_vlm(layout: Layout, vlm: VlmModel) -> None:
+def size_vlm(layout: Layout, vlm: ServedVlm) -> None:
     for process in (process for process in layout.processes if process.deployment == vlm.deployment):
         _move_along(process, layout, vlm.gpu_offset)
         if vlm.memory and process.weights.bytes is not None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from deployments.planning.hardware import Node
-from deployments.planning.service_plan import line_up
+from deployments.planning.service_plan import plan_service
 from models.errors import SetupError
 from reelserve.config import settings_of
 from tests.service.jobs.helpers import ROOT, completed, job_when, stunt_config, submit
@@ -22,7 +22,7 @@ def smallest_gpu_without_tiles(config):
     for _ in range(20):
         middle = (low + high) / 2
         try:
-            [(model, _)], _ = line_up(settings_of(config), [Node("a", 2, middle)])
+            [(model, _)], _ = plan_service(settings_of(config), [Node("a", 2, middle)])
             enough = not model.stages["vae_decoder"].allowance().choice.tiled
         except SetupError:
             enough = False

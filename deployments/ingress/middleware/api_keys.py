@@ -14,7 +14,7 @@ from models.errors import SetupError
 NOBODY = ""  # the owner of everything made while no keys are set
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, variable: str) -> None:
         self._variable = variable
         keys = [os.fsencode(key) for key in os.environ.get(variable, "").replace(",", " ").split()]

@@ -10,7 +10,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.generation.admission import RETRY_AFTER_S
-from deployments.ingress.middleware.api_keys import Keys
+from deployments.ingress.middleware.api_keys import ApiKeys
 from deployments.ingress.middleware.errors import ApiError, error_response, openai_error, route_path
 
 DEADLINE_HEADER = "X-Deadline-Seconds"
@@ -28,15 +28,15 @@ def caller_of(request: Request) -> Caller:
     return request.scope["reelserve.caller"]
 
 
-def overdue(deadline_s: float) -> ApiError:
+def deadline_error(deadline_s: float) -> ApiError:
     message = f"the deadline of {deadline_s:g} s passed; ask for less work, or raise the deadline"
     return ApiError(504, message, code="deadline_exceeded", headers={"X-Should-Retry": "false"})
 
 
-class Gate:
+class CallerMiddleware:
     """ASGI middleware. It refuses before the body is read."""
 
-    def __init__(self, app: ASGIApp, keys: Keys, deadline_s: float) -> None:
+    def __init__(self, app: ASGIApp, keys: ApiKeys, deadline_s: float) -> None:
         self._app, self._keys, self._deadline_s = app, keys, deadline_s
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -83,9 +83,9 @@ class Gate:
             if not (timer.expired() and seconds):
                 raise
             if sent is None:
-                await error_response(scope, overdue(seconds))(scope, receive, send)
+                await error_response(scope, deadline_error(seconds))(scope, receive, send)
             elif sent.get("content-type", "").startswith("text/event-stream"):
-                last = f"data: {json.dumps(openai_error(overdue(seconds)))}\n\n"
+                last = f"data: {json.dumps(openai_error(deadline_error(seconds)))}\n\n"
                 await send({"type": "http.response.body", "body": last.encode()})
             else:
                 raise

@@ -8,12 +8,12 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from deployments.generation.admission import Admission
-from deployments.generation.vlm_client import Vlms
-from deployments.ingress.body import documented, read_json
+from deployments.generation.vlm_client import VlmClients
+from deployments.ingress.body import openapi_body, read_json
 from deployments.ingress.chat_media import MessageReader
 from deployments.ingress.schemas.chat import ChatFields, ScoreFields
 from deployments.ingress.schemas.chat_responses import Completion, scored
-from deployments.media.sources import Sources
+from deployments.media.sources import MediaFetcher
 from deployments.settings.service import Settings
 
 
@@ -29,12 +29,12 @@ class _EventStream(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-def router(vlms: Vlms, settings: Settings) -> APIRouter:
+def router(vlms: VlmClients, settings: Settings) -> APIRouter:
     routes = APIRouter()
-    reader = MessageReader(Sources(settings.media))
+    reader = MessageReader(MediaFetcher(settings.media))
     admission = Admission(settings.max_queue)  # apart from the clips', which take far longer
 
-    @routes.post("/v1/chat/completions", openapi_extra=documented(ChatFields))
+    @routes.post("/v1/chat/completions", openapi_extra=openapi_body(ChatFields))
     async def chat_completion(request: Request) -> Response:
         """Chat about text, pictures and video."""
         fields = await read_json(request, ChatFields)
@@ -49,7 +49,7 @@ def router(vlms: Vlms, settings: Settings) -> APIRouter:
             cleanup.callback(rest.cancel)
             return _EventStream(completion.events(first, rest), cleanup.pop_all())
 
-    @routes.post("/v1/score", openapi_extra=documented(ScoreFields))
+    @routes.post("/v1/score", openapi_extra=openapi_body(ScoreFields))
     async def score(request: Request) -> Response:
         """The log-probability of `target`, exactly as written, as the start of the reply."""
         fields = await read_json(request, ScoreFields)

@@ -8,20 +8,20 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from deployments.generation.clip_writer import Clip
-from deployments.generation.generator import Generation
-from deployments.ingress.body import documented, read_json
+from deployments.generation.clip_writer import OutputFile
+from deployments.generation.generator import GenerationService
+from deployments.ingress.body import openapi_body, read_json
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.media.mp4 import check_even
-from deployments.storage.clips import STEPS, VIDEO, Store
+from deployments.storage.clips import STEPS, VIDEO, ClipStore
 
 
-def router(generation: Generation, store: Store, answer: str) -> APIRouter:
+def router(generation: GenerationService, store: ClipStore, answer: str) -> APIRouter:
     routes = APIRouter()
 
-    def keep(clip: Clip, owner: str, root: str) -> dict[str, Any]:
+    def keep(clip: OutputFile, owner: str, root: str) -> dict[str, Any]:
         inline = base64.b64encode(clip.video.read_bytes()).decode() if answer == "b64" else None
         clip_id = store.add(clip.video, clip.steps, clip.sha256, owner)
         return {
@@ -33,15 +33,15 @@ def router(generation: Generation, store: Store, answer: str) -> APIRouter:
             "video_bytes": clip.size,
         }
 
-    @routes.post("/v1/clips", openapi_extra=documented(ClipFields))
+    @routes.post("/v1/clips", openapi_extra=openapi_body(ClipFields))
     async def create_clip(request: Request) -> JSONResponse:
         """Generate a clip and wait for it."""
         sent = (await read_json(request, ClipFields)).model_dump(exclude_none=True)
-        order = await generation.order(sent)
-        check_even(*order.output_size)
+        resolved = await generation.order(sent)
+        check_even(*resolved.output_size)
         received = time.time()
         with generation.admitted(), store.scratch() as scratch:
-            clip = await generation.clip(order, scratch)
+            clip = await generation.clip(resolved, scratch)
             stored = await asyncio.to_thread(
                 keep, clip, caller_of(request).owner, route_prefix(request.scope)
             )

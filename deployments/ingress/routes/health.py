@@ -74,7 +74,7 @@ def router(stages: Stages, needed: list[str], optional: list[str], about: dict[s
     return routes
 
 
-def last_error(log: str) -> str:
+def cause_in_log(log: str) -> str:
     """The cause at the end of one of Serve's messages, without its traceback."""
     plain = re.sub(r"\x1b\[[0-9;]*m", "", log).strip()
     _, ours, cause = plain.rpartition("SetupError: ")
@@ -86,6 +86,6 @@ def _describe(deployment: dict[str, Any]) -> dict[str, Any]:
     if running := sum(replica["state"] == "RUNNING" for replica in replicas):
         return {"status": "ok", "replicas": running}
     if status == "DEPLOY_FAILED" or "failed to start" in message:
-        return {"status": "failed", "replicas": 0, "error": last_error(message)}
+        return {"status": "failed", "replicas": 0, "error": cause_in_log(message)}
     idle = status == "HEALTHY" and not replicas
     return {"status": "idle" if idle else "loading", "replicas": 0}

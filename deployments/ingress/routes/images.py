@@ -10,15 +10,15 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from deployments.generation.clip_writer import Clip
-from deployments.generation.generator import Generation
+from deployments.generation.clip_writer import OutputFile
+from deployments.generation.generator import GenerationService
 from deployments.generation.image_writer import Stills
-from deployments.generation.resolve import Order
-from deployments.ingress.body import documented, read_json
+from deployments.generation.resolve import ResolvedRequest
+from deployments.ingress.body import openapi_body, read_json
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.schemas.openai import OpenAiFields
-from deployments.storage.clips import Store
+from deployments.storage.clips import ClipStore
 from models.errors import Refused
 
 Format = Literal["png", "jpeg", "webp"]
@@ -35,11 +35,11 @@ class ImageFields(OpenAiFields):
     stream: Literal[False] | None = None
 
 
-def router(generation: Generation, store: Store) -> APIRouter:
+def router(generation: GenerationService, store: ClipStore) -> APIRouter:
     routes = APIRouter()
     stills = Stills(generation.chains)
 
-    def entry(clip: Clip, fields: ImageFields, owner: str, root: str) -> dict[str, Any]:
+    def entry(clip: OutputFile, fields: ImageFields, owner: str, root: str) -> dict[str, Any]:
         effective = clip.report.effective
         item = {name: effective[name] for name in ("seed", "noise_seed", "noise_sha256")}
         item["sha256"] = clip.sha256
@@ -53,17 +53,17 @@ def router(generation: Generation, store: Store) -> APIRouter:
             item["url"] = f"{root}/v1/images/{item['id']}/content.{fields.output_format}"
         return item
 
-    @routes.post("/v1/images/generations", openapi_extra=documented(ImageFields))
+    @routes.post("/v1/images/generations", openapi_extra=openapi_body(ImageFields))
     async def create_images(request: Request) -> JSONResponse:
         """Generate `n` images and wait for them. A video model answers with one frame."""
         fields = await read_json(request, ImageFields)
-        orders = await _orders(generation, fields)
+        requests = await _orders(generation, fields)
         received, owner = time.time(), caller_of(request).owner
         root = f"{request.url.scheme}://{request.url.netloc}{route_prefix(request.scope)}"
         quality = DEFAULT_QUALITY if fields.output_compression is None else fields.output_compression
         with generation.admitted(), store.scratch() as scratch:
             make = partial(stills.image, scratch=scratch, output_format=fields.output_format, quality=quality)
-            tasks = [asyncio.create_task(generation.assistant.clip(order, make)) for order in orders]
+            tasks = [asyncio.create_task(generation.assistant.clip(resolved, make)) for resolved in requests]
             try:
                 clips = await asyncio.gather(*tasks)
             finally:
@@ -77,7 +77,7 @@ def router(generation: Generation, store: Store) -> APIRouter:
         report.effective |= fields.model_dump(
             include={"size", "response_format", "output_compression"}, exclude_none=True
         )
-        size = "{}x{}".format(*orders[0].output_size)
+        size = "{}x{}".format(*requests[0].output_size)
         head = {"created": int(received), "data": data, "output_format": fields.output_format, "size": size}
         return JSONResponse(head | report.body(received))
 
@@ -90,7 +90,7 @@ def router(generation: Generation, store: Store) -> APIRouter:
     return routes
 
 
-async def _orders(generation: Generation, fields: ImageFields) -> list[Order]:
+async def _orders(generation: GenerationService, fields: ImageFields) -> list[ResolvedRequest]:
     if fields.num_frames not in (None, 1):
         raise Refused("an image has one frame; omit num_frames, or use /v1/videos", "num_frames")
     if fields.audio or fields.fps:
@@ -99,7 +99,7 @@ async def _orders(generation: Generation, fields: ImageFields) -> list[Order]:
         )
     if fields.output_compression is not None and fields.output_format == "png":
         raise Refused("output_compression needs output_format jpeg or webp", "output_compression")
-    order = await generation.order(fields.clip_fields() | {"num_frames": 1, "audio": False})
-    if fields.count() > 1 and order.fields.get("best_of", 1) > 1:
+    resolved = await generation.order(fields.clip_fields() | {"num_frames": 1, "audio": False})
+    if fields.count() > 1 and resolved.fields.get("best_of", 1) > 1:
         raise Refused("n and best_of would use the same seeds; send only one of them", "best_of")
-    return order.items(fields.count())
+    return resolved.items(fields.count())

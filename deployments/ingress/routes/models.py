@@ -7,18 +7,18 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from deployments.generation.schedules import settle_schedule
+from deployments.generation.schedules import resolve_schedule
 from deployments.ingress.body import MAX_BODY_BYTES
 from deployments.ingress.middleware.errors import ApiError
 from deployments.ingress.schemas.clips import MAX_BEST_OF, MAX_PROMPT_CHARACTERS, MAX_STEPS
-from deployments.planning.served_models import Model
+from deployments.planning.served_models import ServedModel
 from models.scheduler_names import class_name
 
 
-def describe(model: Model) -> dict[str, Any]:
+def describe(model: ServedModel) -> dict[str, Any]:
     card = model.card
     configured = {name: value for name, value in model.settings.defaults.items() if value is not None}
-    defaults = {**card.defaults, **configured, **settle_schedule(card, configured)}
+    defaults = {**card.defaults, **configured, **resolve_schedule(card, configured)}
     defaults = {name: value for name, value in defaults.items() if value is not None}
     if defaults.get("scheduler"):
         defaults["scheduler"] = class_name(defaults["scheduler"], card.schedulers)

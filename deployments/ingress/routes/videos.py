@@ -9,16 +9,16 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from deployments.ingress.body import documented
+from deployments.ingress.body import openapi_body
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import ApiError, route_prefix
 from deployments.ingress.schemas.openai import MAX_N
 from deployments.ingress.schemas.videos import VideoFields, read_video
 from deployments.jobs.events import events
-from deployments.jobs.executor import Work, checkpoint_of, items_of
-from deployments.jobs.job import ID, UNFINISHED, Job, settled_fields
-from deployments.jobs.results import Results
-from deployments.jobs.runner import Runner
+from deployments.jobs.executor import JobExecutor, checkpoint_name, split_into_clips
+from deployments.jobs.job import ID, UNFINISHED, Job, fields_to_store
+from deployments.jobs.results import JobFiles
+from deployments.jobs.runner import JobRunner
 from deployments.media import thumbnails as stills
 from deployments.media.mp4 import check_even
 from deployments.runtime import metrics
@@ -30,14 +30,14 @@ Variant = Literal["video", "thumbnail", "spritesheet", "steps"]
 _FINAL = {"X-Should-Retry": "false"}  # the openai client would repeat a 409
 
 
-def router(runner: Runner) -> APIRouter:
+def router(runner: JobRunner) -> APIRouter:
     routes = APIRouter(lifespan=runner.running)
     work, table = runner.work, runner.work.table
 
     def current(job: Job) -> Job:
         """The database is a moment behind on the jobs held here."""
-        live = runner.live.get(job.id)
-        return live.job if live and job.status in UNFINISHED else job
+        active = runner.active.get(job.id)
+        return active.job if active and job.status in UNFINISHED else job
 
     async def find(request: Request, video_id: str) -> Job:
         if job := await table.get(caller_of(request).owner, video_id):
@@ -45,7 +45,7 @@ def router(runner: Runner) -> APIRouter:
         raise _unknown()
 
     @routes.post(
-        "/v1/videos", openapi_extra=documented(VideoFields, "application/json", "multipart/form-data")
+        "/v1/videos", openapi_extra=openapi_body(VideoFields, "application/json", "multipart/form-data")
     )
     async def create_video(
         request: Request, idempotency_key: Annotated[str, Header(max_length=255)] = ""
@@ -112,14 +112,16 @@ def router(runner: Runner) -> APIRouter:
     @routes.get("/v1/videos/{video_id}/events")
     async def video_events(request: Request, video_id: str) -> StreamingResponse:
         """Server-sent events with the stage, the step and a small preview, until the job ends."""
-        stream = events(await find(request, video_id), table, runner.live, route_prefix(request.scope))
+        stream = events(await find(request, video_id), table, runner.active, route_prefix(request.scope))
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
 
     return routes
 
 
-async def _accept(work: Work, request: Request, fields: VideoFields, picture: bytes | None) -> dict[str, Any]:
+async def _accept(
+    work: JobExecutor, request: Request, fields: VideoFields, picture: bytes | None
+) -> dict[str, Any]:
     """Checks the request, and returns what a job stores of it."""
     generation, caller, n = work.generation, caller_of(request), fields.count()
     model = generation.model(fields.model)
@@ -130,12 +132,12 @@ async def _accept(work: Work, request: Request, fields: VideoFields, picture: by
     check_even(*order.output_size)
     if n * order.fields.get("best_of", 1) > MAX_N:
         raise Refused(f"n x best_of must be at most {MAX_N}", "n")
-    items_of(order, n)
+    split_into_clips(order, n)
     await generation.chains[model.name].check()
     return {
-        "fields": settled_fields(order),
+        "fields": fields_to_store(order),
         "n": n,
-        "checkpoint": checkpoint_of(model),
+        "checkpoint": checkpoint_name(model),
         "warnings": warnings + order.warnings,
         "metadata": fields.metadata,
         "request_id": caller.request_id,
@@ -143,7 +145,7 @@ async def _accept(work: Work, request: Request, fields: VideoFields, picture: by
     }
 
 
-def _content(results: Results, job: Job, index: int, variant: Variant, request: Request) -> Response:
+def _content(results: JobFiles, job: Job, index: int, variant: Variant, request: Request) -> Response:
     clip, files = job.result["clips"][index], results.holding(job)
     try:
         if variant == "video":

@@ -48,7 +48,7 @@ class Part(_Fields):
         return self
 
 
-class Turn(_Fields):
+class MessageFields(_Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         list[Part],
@@ -63,7 +63,7 @@ class Turn(_Fields):
 
 class Conversation(_Fields):
     model: str | None = Field(None, max_length=200)
-    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[MessageFields] = Field(min_length=1, max_length=MAX_MESSAGES)
     # These cannot change the result.
     user: str | None = None
     store: bool | None = None

@@ -17,7 +17,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from deployments.ingress.body import MAX_BODY_BYTES, parse_json, read_body, refusal
 from deployments.ingress.schemas.openai import OpenAiFields
 from deployments.media.inline import decode_inline
-from deployments.planning.served_models import Model
+from deployments.planning.served_models import ServedModel
 from models.errors import Refused
 from models.spec import SCHEDULE_FIELDS
 
@@ -51,7 +51,7 @@ class VideoFields(OpenAiFields):
         None, description="The first frame. In a form, a file"
     )
 
-    def for_model(self, model: Model) -> tuple[dict[str, Any], list[str]]:
+    def for_model(self, model: ServedModel) -> tuple[dict[str, Any], list[str]]:
         """The fields as `/v1/clips` spells them, and warnings."""
         fields = self.clip_fields()
         if self.seconds is None:

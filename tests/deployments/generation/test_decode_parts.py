@@ -3,7 +3,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from deployments.generation.decode_parts import joined
+from deployments.generation.decode_parts import join_parts
 from models.wire import Frames, Trace
 
 CLIP = np.arange(9 * 2 * 6 * 3, dtype=np.uint8).reshape(1, 9, 2, 6, 3)
@@ -23,6 +23,6 @@ async def stream(pixels, cuts):
 )
 def test_parts_join_however_they_are_chunked(axis, parts):
     async def main():
-        return [chunk.pixels async for chunk in joined([stream(*part) for part in parts], axis)]
+        return [chunk.pixels async for chunk in join_parts([stream(*part) for part in parts], axis)]
 
     assert np.array_equal(np.concatenate(asyncio.run(main()), axis=1), CLIP)

@@ -4,7 +4,7 @@ import pytest
 from ray.exceptions import ActorDiedError
 from ray.serve.exceptions import RayServeException
 
-from deployments.denoiser.rank_group import GroupLost
+from deployments.denoiser.rank_group import RankGroupLost
 from deployments.generation import retries
 from deployments.ingress.middleware.errors import ApiError
 from models.errors import GenerationError, OutOfMemory
@@ -34,12 +34,15 @@ def test_the_death_of_the_stage_before_is_retried():
 
 
 def test_waiting_behind_a_crash_uses_no_attempt():
-    assert after(*[retries.Displaced()] * 5, GroupLost("a rank died"), GroupLost("a rank died")) == "done"
+    assert (
+        after(*[retries.DiedWhileQueued()] * 5, RankGroupLost("a rank died"), RankGroupLost("a rank died"))
+        == "done"
+    )
 
 
 def test_crashes_are_bounded_and_a_requests_own_error_is_not_retried():
     with pytest.raises(ApiError, match="crashed 3 times, last because a rank died"):
-        after(*[GroupLost("a rank died")] * 3)
+        after(*[RankGroupLost("a rank died")] * 3)
     with pytest.raises(GenerationError):
         after(GenerationError("NaN"))
 

@@ -7,7 +7,7 @@ from deployments.generation.resolve import check_defaults, resolve
 from deployments.ingress.routes.images import ImageFields
 from deployments.ingress.routes.models import describe
 from deployments.ingress.schemas.clips import ClipFields
-from deployments.planning.served_models import Model
+from deployments.planning.served_models import ServedModel
 from deployments.settings.model import ModelSettings
 from models.errors import Refused, SetupError
 from tests.deployments.served import model
@@ -18,7 +18,7 @@ WAN, SDXL = "Wan2.1-T2V-1.3B-Diffusers", "sdxl-turbo"
 
 
 def served(name, folder, changes=None, **settings):
-    return Model(name, open_family(variant(name, folder, changes)), ModelSettings(**settings))
+    return ServedModel(name, open_family(variant(name, folder, changes)), ModelSettings(**settings))
 
 
 def order(served, **fields):

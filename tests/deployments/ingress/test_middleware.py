@@ -6,8 +6,8 @@ from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
 from starlette.testclient import TestClient
 
-from deployments.ingress.middleware.api_keys import Keys, owner_of
-from deployments.ingress.middleware.caller import Gate, caller_of
+from deployments.ingress.middleware.api_keys import ApiKeys, owner_of
+from deployments.ingress.middleware.caller import CallerMiddleware, caller_of
 from deployments.ingress.middleware.errors import ApiError, add_error_handlers
 from models.errors import SetupError
 
@@ -19,7 +19,7 @@ def http(request, monkeypatch):
     monkeypatch.setenv("KEYS", "ann, bob")
     app = FastAPI()
     add_error_handlers(app)
-    app.add_middleware(Gate, keys=Keys("KEYS"), deadline_s=60)
+    app.add_middleware(CallerMiddleware, keys=ApiKeys("KEYS"), deadline_s=60)
     app.get("/health")(lambda: "ok")
 
     @app.get("/v1/whoami")
@@ -69,13 +69,13 @@ def test_deadlines_end_answers_and_streams(http):
 
 def test_an_open_service_warns_beyond_loopback(monkeypatch):
     monkeypatch.delenv("REELSERVE_API_KEYS", raising=False)
-    keys = Keys("REELSERVE_API_KEYS")
+    keys = ApiKeys("REELSERVE_API_KEYS")
     assert [keys.warning(host) for host in ("127.0.0.1", "::1", "localhost")] == [None] * 3
     assert all("NO API KEYS" in keys.warning(host) for host in ("0.0.0.0", "::", "studio.example"))
     monkeypatch.setenv("REELSERVE_API_KEYS", "ann")
-    assert Keys("REELSERVE_API_KEYS").warning("0.0.0.0") is None
+    assert ApiKeys("REELSERVE_API_KEYS").warning("0.0.0.0") is None
 
 
 def test_a_named_variable_that_is_empty_does_not_open_the_service():
     with pytest.raises(SetupError, match="api_keys_env: NO_SUCH_KEYS is empty"):
-        Keys("NO_SUCH_KEYS")
+        ApiKeys("NO_SUCH_KEYS")

@@ -5,9 +5,9 @@ import pytest
 
 from deployments.generation.resolve import resolve
 from deployments.ingress.schemas.videos import VideoFields
-from deployments.jobs.executor import items_of, without_defaults
-from deployments.jobs.job import settled_fields
-from deployments.planning.served_models import Model
+from deployments.jobs.executor import split_into_clips, without_defaults
+from deployments.jobs.job import fields_to_store
+from deployments.planning.served_models import ServedModel
 from deployments.settings.model import ModelSettings
 from tests.deployments.served import model
 from tests.models.families.test_video_cards import ROOT, released
@@ -17,22 +17,22 @@ RELEASED = sorted((path.parent.name, path.stem) for path in (ROOT / "tests/data/
 
 @pytest.mark.parametrize(("kind", "name"), [pair for pair in RELEASED if pair[0] in ("image", "video")])
 def test_a_stored_request_resolves_to_what_was_accepted(kind, name, tmp_path):
-    served = Model(name, released(name, tmp_path, kind), ModelSettings())
+    served = ServedModel(name, released(name, tmp_path, kind), ModelSettings())
     picture = {} if "t2v" in served.card.tasks else {"image": ""}
     order = resolve(served, {"prompt": "a", **picture})
-    assert resolve(served, json.loads(json.dumps(settled_fields(order))) | picture).spec == order.spec
+    assert resolve(served, json.loads(json.dumps(fields_to_store(order))) | picture).spec == order.spec
 
 
 def test_defaults_that_are_configured_later_do_not_reach_a_stored_request():
     order = resolve(model(), {"prompt": "a"})
     later = {"steps": 3, "output_width": 32, "output_height": 32, "flow_shift": 9.0, "best_of": 2}
-    again = resolve(without_defaults(model(defaults=later)), settled_fields(order))
+    again = resolve(without_defaults(model(defaults=later)), fields_to_store(order))
     assert (again.spec, again.output_size, again.fields.get("best_of")) == (order.spec, (64, 64), None)
 
 
 def test_no_two_clips_share_a_candidate():
     order = resolve(model(), {"prompt": "a", "seed": 10})
-    assert [item.spec.seed for item in items_of(replace(order, fields={"best_of": 3}), 2)] == [10, 13]
+    assert [item.spec.seed for item in split_into_clips(replace(order, fields={"best_of": 3}), 2)] == [10, 13]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from deployments.generation.resolve import resolve
 from deployments.jobs.executor import stored_fields, without_defaults
-from deployments.jobs.job import Job, settled_fields
+from deployments.jobs.job import Job, fields_to_store
 from models.spec import Spec
 from tests.deployments.generation.test_schedules import WAN, order, served
 from tests.models.families.test_recommended import A14B, FASTWAN, INDEX, SD35
@@ -50,4 +50,4 @@ def test_a_schedule_is_stored(tmp_path, sent):
     fast = served(WAN, tmp_path, FASTWAN)
     accepted, card = order(fast, **sent), fast.card
     fast.family.card = dataclasses.replace(card, defaults={**card.defaults, "timesteps": (9.0, 8.0, 7.0)})
-    assert run_as(fast, settled_fields(accepted)) == accepted.spec
+    assert run_as(fast, fields_to_store(accepted)) == accepted.spec

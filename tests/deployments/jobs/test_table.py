@@ -8,10 +8,10 @@ import sqlalchemy as sa
 
 from deployments.jobs.database import open_database
 from deployments.jobs.job import FORMAT, Job
-from deployments.jobs.results import Results
-from deployments.jobs.table import DatabaseDown, Table
+from deployments.jobs.results import JobFiles
+from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.settings.service import Settings
-from deployments.storage.clips import Store
+from deployments.storage.clips import ClipStore
 from models.errors import SetupError
 from tests.servers import needs_postgres, new_database
 
@@ -28,7 +28,7 @@ def connect(request, tmp_path):
 
 @pytest.fixture
 def table(connect):
-    return Table(connect())
+    return JobTable(connect())
 
 
 def added(table, picture=None, owner="ann", **columns):
@@ -39,7 +39,7 @@ def added(table, picture=None, owner="ann", **columns):
 
 def test_replicas_that_start_together_migrate_once_and_share_jobs(connect):
     with ThreadPoolExecutor(3) as threads:
-        first, second, _ = map(Table, threads.map(lambda _: connect(), range(3)))
+        first, second, _ = map(JobTable, threads.map(lambda _: connect(), range(3)))
     job = added(first, b"\0\xff")
     assert run(second.get("ann", job.id)) == job
     assert run(second.picture(job.id)) == b"\0\xff"
@@ -94,7 +94,7 @@ def test_expiry_hides_a_job_at_once_and_the_sweep_removes_it_with_its_files(tabl
         (tmp_path / job.folder).mkdir(parents=True)
         (tmp_path / job.folder / "h-0.mp4").touch()
     assert run(table.page("ann", None, 10, True)) == [young]
-    run(Results(Store(Settings(data_dir=str(tmp_path))), table, {}).sweep())
+    run(JobFiles(ClipStore(Settings(data_dir=str(tmp_path))), table, {}).sweep())
     assert [path.name for path in (tmp_path / "videos").iterdir()] == [young.id]
     assert run(table.expired(10)) == [] and run(table.picture(old.id)) is None
 
@@ -103,7 +103,7 @@ def test_files_are_found_after_the_storage_setting_changes(table, tmp_path):
     job = added(table, status="completed", result={"storage": str(tmp_path / "then")})
     (tmp_path / "then" / job.folder).mkdir(parents=True)
     (tmp_path / "then" / job.folder / "h-0.mp4").touch()
-    results = Results(Store(Settings(data_dir=str(tmp_path / "now"))), table, {})
+    results = JobFiles(ClipStore(Settings(data_dir=str(tmp_path / "now"))), table, {})
     assert results.holding(job).url == str(tmp_path / "then")
     (tmp_path / "then/videos").rename(tmp_path / "now/videos")
     assert results.holding(job).url == str(tmp_path / "now")
@@ -120,7 +120,7 @@ def test_a_full_database_is_a_503_and_stores_half_of_nothing(tmp_path):
     engine = open_database(None, str(tmp_path))
     engine.dispose()
     sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA max_page_count = 50"))
-    table = Table(engine)
+    table = JobTable(engine)
     with pytest.raises(DatabaseDown, match="SQLITE_FULL"):
         added(table, bytes(2**20))
     assert run(table.page("ann", None, 10, True)) == []

@@ -9,7 +9,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from deployments.media.sources import Sources
+from deployments.media.sources import MediaFetcher
 from deployments.settings.vlm import MediaSettings
 from models.errors import Refused
 
@@ -55,7 +55,7 @@ async def resolve(host):
 
 
 def read(url, **settings):
-    return asyncio.run(Sources(MediaSettings(**settings), resolve).read(url))
+    return asyncio.run(MediaFetcher(MediaSettings(**settings), resolve).read(url))
 
 
 def test_a_private_address_is_never_contacted_by_default(server):
@@ -90,7 +90,7 @@ def test_limits(server, path, settings, message):
 
 
 def test_which_addresses_count_as_public():
-    allows = Sources(MediaSettings(), resolve).allows  # arithmetic only
+    allows = MediaFetcher(MediaSettings(), resolve).allows  # arithmetic only
     private = "127.0.0.1 10.0.0.1 172.16.0.1 192.168.0.1 169.254.0.1 100.64.0.1 0.0.0.0 224.0.0.1 "
     private += "::1 :: fe80::1 fd00::1 fec0::1 ::ffff:10.0.0.1 64:ff9b::10.0.0.1 2002:a00:1:: ::10.0.0.1"
     assert [address for address in private.split() if allows(ip_address(address))] == []

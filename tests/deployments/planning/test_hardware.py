@@ -5,7 +5,7 @@ import pytest
 
 from deployments.planning import nvml as driver
 from deployments.planning.hardware import NO_DRIVER, Node, this_node
-from deployments.planning.service_plan import line_up
+from deployments.planning.service_plan import plan_service
 from deployments.settings.service import read_settings
 from models.errors import SetupError
 from tests.nvml import pretend_driver
@@ -20,7 +20,9 @@ def wan(tmp_path_factory):
 
 
 def served(node, source, **model):
-    [(model, _)], _ = line_up(read_settings({"models": [{"source": source, **model}], "vlm": None}), [node])
+    [(model, _)], _ = plan_service(
+        read_settings({"models": [{"source": source, **model}], "vlm": None}), [node]
+    )
     return model
 
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 
 from deployments.generation import memory_check as capacity
-from deployments.generation.memory_check import LateGpus, check_memory
+from deployments.generation.memory_check import GpuWatcher, check_memory
 from deployments.planning.hardware import Node
 from deployments.planning.memory import default_spec
-from deployments.planning.service_plan import line_up
+from deployments.planning.service_plan import plan_service
 from deployments.settings.service import read_settings
 from models.errors import Refused, SetupError
 from reelserve.launch import serve_config
@@ -34,7 +34,7 @@ def source(tmp_path_factory):
 def serve(source):
     def lineup(name, gib, cards=1, host_gib=None, args=None, **model):
         settings = read_settings({"models": [{"source": source(name), **model}], "vlm": None} | (args or {}))
-        [(model, _)], _ = line_up(settings, gib and [Node("a", cards, gib if cards else None, host_gib)])
+        [(model, _)], _ = plan_service(settings, gib and [Node("a", cards, gib if cards else None, host_gib)])
         return model
 
     return lineup
@@ -169,6 +169,6 @@ def test_gpus_that_come_later_are_planned_when_they_do(serve, monkeypatch):
     too_long = replace(default_spec(later), num_frames=401)
     check_memory(later, too_long)
     monkeypatch.setattr(capacity, "cluster_nodes", lambda: [Node("a", 2, 22)])
-    asyncio.run(LateGpus([later]).look())
+    asyncio.run(GpuWatcher([later]).look())
     with pytest.raises(Refused, match="in the denoiser"):
         check_memory(later, too_long)

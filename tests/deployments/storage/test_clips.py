@@ -9,8 +9,8 @@ from starlette.testclient import TestClient
 
 from deployments.ingress.middleware.errors import add_error_handlers, as_api_error
 from deployments.settings.service import Settings
-from deployments.storage.clips import STEPS, VIDEO, Store
-from deployments.storage.files import Files, copy_whole
+from deployments.storage.clips import STEPS, VIDEO, ClipStore
+from deployments.storage.files import FileStorage, copy_whole
 from models.errors import SetupError
 from tests.servers import S3_OPTIONS, needs_s3, new_storage
 
@@ -20,7 +20,7 @@ DATA = bytes(range(256))
 @pytest.fixture(params=["folder", "memory", pytest.param("s3", marks=needs_s3)])
 def store(request, tmp_path):
     kinds = {"folder": dict, "memory": lambda: {"storage": f"memory://{tmp_path.name}"}, "s3": new_storage}
-    return Store(Settings(data_dir=str(tmp_path), keep=2, **kinds[request.param]()))
+    return ClipStore(Settings(data_dir=str(tmp_path), keep=2, **kinds[request.param]()))
 
 
 @pytest.fixture
@@ -85,24 +85,24 @@ def test_a_failed_copy_leaves_nothing(tmp_path):
 def test_scratch_of_dead_processes_is_removed_and_of_living_ones_kept(tmp_path):
     dead, users = tmp_path / "scratch/reelserve-dead", tmp_path / "scratch/experiment"
     users.mkdir(parents=True)
-    with Store(Settings(data_dir=str(tmp_path))).scratch() as living:
+    with ClipStore(Settings(data_dir=str(tmp_path))).scratch() as living:
         dead.mkdir()
         hold = "import fcntl, sys; fcntl.flock(lock := open(sys.argv[1], 'w'), fcntl.LOCK_EX)"
         subprocess.run([sys.executable, "-c", hold, dead / "lock"], check=True)
-        Store(Settings(data_dir=str(tmp_path)))
+        ClipStore(Settings(data_dir=str(tmp_path)))
         assert living.exists() and not dead.exists()
     assert users.exists() and not list(users.iterdir())
 
 
 def test_an_unknown_or_missing_driver_is_refused():
     with pytest.raises(SetupError, match="storage: Protocol not known"):
-        Files("nowhere://bucket")
+        FileStorage("nowhere://bucket")
     with pytest.raises(SetupError, match="the driver for oci is missing"):
-        Files("oci://bucket")
+        FileStorage("oci://bucket")
 
 
 @needs_s3
 def test_a_wrong_password_stops_start_up(tmp_path):
     storage = new_storage() | {"storage_options": S3_OPTIONS | {"secret": "wrong"}}
     with pytest.raises(SetupError, match="storage: cannot write to s3://reelserve/"):
-        Store(Settings(data_dir=str(tmp_path), **storage))
+        ClipStore(Settings(data_dir=str(tmp_path), **storage))

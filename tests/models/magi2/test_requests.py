@@ -6,7 +6,7 @@ from deployments.generation.resolve import resolve
 from deployments.ingress.schemas.videos import VideoFields
 from deployments.planning.hardware import Node
 from deployments.planning.served_models import open_models
-from deployments.planning.service_plan import line_up
+from deployments.planning.service_plan import plan_service
 from deployments.settings.model import ModelSettings
 from deployments.settings.service import read_settings
 from models.errors import Refused, SetupError
@@ -21,7 +21,7 @@ def model(source=HUB_ID, **settings):
 
 def place(count, **settings):
     args = {"models": [{"source": HUB_ID, "offload": "none", **settings}], "vlm": None}
-    [(_, placed)], _ = line_up(read_settings(args), [Node("a", count, 80)])
+    [(_, placed)], _ = plan_service(read_settings(args), [Node("a", count, 80)])
     return placed
 
 

@@ -11,7 +11,7 @@ from deployments.ingress.middleware.api_keys import owner_of
 from deployments.jobs.database import open_database
 from deployments.jobs.executor import MAX_STARTS
 from deployments.jobs.job import Job
-from deployments.jobs.table import Table
+from deployments.jobs.table import JobTable
 from deployments.runtime import metrics
 from tests.service.jobs.helpers import (
     MAX_QUEUE,
@@ -137,7 +137,7 @@ def store(stunts):
     def store(starts=0, checkpoint="demo", **fields):
         request = FORMAT_1 | {"checkpoint": checkpoint, "fields": FORMAT_1["fields"] | fields}
         job = Job(owner_of(b"ann"), request, format=1, starts=starts)
-        asyncio.run(Table(engine).add(job, None))
+        asyncio.run(JobTable(engine).add(job, None))
         return {"id": job.id}
 
     yield store
