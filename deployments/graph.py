@@ -1,18 +1,21 @@
-"""Builds the Serve application: a chain of three deployments per model, and the VLMs, behind one ingress."""
+"""Builds the Ray Serve application: three deployments for each model, and the VLMs, behind one ingress."""
 
 import logging
 from collections.abc import Sequence
 from typing import Any, cast
 
+from ray import serve
 from ray.serve import Application
 
 from deployments.denoiser.deployment import Denoiser
-from deployments.ingress.app import Ingress
-from deployments.planning import hardware
+from deployments.ingress.deployment import Ingress
+from deployments.planning.cluster import cluster_nodes
 from deployments.planning.placement import CPU_SHARE, Placement
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.planning.service_plan import plan_service
+from deployments.runtime.ray_host import RayHost
+from deployments.runtime.ray_private import HEAD_NODE_RESOURCE
 from deployments.settings.service import Settings
 from deployments.text_encoder import TextEncoder
 from deployments.vae_decoder import VaeDecoder
@@ -21,58 +24,72 @@ from deployments.vlm import Vlm
 logger = logging.getLogger("ray.serve")
 
 
+STAGE_OPTIONS: dict[str, Any] = {
+    # One call runs and one is ready. The rest wait in the caller, so they can still go to a new replica.
+    "max_ongoing_requests": 2,
+    "max_constructor_retry_count": 2,
+    "health_check_period_s": 0.5,  # how soon /health learns that a replica has died
+    # A replica that is scaled down first finishes its calls: up to two clips, of up to an hour each.
+    "graceful_shutdown_timeout_s": 2 * 3600,
+}
+VLM_OPTIONS: dict[str, Any] = {
+    "max_ongoing_requests": 64,  # the engine does its own batching and queueing
+    "autoscaling_config": {"min_replicas": 0, "max_replicas": 1, "target_ongoing_requests": 16},
+    "health_check_period_s": 2,
+}
+
+
 def build_application(settings: Settings) -> Application:
-    nodes = None if settings.wait_for_resources else hardware.cluster_nodes()
-    served, vlms = plan_service(settings, nodes)
-    models, chains = [model for model, _ in served], {}
-    for model, placed in served:
+    placed, vlms = plan_service(settings, None if settings.wait_for_resources else cluster_nodes())
+    deployments: dict[str, Application] = {}
+    for model, placement in placed:
         if model.reason:
             logger.warning(model.reason)
-        chains[model.name] = _chain(model, placed)
+        deployments |= _bind_stages(model, placement)
     ingress = cast(Any, Ingress).options(ray_actor_options=_ingress_options(settings))
-    return ingress.bind(settings, models, chains, vlms, _vlms(vlms))
+    return ingress.bind(settings, [model for model, _ in placed], vlms, deployments | _bind_vlms(vlms))
 
 
 def _ingress_options(settings: Settings) -> dict[str, Any]:
-    """While jobs or files are on a local disk, a replica on another node would not find them."""
+    """Pins the ingress to the head node while jobs or files are on a local disk, which other nodes lack."""
     if (settings.database or "").startswith("postgres") and settings.storage:
         return {"num_cpus": CPU_SHARE}
-    return {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+    return {"num_cpus": 0, "resources": {HEAD_NODE_RESOURCE: 0.001}}
 
 
-def _vlms(vlms: Sequence[ServedVlm]) -> list[Application]:
-    deployment: Any = Vlm
-    if not vlms:  # Serve refuses a config block for a deployment that is not there
-        return [deployment.options(ray_actor_options={"num_cpus": 0}).bind(None)]
-    return [
-        deployment.options(
-            name=vlm.deployment,
-            ray_actor_options={"num_cpus": CPU_SHARE, "num_gpus": vlm.gpus},
-        ).bind(vlm)
+def _bind_vlms(vlms: Sequence[ServedVlm]) -> dict[str, Application]:
+    deployment = serve.deployment(**VLM_OPTIONS)(Vlm)
+    if not vlms:  # an empty one, because Serve refuses a config block for a deployment that does not exist
+        return {"Vlm": deployment.options(ray_actor_options={"num_cpus": 0}).bind(None, RayHost())}
+    return {
+        vlm.deployment: deployment.options(
+            name=vlm.deployment, ray_actor_options={"num_cpus": CPU_SHARE, "num_gpus": vlm.gpus}
+        ).bind(vlm, RayHost())
         for vlm in vlms
-    ]
+    }
 
 
-def _chain(model: ServedModel, placed: Placement) -> list[Application]:
-    def bind(deployment: Any, stage: str, *arguments: Any, **options: Any) -> Application:
-        setup = model.stages[stage]
-        options.setdefault("ray_actor_options", {"num_cpus": CPU_SHARE, "num_gpus": getattr(placed, stage)})
-        return deployment.options(name=setup.name, **options).bind(model.family, setup, *arguments)
+def _bind_stages(model: ServedModel, placement: Placement) -> dict[str, Application]:
+    def bind(stage_class: type, stage: str, *arguments: Any, **options: Any) -> dict[str, Application]:
+        setup, gpus = model.stages[stage], getattr(placement, stage)
+        options.setdefault("ray_actor_options", {"num_cpus": CPU_SHARE, "num_gpus": gpus})
+        deployment = serve.deployment(**STAGE_OPTIONS)(stage_class).options(name=setup.name, **options)
+        return {setup.name: deployment.bind(model.family, setup, *arguments)}
 
     cfg, sequence = model.settings.cfg_parallel, model.settings.sequence_parallel
+    rank_bundle = {"CPU": CPU_SHARE} | ({"GPU": placement.denoiser} if placement.denoiser else {})
+    denoiser = bind(
+        Denoiser,
+        "denoiser",
+        cfg,
+        sequence,
+        ray_actor_options={"num_cpus": CPU_SHARE},
+        # The first bundle is the coordinator's.
+        placement_group_bundles=[{"CPU": CPU_SHARE}, *[rank_bundle] * (cfg * sequence)],
+        placement_group_strategy="STRICT_PACK" if placement.one_node else "PACK",
+    )
+    # One call a replica, so that the parts of a parallel decode go to different replicas.
     parts = model.settings.vae_parallel
-    shared_decode = {"num_replicas": parts, "max_ongoing_requests": 1}  # so that parts go to different ones
-    rank = {"CPU": CPU_SHARE} | ({"GPU": placed.denoiser} if placed.denoiser else {})
-    return [
-        bind(TextEncoder, "text_encoder"),
-        bind(
-            Denoiser,
-            "denoiser",
-            cfg,
-            sequence,
-            ray_actor_options={"num_cpus": CPU_SHARE},
-            placement_group_bundles=[{"CPU": CPU_SHARE}, *[rank] * (cfg * sequence)],
-            placement_group_strategy="STRICT_PACK" if placed.one_node else "PACK",
-        ),
-        bind(VaeDecoder, "vae_decoder", **(shared_decode if parts > 1 else {})),
-    ]
+    vae_options = {"num_replicas": parts, "max_ongoing_requests": 1} if parts > 1 else {}
+    vae_decoder = bind(VaeDecoder, "vae_decoder", RayHost(), **vae_options)
+    return bind(TextEncoder, "text_encoder", RayHost()) | denoiser | vae_decoder

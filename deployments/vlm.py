@@ -1,4 +1,4 @@
-"""The Vlm deployment."""
+"""The Vlm deployment: a vision-language model that chats, scores replies and judges clips."""
 
 import asyncio
 import logging
@@ -6,11 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
-import ray
-from ray import serve
-
 from deployments.planning.served_vlms import ServedVlm
-from deployments.runtime.stage_process import move_to_gpu
+from deployments.runtime.host import Host
 from models.errors import SetupError
 from models.options import cores
 from models.vlm.chat import Chat, Message, Reply, Score
@@ -19,7 +16,7 @@ if TYPE_CHECKING:
     from models.vlm.engine import Engine
 
 
-def _load(vlm: ServedVlm) -> "Engine":
+def _load_engine(vlm: ServedVlm) -> "Engine":
     # Here, so that the builder does not load torch.
     from models.vlm.engine import Engine
     from models.vlm.loading import load
@@ -35,23 +32,17 @@ def _load(vlm: ServedVlm) -> "Engine":
     )
 
 
-@serve.deployment(
-    max_ongoing_requests=64,  # the engine does its own batching and queueing
-    autoscaling_config={"min_replicas": 0, "max_replicas": 1, "target_ongoing_requests": 16},
-    health_check_period_s=2,
-)
 class Vlm:
-    def __init__(self, vlm: ServedVlm | None) -> None:
+    def __init__(self, vlm: ServedVlm | None, host: Host) -> None:
         """None keeps the name `Vlm` valid in a config that has `vlm: null`; it is never called."""
-        self._vlm, self._engine = vlm, None
+        self._vlm, self._host, self._engine = vlm, host, None
         self._failure: SetupError | None = None
         self._loading = asyncio.Lock()
         if vlm:
-            if vlm.gpu_offset and ray.get_gpu_ids():  # a `ray_actor_options` block may have taken its GPU
-                move_to_gpu(vlm.gpu_offset)
+            host.select_gpu(vlm.gpu_offset)
             # A constructor that raised would stop the deployment for good over a passing outage of the hub.
             try:
-                self._engine = _load(vlm)
+                self._engine = self._load()
             except SetupError as error:
                 logging.getLogger("ray.serve").error("%s", error)
                 self._failure = error
@@ -59,6 +50,10 @@ class Vlm:
     async def check_health(self) -> None:
         if self._engine and not self._engine.alive:
             raise RuntimeError("the model's thread has ended, or its GPU no longer answers")
+
+    async def close(self) -> None:
+        if self._engine:
+            await asyncio.to_thread(self._engine.close)
 
     async def stream(self, chat: Chat) -> AsyncIterator[Reply]:
         async with aclosing((await self._ready()).stream(chat)) as pieces:
@@ -83,6 +78,10 @@ class Vlm:
             if failure := self._failure:  # the request that started this replica has waited enough
                 self._failure = None
                 raise failure
-            assert self._vlm is not None
-            self._engine = self._engine or await asyncio.to_thread(_load, self._vlm)
+            self._engine = self._engine or await self._host.load(self._load)
             return self._engine
+
+    def _load(self) -> "Engine":
+        assert self._vlm is not None
+        with self._host.loading():
+            return _load_engine(self._vlm)

@@ -10,7 +10,7 @@ from pathlib import Path
 import ray
 from ray.serve.scripts import cli
 
-from deployments.ingress.routes.health import cause_in_log
+from deployments.backends.ray_serve import cause_in_log
 from deployments.runtime.ray_private import applications
 
 

@@ -18,6 +18,7 @@ import httpx
 import psutil
 import yaml
 
+from deployments.runtime.ray_private import temp_dir_option
 from reelserve.loopback import loopback_env
 from reelserve.packages import own_packages_env
 from reelserve.ports import free_port
@@ -68,7 +69,7 @@ class Service:
         # Short, because Ray puts sockets here and their paths have a length limit.
         self.folder = Path(tempfile.mkdtemp(prefix="reel", dir="/tmp"))
         (self.folder / "config.yaml").write_text(yaml.safe_dump(self._config))
-        own_cluster = {"address": "local", "include_dashboard": False, "_temp_dir": str(self.folder)}
+        own_cluster = {"address": "local", "include_dashboard": False, **temp_dir_option(self.folder)}
         options = ({} if "address" in self._ray_options else own_cluster) | self._ray_options
         arguments = [str(self.folder / "config.yaml"), str(self.folder / "failure"), json.dumps(options)]
         env = loopback_env(self.folder / "home") | self._env

@@ -1,86 +1,62 @@
-"""One rank of a denoiser replica."""
+"""One rank of a denoiser: it holds the transformer, and takes a step when the coordinator says so."""
 
-import asyncio
 import contextlib
-import os
-import socket
-from dataclasses import dataclass
-
-import ray
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from deployments.planning.stage_setup import StageSetup
+from deployments.runtime.host import Host
 from deployments.runtime.stage_process import StageProcess
-from deployments.runtime.worker import Worker, loading
 from models.families.protocol import Family
+from models.options import LoadOptions
 from models.spec import Spec
 from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Step
 
+if TYPE_CHECKING:
+    from models.parallel.mesh import Mesh
 
-@dataclass(frozen=True)
-class RankLocation:
-    node: str
-    gpu: str | None
-    pid: int
+JoinMesh = Callable[[LoadOptions], "Mesh | None"]
 
 
-@dataclass(frozen=True)
-class RankConfig:
-    """A rank's place in its group."""
-
-    rank: int
-    cfg: int
-    sequence: int
-    meeting: tuple[str, int] | None  # None for a group of one
-    gpus_on_node: list[str]
-
-
-@ray.remote
 class Rank:
-    """Async, so that it answers `site` in the middle of a step."""
+    def __init__(self, host: Host) -> None:
+        self._host = host
 
-    def __init__(self) -> None:
-        self._worker = Worker()
-        self._listener: socket.socket | None = None
-        gpu = next((str(gpu) for gpu in ray.get_gpu_ids()), None)
-        self._site = RankLocation(ray.get_runtime_context().get_node_id(), gpu, os.getpid())
-
-    async def site(self) -> RankLocation:
-        return self._site
-
-    async def live(self) -> None:
-        """Never returns, so its caller hears of this process's death at once."""
-        await asyncio.Event().wait()
-
-    async def listen(self) -> tuple[str, int]:
-        host = ray.util.get_node_ip_address()
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family)
-        return host, self._listener.getsockname()[1]
-
-    async def load(self, family: Family, setup: StageSetup, seat: RankConfig) -> None:
-        self._process = StageProcess(setup, is_rank=True)
-        with loading():
-            await self._worker.run(self._load, family, seat)
+    async def load_engine(self, family: Family, setup: StageSetup, join_mesh: JoinMesh) -> None:
+        """`join_mesh` runs on the host's thread before CUDA starts. It returns None for a lone rank."""
+        self._process = StageProcess(setup, self._host, is_rank=True)
+        await self._host.load(self._load, family, join_mesh)
 
     async def start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
-        return await self._worker.run(self._start, specs, text, pictures)
+        """Returns the number of steps to take."""
+        return await self._host.run(self._start, specs, text, pictures)
 
     async def step(self, preview: bool) -> Step:
-        return await self._worker.run(self._step, preview)
+        return await self._host.run(self._step, preview)
 
-    @ray.method(num_returns=2)
     async def finish(self) -> tuple[Latents, Denoised]:
-        return await self._worker.run(self._finish)
+        return await self._host.run(self._finish)
 
     async def abandon(self) -> None:
-        await self._worker.run(self._abandon)
+        await self._host.run(self._abandon)
+
+    def _load(self, family: Family, join_mesh: JoinMesh) -> None:
+        options = self._process.options
+        with self._host.loading():
+            mesh = join_mesh(options)
+            # Imported here, so that the builder and the coordinator never import torch.
+            from models.engines.denoise import DenoiseEngine
+            from models.parallel.mesh import Mesh
+
+            with contextlib.nullcontext() if options.compile is False else self._process.warm_up_turn():
+                self._engine = DenoiseEngine(family, options, mesh or Mesh())
 
     def _start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
-        self._process.take_turn(specs)  # it ends in `_finish`, or in `_abandon` after a failure
+        self._process.take_turn(specs)  # `_finish` ends the turn, or `_abandon` after a failure
         return self._engine.start(specs, text, pictures)
 
     def _step(self, preview: bool) -> Step:
-        self._process.give_way(self._engine.release)
+        self._process.yield_turn(self._engine.release)
         return self._engine.step_and_preview() if preview else self._engine.step()
 
     def _finish(self) -> tuple[Latents, Denoised]:
@@ -94,20 +70,21 @@ class Rank:
         finally:
             self._process.end_turn()
 
-    def _load(self, family: Family, seat: RankConfig) -> None:
-        options = self._process.options
-        if options.device == "cuda":
-            # Ray shows a rank only its own GPU, but NCCL must see its peers'. Set before CUDA starts.
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(seat.gpus_on_node)
-        import torch
 
-        from models.engines.denoise import DenoiseEngine
-        from models.parallel.mesh import Mesh, join
+class SingleRank:
+    """A coordinator's `Ranks` when there is just one, in the coordinator's own process."""
 
-        if options.device == "cuda" and torch.cuda.is_available():
-            torch.cuda.set_device(seat.gpus_on_node.index(str(self._site.gpu)))
-        mesh = Mesh()
-        if seat.meeting:
-            mesh = join(seat.rank, seat.cfg, seat.sequence, options.device, seat.meeting, self._listener)
-        with contextlib.nullcontext() if options.compile is False else self._process.warm_up_turn():
-            self._engine = DenoiseEngine(family, options, mesh)
+    lost: str | None = None
+
+    def __init__(self, host: Host) -> None:
+        self._rank = Rank(host)
+
+    async def load(self, family: Family, setup: StageSetup) -> None:
+        await self._rank.load_engine(family, setup, lambda _: None)
+
+    async def call(self, method: str, *arguments: Any) -> list[Any]:
+        return [await getattr(self._rank, method)(*arguments)]
+
+    async def finish(self) -> tuple[Latents, list[Denoised]]:
+        latents, report = await self._rank.finish()
+        return latents, [report]

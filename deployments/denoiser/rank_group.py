@@ -10,10 +10,12 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from deployments.denoiser.rank import Rank, RankConfig, RankLocation
+from deployments.denoiser.rank_actor import RankActor, RankConfig, RankLocation
 from deployments.planning.stage_setup import StageSetup
+from deployments.runtime.errors import RankGroupLost
 from models.errors import GenerationError, Refused
 from models.families.protocol import Family
+from models.wire import Denoised
 
 logger = logging.getLogger("ray.serve")
 
@@ -22,46 +24,49 @@ GRACE_S = 3
 HEARTBEAT_S, HEARTBEAT_TIMEOUT_S = 1, 20
 
 
-class RankGroupLost(RuntimeError):
-    """A rank died or froze. Another replica may well succeed."""
-
-
 class RankGroup:
     def __init__(self) -> None:
         """Starts a rank in each bundle of this replica's placement group but the first, which is ours."""
         group = ray.util.get_current_placement_group()
         self.ranks = [
-            Rank.options(  # type: ignore[attr-defined]
+            RankActor.options(  # type: ignore[attr-defined]
                 num_cpus=bundle["CPU"],
                 num_gpus=bundle.get("GPU", 0),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
             ).remote()
             for index, bundle in list(enumerate(group.bundle_specs))[1:]
         ]
-        self.sites: list[RankLocation] = []
+        self.locations: list[RankLocation] = []
         self.lost: str | None = None
 
-    async def load(self, family: Family, setup: StageSetup, cfg: int, sequence: int) -> None:
-        sites = await asyncio.gather(*(rank.site.remote() for rank in self.ranks))
-        # In node order, so that a sequence group, which is made of neighbours, stays on a node.
-        order = sorted(range(len(sites)), key=lambda i: (sites[i].node, sites[i].gpu))
-        self.ranks, self.sites = [self.ranks[i] for i in order], [sites[i] for i in order]
-        meeting = await self.ranks[0].listen.remote() if len(self.ranks) > 1 else None
+    async def load(
+        self, family: Family, setup: StageSetup, cfg_parallel: int, sequence_parallel: int
+    ) -> None:
+        locations = await asyncio.gather(*(rank.location.remote() for rank in self.ranks))
+        # A sequence-parallel group is made of consecutive ranks, so sorting by node keeps it on one node.
+        order = sorted(range(len(locations)), key=lambda i: (locations[i].node, locations[i].gpu))
+        self.ranks, self.locations = [self.ranks[i] for i in order], [locations[i] for i in order]
+        rendezvous = await self.ranks[0].open_rendezvous.remote() if len(self.ranks) > 1 else None
         loads = []
-        for index, (rank, site) in enumerate(zip(self.ranks, self.sites, strict=True)):
-            gpus = [other.gpu for other in self.sites if other.node == site.node and other.gpu is not None]
-            loads.append(rank.load.remote(family, setup, RankConfig(index, cfg, sequence, meeting, gpus)))
-            logger.info("Rank %d is process %d on node %s, GPU %s", index, site.pid, site.node[:8], site.gpu)
+        for index, (rank, at) in enumerate(zip(self.ranks, self.locations, strict=True)):
+            gpus = [other.gpu for other in self.locations if other.node == at.node and other.gpu is not None]
+            config = RankConfig(index, cfg_parallel, sequence_parallel, rendezvous, gpus)
+            loads.append(rank.load.remote(family, setup, config))
+            logger.info("Rank %d is process %d on node %s, GPU %s", index, at.pid, at.node[:8], at.gpu)
         try:
             await asyncio.gather(*loads)
         except RayTaskError as error:
             raise error.cause from None
         self._watcher = asyncio.create_task(self._watch())
 
-    async def call(self, method: str, *arguments: Any) -> list[Any]:
-        return await self.results(getattr(rank, method).remote(*arguments) for rank in self.ranks)
+    async def finish(self) -> tuple[Any, list[Denoised]]:
+        calls = [rank.finish.remote() for rank in self.ranks]
+        return calls[0][0], await self._results(report for _, report in calls)
 
-    async def results(self, references: Iterable[Any]) -> list[Any]:
+    async def call(self, method: str, *arguments: Any) -> list[Any]:
+        return await self._results(getattr(rank, method).remote(*arguments) for rank in self.ranks)
+
+    async def _results(self, references: Iterable[Any]) -> list[Any]:
         """Every rank's result. If the ranks fall out of step, the group is replaced."""
         calls = [asyncio.ensure_future(reference) for reference in references]
         done, pending = await asyncio.wait(calls, return_when=asyncio.FIRST_EXCEPTION)
@@ -73,7 +78,7 @@ class RankGroup:
             await asyncio.wait(pending, timeout=GRACE_S)
         errors = [call.exception() if call.done() else None for call in calls]
         if not all(isinstance(e, RayTaskError) and type(e.cause) is type(cause) for e in errors):
-            self._collapse(f"a rank failed: {cause}" if cause else "a rank died")
+            self._kill_replica(f"a rank failed: {cause}" if cause else "a rank died")
             if not isinstance(cause, GenerationError | Refused):
                 raise RankGroupLost(self.lost)
         assert cause is not None
@@ -81,19 +86,19 @@ class RankGroup:
 
     async def _watch(self) -> None:
         """Finds a rank that dies while idle, or freezes, long before a collective would time out."""
-        lives = asyncio.gather(*(rank.live.remote() for rank in self.ranks))
+        deaths = asyncio.gather(*(rank.wait_forever.remote() for rank in self.ranks))
         while not self.lost:
             try:
-                if (await asyncio.wait([lives], timeout=HEARTBEAT_S))[0]:
-                    lives.result()
+                if (await asyncio.wait([deaths], timeout=HEARTBEAT_S))[0]:
+                    deaths.result()
                 async with asyncio.timeout(HEARTBEAT_TIMEOUT_S):
-                    await asyncio.gather(*(rank.site.remote() for rank in self.ranks))
+                    await asyncio.gather(*(rank.location.remote() for rank in self.ranks))
             except TimeoutError:
-                self._collapse(f"a rank did not answer for {HEARTBEAT_TIMEOUT_S} s")
+                self._kill_replica(f"a rank did not answer for {HEARTBEAT_TIMEOUT_S} s")
             except RayError:
-                self._collapse("a rank died")
+                self._kill_replica("a rank died")
 
-    def _collapse(self, reason: str) -> None:
+    def _kill_replica(self, reason: str) -> None:
         if self.lost:
             return
         self.lost = reason

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from deployments.ingress.middleware.errors import ApiError
+from deployments.runtime.errors import ApiError
 
 RETRY_AFTER_S = 5
 

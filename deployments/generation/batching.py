@@ -1,99 +1,114 @@
-"""Runs compatible images together. Nothing waits for company: a batch is whatever queued up meanwhile."""
+"""Batches compatible images. No request waits for others: a batch is whatever has queued up meanwhile."""
 
 import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
-from deployments.generation.resolve import ResolvedRequest
-from deployments.ingress.middleware.errors import cause_of
-from deployments.runtime.detached import detached
+from deployments.planning.served_models import ServedModel
 from models.errors import OutOfMemory
 from models.shortage import RecoveringLimit
+from models.spec import Spec
 
-T = TypeVar("T")
+
+class Batchable(Protocol):
+    @property
+    def model(self) -> ServedModel: ...
+
+    @property
+    def spec(self) -> Spec: ...
+
+
+Item = TypeVar("Item", bound=Batchable)
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
-class _Item(Generic[T]):
-    resolved: ResolvedRequest
-    key: str
-    result: asyncio.Future[T]
-    context: contextvars.Context  # a batch runs under its first request's id, but survives its cancel
+class _Pending(Generic[Item, Result]):
+    item: Item
+    batch_key: str
+    result: asyncio.Future[Result]
+    # A batch logs under its first request's id, but keeps running if only that request is cancelled.
+    context: contextvars.Context
 
 
-class Batcher(Generic[T]):
-    """For one model. `lanes` tells how many batches keep all its denoisers busy."""
+class Batcher(Generic[Item, Result]):
+    """Batches the requests of one model. `run` takes a batch, and returns a result for each item."""
 
     def __init__(
         self,
-        run: Callable[[Sequence[ResolvedRequest]], Awaitable[list[T]]],
-        lanes: Callable[[], int],
+        run: Callable[[Sequence[Item]], Awaitable[list[Result]]],
+        max_concurrent_batches: Callable[[], int],
         max_batch: int,
+        detached_context: Callable[[], contextvars.Context],
     ) -> None:
-        self._run, self._lanes, self._max_batch = run, lanes, max_batch
-        self._waiting: list[_Item[T]] = []
+        self._run, self._max_concurrent_batches, self._max_batch = run, max_concurrent_batches, max_batch
+        self._detached_context = detached_context
+        self._waiting: list[_Pending[Item, Result]] = []
         self._running: set[asyncio.Task[None]] = set()
-        self._fits: dict[tuple[int, int], RecoveringLimit] = {}  # for sizes that ran out of memory
+        self._learned_limits: dict[tuple[int, int], RecoveringLimit] = {}  # for sizes that ran out of memory
 
-    async def submit(self, resolved: ResolvedRequest) -> T:
+    async def submit(self, item: Item) -> Result:
         loop = asyncio.get_running_loop()
-        item: _Item[T] = _Item(resolved, resolved.spec.batch_key(), loop.create_future(), detached())
-        self._waiting.append(item)
-        loop.call_soon(self._dispatch)  # after the request's other items have joined
-        return await item.result
+        result: asyncio.Future[Result] = loop.create_future()
+        self._waiting.append(_Pending(item, item.spec.batch_key(), result, self._detached_context()))
+        loop.call_soon(self._dispatch)  # not now, so that the other images of this request can join
+        return await result
 
     def _dispatch(self) -> None:
-        self._waiting = [item for item in self._waiting if not item.result.done()]
-        while self._waiting and len(self._running) < self._lanes():
+        self._waiting = [pending for pending in self._waiting if not pending.result.done()]
+        while self._waiting and len(self._running) < self._max_concurrent_batches():
             first = self._waiting[0]
-            batch = [item for item in self._waiting if item.key == first.key][: self._limit(first.order)]
-            self._waiting = [item for item in self._waiting if item not in batch]
+            compatible = [pending for pending in self._waiting if pending.batch_key == first.batch_key]
+            batch = compatible[: self._batch_limit(first.item)]
+            self._waiting = [pending for pending in self._waiting if pending not in batch]
             self._start(batch)
 
-    def _limit(self, resolved: ResolvedRequest) -> int:
-        learnt = self._fits.get(_size(resolved))
-        planned = resolved.model.max_batch(resolved.spec)
-        return max(1, min(planned, learnt.value if learnt else self._max_batch))
+    def _batch_limit(self, item: Item) -> int:
+        learned = self._learned_limits.get(_size(item))
+        return max(1, min(item.model.max_batch(item.spec), learned.value if learned else self._max_batch))
 
-    def _start(self, batch: list[_Item[T]]) -> None:
-        task = asyncio.create_task(self._settle(batch), context=batch[0].context)
+    def _start(self, batch: list[_Pending[Item, Result]]) -> None:
+        task = asyncio.create_task(self._run_or_halve(batch), context=batch[0].context)
         self._running.add(task)
 
-        def ended(_: object) -> None:
+        def start_next(_: object) -> None:
             self._running.discard(task)
             self._dispatch()
 
-        def stop_if_unwanted(_: object) -> None:
-            if all(item.result.done() for item in batch):
+        def cancel_if_all_left(_: object) -> None:
+            if all(pending.result.done() for pending in batch):
                 task.cancel()
 
-        task.add_done_callback(ended)
-        for item in batch:
-            item.result.add_done_callback(stop_if_unwanted)
+        task.add_done_callback(start_next)
+        for pending in batch:
+            pending.result.add_done_callback(cancel_if_all_left)
 
-    async def _settle(self, batch: list[_Item[T]]) -> None:
-        """A batch that fails is halved, so that it comes to fit and a bad item fails alone."""
-        if not (batch := [item for item in batch if not item.result.done()]):
+    async def _run_or_halve(self, batch: list[_Pending[Item, Result]]) -> None:
+        """A failed batch is split in two, until it fits in memory or the bad item fails alone."""
+        if not (batch := [pending for pending in batch if not pending.result.done()]):
             return
         try:
-            results = await self._run([item.order for item in batch])
+            results = await self._run([pending.item for pending in batch])
         except Exception as error:
             half = len(batch) // 2
             if not half:
                 if not batch[0].result.done():
                     batch[0].result.set_exception(error)
                 return
-            if isinstance(cause_of(error), OutOfMemory):
-                self._fits.setdefault(_size(batch[0].order), RecoveringLimit(self._max_batch)).lower_to(half)
-            await self._settle(batch[:half])
-            await self._settle(batch[half:])
+            if isinstance(error, OutOfMemory):
+                limit = self._learned_limits.setdefault(
+                    _size(batch[0].item), RecoveringLimit(self._max_batch)
+                )
+                limit.lower_to(half)
+            await self._run_or_halve(batch[:half])
+            await self._run_or_halve(batch[half:])
             return
-        for item, result in zip(batch, results, strict=True):
-            if not item.result.done():
-                item.result.set_result(result)
+        for pending, result in zip(batch, results, strict=True):
+            if not pending.result.done():
+                pending.result.set_result(result)
 
 
-def _size(resolved: ResolvedRequest) -> tuple[int, int]:
-    return resolved.spec.width, resolved.spec.height
+def _size(item: Batchable) -> tuple[int, int]:
+    return item.spec.width, item.spec.height

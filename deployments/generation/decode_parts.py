@@ -8,10 +8,10 @@ import numpy as np
 
 from models.wire import Frames, Sound
 
-Stream = AsyncIterator[Sound | Frames]
+Chunks = AsyncIterator[Sound | Frames]
 
 
-async def join_parts(streams: Sequence[Stream], axis: str | None) -> Stream:
+async def join_parts(streams: Sequence[Chunks], axis: str | None) -> Chunks:
     """The streams are already running, and Ray keeps what they send until it is read."""
     if axis != "width" or len(streams) == 1:
         for stream in streams:

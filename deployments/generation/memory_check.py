@@ -1,12 +1,11 @@
 """Refuses a request that its model's stages have no memory for, before it queues."""
 
-import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from deployments.planning.hardware import cluster_nodes, smallest_gpu_bytes
+from deployments.planning.hardware import Node, smallest_gpu_bytes
 from deployments.planning.served_models import ServedModel
 from models.errors import Refused
 from models.memory.fit import DoesNotFit
@@ -36,18 +35,18 @@ def check_memory(model: ServedModel, spec: Spec) -> None:
 class GpuWatcher:
     """With `wait_for_resources` the builder saw no GPU, so the ingress learns their size later."""
 
-    def __init__(self, models: Sequence[ServedModel]) -> None:
+    def __init__(self, models: Sequence[ServedModel], nodes: Callable[[], Awaitable[list[Node]]]) -> None:
         setups = [setup for model in models for setup in model.stages.values()]
         self._waiting = any(s.options.device == "cuda" and s.memory and not s.gpu_bytes for s in setups)
         self._asked = -math.inf
-        self._models = models
+        self._models, self._nodes = models, nodes
 
-    async def look(self) -> None:
+    async def update_plans(self) -> None:
         """Completes the models' plans, once the cluster has a GPU."""
         if not self._waiting or time.monotonic() - self._asked < ASK_AGAIN_S:
             return
         self._asked = time.monotonic()
-        nodes = await asyncio.to_thread(cluster_nodes)
+        nodes = await self._nodes()
         self._waiting = not any(node.gpus for node in nodes)
         gpu_bytes = smallest_gpu_bytes(nodes)
         for model in self._models if gpu_bytes else ():

@@ -1,7 +1,6 @@
 """Fills a request in from its model's defaults, and refuses whatever would not be applied."""
 
 import dataclasses
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +8,7 @@ from typing import Any
 from PIL.Image import Image
 from pydantic import ValidationError
 
-from deployments.generation.resolutions import named_size
-from deployments.generation.schedules import resolve_schedule
+from deployments.generation.defaults import with_card_defaults, with_configured_defaults
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.media.mp4 import check_even, frame_rate
 from deployments.planning.served_models import ServedModel
@@ -18,32 +16,39 @@ from deployments.settings.validation import explain
 from models.custom_schedules import schedule_warnings
 from models.errors import Refused, SetupError
 from models.options import DTYPES
-from models.scheduler_names import class_name
 from models.spec import GUIDANCE_FIELDS, MAX_SEED, SCHEDULE_FIELDS, Spec
 
 MAX_DUMP_PIXEL_STEPS = 2**33  # about 2 GiB of Wan latents
 _SPEC_FIELDS = frozenset(f.name for f in dataclasses.fields(Spec))
-_SCHEDULE = frozenset({"steps", *SCHEDULE_FIELDS})
 _NOT_DEFAULTS = ("prompt", "model", "image", "task")
 
 
 @dataclass(frozen=True)
+class ImageFormat:
+    name: str  # "png", "jpeg" or "webp"
+    quality: int
+
+
+@dataclass(frozen=True)
 class ResolvedRequest:
-    """A request that its model can run."""
+    """A request with every default filled in and every check passed."""
 
     model: ServedModel
-    spec: Spec
+    spec: Spec  # what the stages receive
     fields: Mapping[str, Any]  # what was sent, over the configured defaults
     warnings: list[str] = field(default_factory=list)
-    picture: Image | None = None
+    picture: Image | None = None  # the decoded input image
+    image_format: ImageFormat | None = None  # None makes an MP4
+    previews: bool = False  # whether steps come with a small preview
+    keep_frames: bool = False  # whether the output also has its frames as an array
 
     @property
     def output_size(self) -> tuple[int, int]:
         fields, spec = self.fields, self.spec
         return fields.get("output_width", spec.width), fields.get("output_height", spec.height)
 
-    def items(self, count: int) -> list["ResolvedRequest"]:
-        """`count` orders with consecutive seeds."""
+    def with_consecutive_seeds(self, count: int) -> list["ResolvedRequest"]:
+        """`count` copies of this request. Copy k has k added to its seeds."""
         if max(self.spec.seed, self.spec.noise_seed) + count - 1 > MAX_SEED:
             raise Refused(f"item k adds k to the seed, so it must be at most {MAX_SEED - count + 1}", "seed")
         return [dataclasses.replace(self, spec=self.spec.item(k)) for k in range(count)]
@@ -52,31 +57,13 @@ class ResolvedRequest:
 def resolve(model: ServedModel, sent: Mapping[str, Any]) -> ResolvedRequest:
     """`sent` has the validated `ClipFields` that were not omitted. The picture is left to the caller."""
     card = model.card
-    configured = {name: value for name, value in model.settings.defaults.items() if value is not None}
-    recommended = dict(card.defaults)
-    if "guidance_scale" in sent:  # as in the stock pipeline, the second expert then follows the first
-        configured.pop("guidance_scale_2", None)
-    if "seed" in sent:  # or every seed would give the same clip
-        configured.pop("noise_seed", None)
-    if _SCHEDULE & sent.keys():  # any one of them replaces the whole configured schedule
-        configured = {name: value for name, value in configured.items() if name not in _SCHEDULE}
-    fields = configured | {name: value for name, value in sent.items() if name != "image"}
-    if "guidance_scale" in fields:
-        recommended.pop("guidance_scale_2", None)
     if not sent["prompt"].strip():
         raise Refused("prompt is blank; describe what to generate", "prompt")
+    fields = with_configured_defaults(model, sent)
     _check_pins(model, fields)
     _check_supported(model, fields)
-    fields |= named_size(model, sent, configured)
-
-    values: dict[str, Any] = {"audio": card.sample_rate is not None} | recommended | fields
-    values |= resolve_schedule(card, fields)
-    values["task"] = _task(model, sent)
-    values.setdefault("seed", secrets.randbelow(2**31))
-    values.setdefault("noise_seed", values["seed"])
-    values["fps"] = float(frame_rate(values["fps"]))
-    if "scheduler" in values:
-        values["scheduler"] = class_name(values["scheduler"], card.schedulers)
+    values = with_card_defaults(card, fields)
+    values |= {"task": _task(model, sent), "fps": float(frame_rate(values["fps"]))}
     resolved = ResolvedRequest(model, Spec(**{k: v for k, v in values.items() if k in _SPEC_FIELDS}), fields)
     _check_size(resolved)
 

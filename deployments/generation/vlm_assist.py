@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from deployments.generation.clip_writer import OutputFile
 from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.vlm_client import VlmClient, VlmClients
-from deployments.ingress.middleware.errors import cause_of
+from deployments.generation.writers import OutputFile
 from deployments.media.videos import sample_video
 from models.errors import Refused
 from models.vlm import tasks
@@ -23,74 +22,75 @@ class VlmAssistant:
     def __init__(self, vlms: VlmClients) -> None:
         self._vlms = vlms
 
-    def check(self, resolved: ResolvedRequest) -> None:
-        """Before the request is queued."""
-        count = resolved.fields.get("best_of", 1)
-        resolved.items(count)
-        for name, asked in (
-            ("enhance_prompt", resolved.fields.get("enhance_prompt")),
-            ("best_of", count > 1),
-        ):
+    def check(self, request: ResolvedRequest) -> None:
+        """Refuses, before the request is queued, what `generate` could not do."""
+        best_of = request.fields.get("best_of", 1)
+        request.with_consecutive_seeds(best_of)  # raises if the last seed is too large
+        needs_vlm = {"enhance_prompt": request.fields.get("enhance_prompt"), "best_of": best_of > 1}
+        for name, asked in needs_vlm.items():
             if asked and not self._vlms.clients:
                 raise Refused(f"{name} needs a VLM, and the configuration has vlm: null; omit it", name)
 
-    async def clip(self, resolved: ResolvedRequest, generate: Generate) -> OutputFile:
-        rewrite, choose = resolved.fields.get("enhance_prompt"), resolved.fields.get("best_of")
-        if not (self._vlms.clients and (rewrite or choose)):
-            return await generate(resolved)
-        vlm, asked, start = self._vlms.find(None), resolved.spec.prompt, time.time()
-        resolved = await _rewritten(vlm, resolved) if rewrite else resolved
-        rewriting = Span("enhance_prompt", start, time.time())
-        clip = (
-            await _best(vlm, resolved.items(choose), asked, generate) if choose else await generate(resolved)
-        )
-        clip.report.effective["vlm"] = vlm.model.name
-        if rewrite:
-            clip.report.effective["original_prompt"] = asked
-            clip.report.spans.append(rewriting)
-        return clip
+    async def generate(self, request: ResolvedRequest, generate_one: Generate) -> OutputFile:
+        """Calls `generate_one` once, or once for each `best_of` candidate."""
+        enhance, best_of = request.fields.get("enhance_prompt"), request.fields.get("best_of")
+        if not (self._vlms.clients and (enhance or best_of)):
+            return await generate_one(request)
+        vlm, original_prompt, start = self._vlms.find(None), request.spec.prompt, time.time()
+        request = await _enhance_prompt(vlm, request) if enhance else request
+        enhancing = Span("enhance_prompt", start, time.time())
+        if best_of:
+            output = await _best_of(
+                vlm, request.with_consecutive_seeds(best_of), original_prompt, generate_one
+            )
+        else:
+            output = await generate_one(request)
+        output.report.effective["vlm"] = vlm.model.name
+        if enhance:
+            output.report.effective["original_prompt"] = original_prompt
+            output.report.spans.append(enhancing)
+        return output
 
 
-async def _rewritten(vlm: VlmClient, resolved: ResolvedRequest) -> ResolvedRequest:
-    chat = tasks.rewriting(resolved.spec.prompt, resolved.picture, still=resolved.spec.num_frames == 1)
+async def _enhance_prompt(vlm: VlmClient, request: ResolvedRequest) -> ResolvedRequest:
+    chat = tasks.rewriting(request.spec.prompt, request.picture, still=request.spec.num_frames == 1)
     prompt = tasks.rewritten(await _ask(vlm, "enhance_prompt", "complete", chat))
     if not prompt:
-        return replace(
-            resolved, warnings=[*resolved.warnings, "the VLM's rewrite was blank, so the prompt is as sent"]
-        )
-    spec, review = replace(resolved.spec, prompt=prompt), resolved.model.family.review
-    stale = review(resolved.spec)
-    return replace(
-        resolved, spec=spec, warnings=[w for w in resolved.warnings if w not in stale] + review(spec)
-    )
+        warning = "the VLM's rewrite was blank, so the prompt is as sent"
+        return replace(request, warnings=[*request.warnings, warning])
+    # The family's warnings can depend on the prompt, so replace them with those for the new one.
+    spec, review = replace(request.spec, prompt=prompt), request.model.family.review
+    outdated = review(request.spec)
+    warnings = [warning for warning in request.warnings if warning not in outdated] + review(spec)
+    return replace(request, spec=spec, warnings=warnings)
 
 
-async def _best(
-    vlm: VlmClient, requests: list[ResolvedRequest], prompt: str, generate: Generate
+async def _best_of(
+    vlm: VlmClient, candidates: list[ResolvedRequest], prompt: str, generate_one: Generate
 ) -> OutputFile:
-    """Each candidate is a request of its own, so free replicas share them and its seed alone remakes it."""
+    """Each candidate is a separate request, so replicas share the work and its seed alone reproduces it."""
 
-    async def candidate(resolved: ResolvedRequest) -> tuple[float, OutputFile]:
-        clip = await generate(resolved)
+    async def generate_and_score(request: ResolvedRequest) -> tuple[float, OutputFile]:
+        output = await generate_one(request)
         start, count = time.time(), vlm.model.judge_frames
         video = await asyncio.to_thread(
-            lambda: sample_video(clip.video.read_bytes(), resolved.spec.fps, count, FRAME_SIDE["auto"])
+            lambda: sample_video(output.path.read_bytes(), request.spec.fps, count, FRAME_SIDE["auto"])
         )
         score = await _ask(vlm, "best_of", "judge", tasks.judging(prompt, video))
-        clip.report.add_span("best_of", start)
-        return score, clip
+        output.report.add_span("best_of", start)
+        return score, output
 
     try:
         async with asyncio.TaskGroup() as group:
-            running = [group.create_task(candidate(resolved)) for resolved in requests]
+            running = [group.create_task(generate_and_score(request)) for request in candidates]
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     results = [task.result() for task in running]
-    _, best = max(results, key=lambda result: result[0])  # the first, in a tie
-    best.report.spans = [span for _, clip in results for span in clip.report.spans]
+    _, best = max(results, key=lambda result: result[0])  # the first wins a tie
+    best.report.spans = [span for _, output in results for span in output.report.spans]
     best.report.effective["candidates"] = [
-        {"seed": resolved.spec.seed, "score": score}
-        for resolved, (score, _) in zip(requests, results, strict=True)
+        {"seed": request.spec.seed, "score": score}
+        for request, (score, _) in zip(candidates, results, strict=True)
     ]
     return best
 
@@ -98,7 +98,5 @@ async def _best(
 async def _ask(vlm: VlmClient, field: str, method: str, question: object) -> Any:
     try:
         return await vlm.call(method, question)
-    except Exception as error:
-        if isinstance(cause := cause_of(error), Refused):
-            raise Refused(f"{field}: the VLM cannot take this request: {cause}", field) from None
-        raise
+    except Refused as error:
+        raise Refused(f"{field}: the VLM cannot take this request: {error}", field) from None

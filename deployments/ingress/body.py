@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
-from deployments.ingress.middleware.errors import ApiError
+from deployments.runtime.errors import ApiError
 from deployments.settings.validation import explain
 from models.errors import Refused
 

@@ -1,7 +1,9 @@
 """Fetches and decodes the media in a request's messages, before any model is woken."""
 
 import asyncio
+import contextlib
 import threading
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 from deployments.ingress.schemas.chat import ImageUrl, MessageFields, VideoUrl
@@ -19,8 +21,15 @@ MAX_PIXELS_SHOWN = 64_000_000  # of all of a request's pictures and frames, once
 class MessageReader:
     def __init__(self, sources: MediaFetcher) -> None:
         self._sources = sources
-        # Not the loop's own pool, which long videos would fill. Its size bounds the decoders' memory.
+
+    @contextlib.asynccontextmanager
+    async def running(self, _: object) -> AsyncIterator[None]:
+        # Not the default pool, which long videos would fill. Its size also limits the decoders' memory.
         self._threads = ThreadPoolExecutor(4, "media")
+        try:
+            yield
+        finally:
+            await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
     async def read(self, turns: list[MessageFields], settings: VlmSettings) -> list[Message]:
         messages, pixels, shown = [], 0, 0

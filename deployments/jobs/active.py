@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import contextlib
 import io
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from deployments.generation.progress import Progress
+from deployments.generation.stage_runner import Progress
 from deployments.jobs.job import Job
 
 _BACKLOG = 64  # events kept for a watcher who reads slowly
@@ -23,22 +22,22 @@ class ActiveJob:
         self.stored = job  # what the database was last told
         self.began = asyncio.Event()
         self.task: asyncio.Task[None]
-        self.settling = False  # its end is being stored, which must not be interrupted
+        self.finishing = False  # its end is being stored, which must not be interrupted
         self._runs = job.request["n"] * job.request["fields"].get("best_of", 1)
         self._done: dict[int, float] = {}  # the share of its steps, by seed
         self._watchers: set[asyncio.Queue[Job | None]] = set()
 
-    def note(self, index: int, news: Progress) -> None:
+    def on_progress(self, index: int, update: Progress) -> None:
         """Takes in what happened to clip `index`."""
-        state: dict[str, Any] = self.job.state | {"stage": news.stage, "index": index, "waiting_for": None}
-        if step := news.step:
-            self._done[news.seed] = (step.index + 1) / step.total
+        state: dict[str, Any] = self.job.state | {"stage": update.stage, "index": index, "waiting_for": None}
+        if step := update.step:
+            self._done[update.seed] = (step.index + 1) / step.total
             # It stops short of 100, and stands still while a retry catches up.
             progress = max(self.job.state["progress"], int(99 * sum(self._done.values()) / self._runs))
             state |= {"step": step.index + 1, "steps": step.total, "progress": progress}
             if step.preview is not None:
                 state["preview"] = _data_url(step.preview)
-        elif news.stage == "denoise":
+        elif update.stage == "denoise":
             state["step"] = 0
         starts = self.job.starts + (not self.began.is_set())
         self.began.set()
@@ -59,8 +58,7 @@ class ActiveJob:
             job = None if self.task.done() else self.job
             while job:
                 yield job
-                with contextlib.suppress(TimeoutError):  # the same again, which keeps the stream alive
-                    job = await asyncio.wait_for(queue.get(), 5)
+                job = await queue.get()
         finally:
             self._watchers.discard(queue)
 

@@ -1,37 +1,33 @@
-"""A job's server-sent events."""
+"""Follows a job as it changes, for `GET /v1/videos/{id}/events`."""
 
 import asyncio
 import contextlib
-import json
-import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from deployments.jobs.active import ActiveJob
 from deployments.jobs.job import DELETED, UNFINISHED, Job
 from deployments.jobs.table import DatabaseDown, JobTable
 
-POLL_S = 0.25  # for a job that another replica holds
-KEEP_ALIVE_S = 10
+POLL_S = 0.25  # for a job that runs on another replica
 
 
-async def events(job: Job, table: JobTable, held: Mapping[str, ActiveJob], root: str) -> AsyncIterator[str]:
-    """Each is the job as `GET` shows it, with the latest preview. The last has no unfinished status."""
-    last, sent_at = None, time.monotonic()
-    async for now in _follow(job, table, held):
+async def job_events(
+    job: Job, table: JobTable, active_jobs: Mapping[str, ActiveJob], root: str
+) -> AsyncIterator[dict[str, Any]]:
+    """Yields the job as `GET` shows it, with the latest preview, after each change until it ends."""
+    previous = None
+    async for now in _follow(job, table, active_jobs):
         event = now.view(root) | {"index": now.state.get("index"), "preview": now.state.get("preview")}
-        if event != last:
-            yield f"data: {json.dumps(event)}\n\n"
-        elif time.monotonic() - sent_at > KEEP_ALIVE_S:
-            yield ": waiting\n\n"
-        else:
-            continue
-        last, sent_at = event, time.monotonic()
+        if event != previous:
+            yield event
+        previous = event
 
 
-async def _follow(job: Job, table: JobTable, held: Mapping[str, ActiveJob]) -> AsyncIterator[Job]:
+async def _follow(job: Job, table: JobTable, active_jobs: Mapping[str, ActiveJob]) -> AsyncIterator[Job]:
     while job.status in UNFINISHED:
-        if (active := held.get(job.id)) and not active.task.done():
+        if (active := active_jobs.get(job.id)) and not active.task.done():
             async for job in active.changes():
                 yield job
         else:

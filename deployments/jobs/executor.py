@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import copy
 import functools
 import logging
 import time
@@ -11,22 +10,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from deployments.generation.clip_writer import OutputFile
-from deployments.generation.generator import GenerationService
-from deployments.generation.progress import WATCHER
+from deployments.generation.defaults import without_defaults
 from deployments.generation.resolve import ResolvedRequest
-from deployments.generation.retries import StageFailed
-from deployments.ingress.middleware.caller import deadline_error
-from deployments.ingress.middleware.errors import ApiError, as_api_error, printable
+from deployments.generation.service import GenerationService
+from deployments.generation.writers import OutputFile
+from deployments.ingress.middleware.errors import as_api_error, printable
 from deployments.jobs.active import ActiveJob
 from deployments.jobs.job import Job
 from deployments.jobs.results import JobFiles
 from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.planning.served_models import ServedModel
 from deployments.runtime import metrics
+from deployments.runtime.errors import ApiError, StageFailed, deadline_error
 from deployments.storage.clips import ClipStore
 from models.errors import Refused
-from models.spec import SCHEDULE_FIELDS
 
 logger = logging.getLogger("ray.serve")
 
@@ -44,17 +41,6 @@ def checkpoint_name(model: ServedModel) -> str:
     return f"{name}@{checkpoint.revision}" if checkpoint.revision else name
 
 
-def without_defaults(model: ServedModel) -> ServedModel:
-    """A stored request has the defaults that it was accepted with, and must not pick up later ones.
-
-    It omits the settings that had no value, so the card must not fill those in either.
-    """
-    card, family = model.card, copy.copy(model.family)
-    optional = {"negative_prompt", "scheduler"} | ({"flow_shift", *SCHEDULE_FIELDS} & card.settings)
-    family.card = replace(card, defaults={k: v for k, v in card.defaults.items() if k not in optional})
-    return replace(model, family=family, settings=model.settings.model_copy(update={"defaults": {}}))
-
-
 def stored_fields(job: Job, model: ServedModel) -> dict[str, Any]:
     fields = dict(job.request["fields"])
     if fields.get("flow_shift") == 1 and "flow_shift" not in model.card.settings:
@@ -65,7 +51,7 @@ def stored_fields(job: Job, model: ServedModel) -> dict[str, Any]:
 def split_into_clips(resolved: ResolvedRequest, n: int) -> list[ResolvedRequest]:
     """Spaced so that no two clips have a `best_of` candidate in common."""
     best_of = resolved.fields.get("best_of", 1)
-    return resolved.items(n * best_of)[::best_of]
+    return resolved.with_consecutive_seeds(n * best_of)[::best_of]
 
 
 @dataclass(frozen=True)
@@ -73,55 +59,57 @@ class JobExecutor:
     generation: GenerationService
     store: ClipStore
     table: JobTable
-    results: JobFiles
+    files: JobFiles
     expire_after_s: float | None
+    record: metrics.Record
 
     async def run(self, active: ActiveJob) -> None:
-        """Raises `NotHere`, or `DatabaseDown` before anything has run."""
+        """Raises `CannotRunHere`, or `DatabaseDown` before anything has run."""
         job = active.job
         try:
             if job.starts >= MAX_STARTS:
                 raise ApiError(500, f"the ingress died {MAX_STARTS} times during this job", code="crashed")
-            result = await self._generate(active, await self._order(job))
+            result = await self._generate(active, await self._resolve(job))
         except (CannotRunHere, DatabaseDown):
             raise
         except Exception as raised:
             error = as_api_error(raised)
             code = error.code or ("generation_failed" if error.status >= 500 else "invalid_request")
             result = {"error": {"code": code, "message": printable(error)}}
-        active.settling = True
-        await self._settle(active.job, result)
+        active.finishing = True
+        await self._store_result(active.job, result)
 
-    async def _order(self, job: Job) -> ResolvedRequest:
+    async def _resolve(self, job: Job) -> ResolvedRequest:
         image = {}
         if job.request["fields"]["task"] == "i2v":
             picture = await self.table.picture(job.id)
             image["image"] = (await asyncio.to_thread(base64.b64encode, picture or b"")).decode()
         try:
             model = without_defaults(self.generation.model(job.request["fields"]["model"]))
-            resolved = await self.generation.order(stored_fields(job, model) | image, model)
+            resolved = await self.generation.resolve(
+                stored_fields(job, model) | image, stored_job_model=model
+            )
         except (Refused, ApiError) as error:
             raise CannotRunHere(f"a service that can run it; the last to try said: {error}") from None
         warnings = list(job.request["warnings"])
         if (then := job.request["checkpoint"]) != (now := checkpoint_name(resolved.model)):
             warnings.append(f"the job was accepted for {then}, but {resolved.model.name} is now {now}")
-        return replace(resolved, warnings=warnings)
+        return replace(resolved, warnings=warnings, previews=True)
 
     async def _generate(self, active: ActiveJob, resolved: ResolvedRequest) -> dict[str, Any]:
         while True:
             try:
                 with self.store.scratch() as scratch:
                     clips = await self._clips(active, resolved, scratch)
-                    active.settling = True
-                    return await asyncio.to_thread(self.results.add, active.job, clips)
+                    active.finishing = True
+                    return await asyncio.to_thread(self.files.add, active.job, clips)
             except StageFailed as error:  # the config is at fault, not the job
                 active.wait_for(str(error))
             await asyncio.sleep(PAUSE_S)
 
     async def _clips(self, active: ActiveJob, resolved: ResolvedRequest, scratch: Path) -> list[OutputFile]:
         async def clip(index: int, item: ResolvedRequest) -> OutputFile:
-            WATCHER.set(functools.partial(active.note, index))
-            return await self.generation.clip(item, scratch)
+            return await self.generation.generate(item, scratch, functools.partial(active.on_progress, index))
 
         async def deadline(seconds: float) -> None:
             await active.began.wait()  # time in the queue is not the job's fault
@@ -142,7 +130,7 @@ class JobExecutor:
             raise failures.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    async def _settle(self, job: Job, result: dict[str, Any]) -> None:
+    async def _store_result(self, job: Job, result: dict[str, Any]) -> None:
         now, failed = time.time(), "error" in result
         job = replace(
             job,
@@ -153,7 +141,7 @@ class JobExecutor:
             expires_at=self.expire_after_s and now + self.expire_after_s,
         )
         if failed:
-            await self._tidy(job, own=True)  # first, because the database may share the full disk
+            await self._remove_leftovers(job, own=True)  # first, because the database may share the full disk
         while True:
             with contextlib.suppress(DatabaseDown):
                 ours = await self.table.finish(job)
@@ -163,11 +151,11 @@ class JobExecutor:
             logger.info(
                 "Job %s %s%s", job.id, job.status, f": {result['error']['message']}" if failed else ""
             )
-            metrics.JOBS.record(model=job.request["fields"]["model"], outcome=job.status)
-        await self._tidy(job, own=not ours)
+            self.record(metrics.JOBS, model=job.request["fields"]["model"], outcome=job.status)
+        await self._remove_leftovers(job, own=not ours)
 
-    async def _tidy(self, job: Job, own: bool) -> None:
+    async def _remove_leftovers(self, job: Job, own: bool) -> None:
         try:
-            await asyncio.to_thread(self.results.tidy, job, own)
+            await asyncio.to_thread(self.files.remove_leftovers, job, own)
         except Exception as error:  # they go when the job does
             logger.warning("Cannot remove the spare files of %s: %s", job.id, error)

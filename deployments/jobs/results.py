@@ -5,10 +5,10 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from deployments.generation.clip_writer import OutputFile
-from deployments.ingress.middleware.errors import ApiError
+from deployments.generation.writers import OutputFile
 from deployments.jobs.job import Job
 from deployments.jobs.table import JobTable
+from deployments.runtime.errors import ApiError
 from deployments.storage.clips import STEPS, VIDEO, ClipStore
 from deployments.storage.files import FileStorage
 
@@ -25,16 +25,18 @@ class JobFiles:
         files, entries = self._store.files, []
         for index, clip in enumerate(clips):
             stem = f"{job.folder}/{job.holder}-{index}"
-            if clip.steps:
-                self._store.copy_dump(clip.steps, clip.sha256)
-                files.move_in(clip.steps, stem + STEPS, durable=True)
-            files.move_in(clip.video, stem + VIDEO, durable=True)
+            if clip.step_dump:
+                self._store.copy_dump(clip.step_dump, clip.sha256)
+                files.move_in(clip.step_dump, stem + STEPS, durable=True)
+            files.move_in(clip.path, stem + VIDEO, durable=True)
             report = {"video_sha256": clip.sha256, "video_bytes": clip.size}
             report |= clip.report.body(job.created_at)
-            entries.append({"video": stem + VIDEO, "steps": clip.steps and stem + STEPS, "report": report})
+            entries.append(
+                {"video": stem + VIDEO, "steps": clip.step_dump and stem + STEPS, "report": report}
+            )
         return {"storage": files.url, "clips": entries}
 
-    def tidy(self, job: Job, own: bool) -> None:
+    def remove_leftovers(self, job: Job, own: bool) -> None:
         """Removes this holder's files, or else those of all other holders."""
         files = self._store.files
         names = files.names_in(job.folder)
@@ -42,7 +44,7 @@ class JobFiles:
         for name in unwanted:
             files.remove(f"{job.folder}/{name}")
 
-    def holding(self, job: Job) -> FileStorage:
+    def storage_of(self, job: Job) -> FileStorage:
         """The configured storage, unless the job was stored under another config and has stayed there."""
         files, then = self._store.files, job.result.get("storage")
         if then in (None, files.url) or files.names_in(job.folder):
@@ -50,13 +52,13 @@ class JobFiles:
         same_kind = then.partition("://")[0] == files.url.partition("://")[0]
         return FileStorage(then, self._options if same_kind else None)
 
-    def missing(self, job: Job) -> ApiError:
+    def missing_error(self, job: Job) -> ApiError:
         message = f"the job's file is no longer in {job.result['storage']}, or this replica cannot reach it"
         return ApiError(404, message, code="file_missing")
 
     async def remove(self, job: Job) -> bool:
         try:
-            await asyncio.to_thread(lambda: self.holding(job).remove(job.folder))
+            await asyncio.to_thread(lambda: self.storage_of(job).remove(job.folder))
         except Exception as error:
             logging.getLogger("ray.serve").warning("Cannot remove the files of %s yet: %s", job.id, error)
             return False

@@ -11,7 +11,8 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 
-from deployments.generation.generator import GenerationService
+from deployments.backends.protocol import Backend
+from deployments.generation.service import GenerationService
 from deployments.jobs.active import ActiveJob
 from deployments.jobs.database import open_database
 from deployments.jobs.executor import CannotRunHere, JobExecutor
@@ -19,7 +20,6 @@ from deployments.jobs.job import Job, new_holder
 from deployments.jobs.results import JobFiles
 from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.runtime import metrics
-from deployments.runtime.detached import detached
 from deployments.settings.service import Settings
 from deployments.storage.clips import ClipStore
 
@@ -30,25 +30,28 @@ LOOK_S = 1
 
 
 class JobRunner:
-    def __init__(self, work: JobExecutor, lease_s: float) -> None:
+    def __init__(self, executor: JobExecutor, backend: Backend, lease_s: float) -> None:
         self.active: dict[str, ActiveJob] = {}
         self.health = {"status": "ok"}
-        self.work, self._table, self._lease_s = work, work.table, lease_s
-        self._admission = work.generation.admission
+        self.executor, self._table = executor, executor.table
+        self._backend, self._lease_s = backend, lease_s
+        self._admission = executor.generation.admission
         self._not_here: set[str] = set()
 
     @contextlib.asynccontextmanager
     async def running(self, _: object) -> AsyncIterator[None]:
-        chores = (self._save, SAVE_S), (self._take_over, LOOK_S), (self.work.results.sweep, LOOK_S)
+        chores = (self._save, SAVE_S), (self._take_over, LOOK_S), (self.executor.files.sweep, LOOK_S)
         tasks = [asyncio.create_task(self._repeat(*chore)) for chore in chores]
         yield
         # A replica that is told to stop hands its jobs back, and that start does not count against them.
         held = list(self.active.values())
-        for task in (*tasks, *(active.task for active in held if not active.settling)):
+        for task in (*tasks, *(active.task for active in held if not active.finishing)):
             task.cancel()
         await asyncio.wait([*tasks, *(active.task for active in held)], timeout=self._lease_s)
         with contextlib.suppress(DatabaseDown):
             await self._table.write({str(active.job.holder): _released(active, None) for active in held})
+        await asyncio.to_thread(self._table.close)
+        await asyncio.to_thread(self.executor.store.close)
 
     async def submit(self, job: Job, picture: bytes | None) -> bool:
         """Stores the job and starts it. False if its idempotency key is taken."""
@@ -64,7 +67,7 @@ class JobRunner:
         return await asyncio.shield(store_and_start())  # the caller may hang up in between
 
     def cancel(self, job_id: str) -> None:
-        if (active := self.active.get(job_id)) and not active.settling:
+        if (active := self.active.get(job_id)) and not active.finishing:
             active.task.cancel()
 
     def _start(self, job: Job) -> None:
@@ -77,7 +80,7 @@ class JobRunner:
             del self.active[job.id]
             active.close()
 
-        context = detached("/v1/videos", job.request["request_id"])
+        context = self._backend.detached_context("/v1/videos", job.request["request_id"])
         active.task = asyncio.create_task(self._run(active), context=context)
         active.task.add_done_callback(ended)
 
@@ -86,7 +89,7 @@ class JobRunner:
         holder = str(job.holder)
         with contextlib.suppress(DatabaseDown):  # the lease runs out, and the job is taken up again
             try:
-                await self.work.run(active)
+                await self.executor.run(active)
             except CannotRunHere as reason:
                 logger.warning("Job %s waits for %s", job.id, reason)
                 self._not_here.add(job.id)
@@ -105,11 +108,11 @@ class JobRunner:
         for active, job in held:
             lease_until = changes[str(job.holder)].get("lease_until", active.stored.lease_until)
             active.stored = replace(job, lease_until=lease_until)
-            if job.holder not in standing and not active.settling:
+            if job.holder not in standing and not active.finishing:
                 active.task.cancel()
 
     async def _take_over(self) -> None:
-        metrics.QUEUE_DEPTH.record(self._admission.admitted)
+        self._backend.record(metrics.QUEUE_DEPTH, self._admission.admitted)
         try:
             unheld = await self._table.unheld()
         except DatabaseDown as error:
@@ -135,12 +138,13 @@ class JobRunner:
             await asyncio.sleep(period_s)
 
 
-def open_runner(settings: Settings, generation: GenerationService, store: ClipStore) -> JobRunner:
+def open_runner(
+    settings: Settings, generation: GenerationService, store: ClipStore, backend: Backend
+) -> JobRunner:
     table = JobTable(open_database(settings.database, settings.data_dir))
-    results = JobFiles(store, table, settings.storage_options)
-    return JobRunner(
-        JobExecutor(generation, store, table, results, settings.expire_after_s), settings.lease_s
-    )
+    files = JobFiles(store, table, settings.storage_options)
+    executor = JobExecutor(generation, store, table, files, settings.expire_after_s, backend.record)
+    return JobRunner(executor, backend, settings.lease_s)
 
 
 def _released(active: ActiveJob, waiting_for: str | None) -> dict[str, object]:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from deployments.ingress.middleware.errors import ApiError
 from deployments.jobs.database import THREADS
 from deployments.jobs.job import DELETED, FORMAT, ID, UNFINISHED, Job, new_holder
+from deployments.runtime.errors import ApiError
 
 T = TypeVar("T")
 
@@ -38,6 +38,12 @@ class JobTable:
     def __init__(self, engine: sa.Engine) -> None:
         self._engine = engine
         self._threads = ThreadPoolExecutor(THREADS, "database")
+
+    def close(self) -> None:
+        """Ends the threads and the connections. The next query would open new ones."""
+        threads, self._threads = self._threads, ThreadPoolExecutor(THREADS, "database")
+        threads.shutdown()
+        self._engine.dispose()
 
     async def add(self, job: Job, picture: bytes | None) -> bool:
         """False if the owner has a job with that idempotency key already."""

@@ -1,14 +1,12 @@
-"""The machines of the Ray cluster."""
+"""Describes a machine: its GPUs and its memory."""
 
 import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from deployments.planning.nvml import query_gpus
 
@@ -37,28 +35,6 @@ def this_node() -> Node:
 def smallest_gpu_bytes(nodes: Sequence[Node] | None) -> int | None:
     """Ray may put a stage on any GPU, so memory is planned for the smallest."""
     return int(min((node.gpu_gib or 0 for node in nodes or () if node.gpus), default=0) * 2**30) or None
-
-
-def dashboard_url() -> str | None:
-    address = ray._private.services.get_webui_url_from_internal_kv()
-    return f"http://{address}" if address else None
-
-
-def cluster_nodes() -> list[Node]:
-    if not ray.is_initialized():  # `serve run reelserve.app:build` builds before it starts Ray
-        return [this_node()]
-    alive = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]}
-    here = ray.get_runtime_context().get_node_id()
-    nodes = []
-    for node_id, gpus in alive.items():
-        if gpus:  # in a task, which has the node's CUDA_VISIBLE_DEVICES and not its caller's
-            there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-            node = ray.get(ray.remote(this_node).options(num_cpus=0, scheduling_strategy=there).remote())
-            node = node if node.gpus else replace(node, gpu_fault=node.gpu_fault or NO_DRIVER)
-        else:
-            node = this_node() if node_id == here else Node(node_id, 0)
-        nodes.append(replace(node, id=node_id, gpus=gpus, gpu_gib=node.gpu_gib if gpus else None))
-    return nodes
 
 
 def _host_bytes() -> int:

@@ -26,7 +26,7 @@ class Gpus:
 
 def query_gpus(visible: str | None) -> Gpus:
     """`visible` is the value of CUDA_VISIBLE_DEVICES."""
-    if visible is not None and not listed(visible):
+    if visible is not None and not visible_devices(visible):
         return Gpus()
     try:
         pynvml.nvmlInit()
@@ -50,7 +50,7 @@ def query_gpus(visible: str | None) -> Gpus:
     return Gpus(len(handles), gib, generation)
 
 
-def listed(visible: str) -> list[str]:
+def visible_devices(visible: str) -> list[str]:
     """The indices or UUIDs in CUDA_VISIBLE_DEVICES. As in CUDA, an empty or negative entry ends the list."""
     names = []
     for name in map(str.strip, visible.split(",")):
@@ -65,7 +65,7 @@ def _handles(visible: str | None) -> list[Any]:
     if visible is None:
         return every
     handles = []
-    for name in listed(visible):
+    for name in visible_devices(visible):
         if name.startswith("MIG-"):
             found = [pynvml.nvmlDeviceGetHandleByUUID(name)]
         elif name.isdigit():

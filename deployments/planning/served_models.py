@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
+from deployments.generation.defaults import card_for_stages
 from deployments.planning.hardware import Node
 from deployments.planning.stage_setup import StageSetup
 from deployments.settings.compatibility import check_settings, compile_obstacle
@@ -133,10 +134,7 @@ def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> ServedModel:
             f"the config files of {source} lack the key {json.dumps(str(error.args[0]))}"
         ) from error
     check_settings(settings, family.card)
-    # The stages see only the card: it says which negative prompt to keep, and at what size to warm up.
-    shared = ("negative_prompt", "width", "height", "num_frames")
-    chosen = {key: settings.defaults[key] for key in shared if settings.defaults.get(key) is not None}
-    family.card = replace(family.card, defaults={**family.card.defaults, **chosen})
+    family.card = card_for_stages(family.card, settings)
     if settings.deterministic:  # otherwise the last bits depend on who else is in the batch
         family.card = replace(family.card, max_batch=1)
     name = settings.name or PurePath(source).name or PurePath(checkpoint.source).name

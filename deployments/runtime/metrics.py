@@ -3,13 +3,10 @@
 Serve adds the labels `application`, `deployment` and `replica`. All are recorded by the ingress.
 """
 
-import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
-from ray.serve import metrics
-
-_SECONDS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500]
+SECONDS_BUCKETS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500]
 
 
 @dataclass(frozen=True)
@@ -25,18 +22,11 @@ class Metric:
         endings = {"counter": ["_total"], "gauge": [""], "histogram": ["_bucket", "_sum", "_count"]}
         return [f"ray_{self.name}{ending}" for ending in endings[self.kind]]
 
-    def record(self, value: float = 1, **labels: str) -> None:
-        _recorder(self)(value, labels)
 
+class Record(Protocol):
+    """A backend's `record` method."""
 
-@functools.cache
-def _recorder(metric: Metric) -> Any:
-    """Made on first use, because Serve's labels are known only inside a replica."""
-    if metric.kind == "histogram":
-        return metrics.Histogram(metric.name, metric.description, _SECONDS, metric.labels).observe
-    if metric.kind == "counter":
-        return metrics.Counter(metric.name, metric.description, metric.labels).inc
-    return metrics.Gauge(metric.name, metric.description, metric.labels).set
+    def __call__(self, metric: Metric, value: float = 1, **labels: str) -> None: ...
 
 
 STAGE_SECONDS = Metric(

@@ -1,10 +1,85 @@
-"""What Serve's controller knows of the applications."""
+"""Every use of a private API of Ray. Check this file, and its tests, when you upgrade Ray.
 
+Each function imports what it needs, because Serve takes seconds to import and some callers do not need it.
+"""
+
+import contextvars
+import uuid
+from pathlib import Path
 from typing import Any
 
-from ray.serve.context import _get_global_client
+HEAD_NODE_RESOURCE = "node:__internal_head__"  # only the head node has it
+
+
+class BuildsItsOwnAsgiApp:
+    """A base for an ingress that creates its app in `__init__`, once it has its handles."""
+
+    asgi_app: Any
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self.asgi_app
 
 
 def applications() -> dict[str, dict[str, Any]]:
-    """As plain data. `serve.status()` makes the same call, then spends tens of milliseconds validating it."""
+    """The controller's state of each application.
+
+    `serve.status()` makes the same call, and then spends tens of milliseconds validating the answer.
+    """
+    from ray.serve.context import _get_global_client
+
     return _get_global_client().get_serve_details()["applications"]
+
+
+def http_host() -> str | None:
+    """The address that Serve's HTTP proxies listen on."""
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client().http_config.host
+
+
+def dashboard_url() -> str | None:
+    from ray._private.services import get_webui_url_from_internal_kv
+
+    address = get_webui_url_from_internal_kv()
+    return f"http://{address}" if address else None
+
+
+def detached_context(route: str = "", request_id: str = "") -> contextvars.Context:
+    """A context for a task that must keep running when the current request is cancelled.
+
+    When a call is cancelled, Ray and Serve also cancel every call that was made in its context. Logs from
+    the new context carry the given route and request id, or else the current ones.
+    """
+    from ray.serve.context import _get_serve_request_context, _set_request_context
+
+    current, context = _get_serve_request_context(), contextvars.Context()
+    route, request_id = route or current.route, request_id or current.request_id
+    context.run(_set_request_context, route, request_id, _internal_request_id=uuid.uuid4().hex)
+    return context
+
+
+def ensure_auth_token() -> None:
+    """Creates ~/.ray/auth_token if token authentication is on and there is no token yet."""
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+    ensure_token_if_auth_enabled(create_token_if_missing=True)
+
+
+def bind_replica_ports_to_loopback() -> None:
+    """Every Serve replica opens a gRPC port on all interfaces, and Ray has no setting for that address.
+
+    Call this before Serve is imported.
+    """
+    from ray._common import tls_utils
+
+    add_port = tls_utils.add_port_to_grpc_server
+
+    def add_loopback_port(server: Any, address: str) -> int:
+        return add_port(server, "127.0.0.1:0" if address == "[::]:0" else address)
+
+    tls_utils.add_port_to_grpc_server = add_loopback_port
+
+
+def temp_dir_option(folder: Path) -> dict[str, str]:
+    """The `ray.init` argument that puts a cluster's logs and sockets in `folder`."""
+    return {"_temp_dir": str(folder)}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fastapi import Request, Response
 
-from deployments.ingress.middleware.errors import ApiError
+from deployments.runtime.errors import ApiError
 from deployments.settings.service import Settings
 from deployments.storage.files import FileStorage, copy_whole
 
@@ -30,15 +30,25 @@ class ClipStore:
         self._dumps = Path(settings.step_dump_dir) if settings.step_dump_dir else None
         if self._dumps:
             self._dumps.mkdir(parents=True, exist_ok=True)
-        self._scratch = _own_folder(Path(settings.data_dir, "scratch"))
+        self._scratch_parent = Path(settings.data_dir, "scratch")
+        self._scratch: tuple[Path, int] | None = None  # our folder in it, and the descriptor of its lock
         self.files = FileStorage(settings.storage or settings.data_dir, settings.storage_options)
         with self.scratch() as scratch:
             self.files.check(scratch)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
+        """A temporary folder for one request's unfinished files."""
+        self._scratch = self._scratch or _claim_folder(self._scratch_parent)
+        with tempfile.TemporaryDirectory(dir=self._scratch[0], ignore_cleanup_errors=True) as folder:
             yield Path(folder)
+
+    def close(self) -> None:
+        """Removes this store's scratch folder. The next request would claim a new one."""
+        if self._scratch:
+            (folder, lock), self._scratch = self._scratch, None
+            shutil.rmtree(folder, ignore_errors=True)
+            os.close(lock)
 
     def add(self, video: Path, steps: Path | None, sha256: str, owner: str) -> str:
         clip = f"clip_{time.time_ns():016x}{secrets.token_hex(12)}"  # sorts by age
@@ -83,8 +93,8 @@ def _name(clip: str, owner: str, suffix: str) -> str:
     return f"clips/{clip}{f'.{owner}' if owner else ''}{suffix}"
 
 
-def _own_folder(parent: Path) -> Path:
-    """A folder that stays locked while this process lives. Those of dead processes are removed."""
+def _claim_folder(parent: Path) -> tuple[Path, int]:
+    """Makes a folder and locks it. Unlocked folders were left by dead processes, so they are removed."""
     parent.mkdir(parents=True, exist_ok=True)
     with (parent / "lock").open("w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
@@ -93,5 +103,6 @@ def _own_folder(parent: Path) -> Path:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(folder)
         own = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
-        fcntl.flock(os.open(own / "lock", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
-    return own
+        descriptor = os.open(own / "lock", os.O_CREAT | os.O_WRONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return own, descriptor

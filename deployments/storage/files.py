@@ -15,7 +15,7 @@ from fastapi import Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 from fsspec.implementations.local import LocalFileSystem
 
-from deployments.ingress.middleware.errors import ApiError
+from deployments.runtime.errors import ApiError
 from models.errors import SetupError
 
 _CHUNK_BYTES = 4 * 2**20

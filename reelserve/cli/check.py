@@ -34,7 +34,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Test this machine, and run each model beside its stock pipeline."""
-    from deployments.planning.hardware import cluster_nodes
+    from deployments.planning.cluster import cluster_nodes
     from models.check.cases import Overrides
     from models.out_of_memory import use_expandable_segments
     from reelserve.config import read_config, settings_of

@@ -43,7 +43,8 @@ def plan(
 
 
 def _nodes(gpus: str | None, gib: float | None) -> list[Node]:
-    from deployments.planning.hardware import Node, cluster_nodes
+    from deployments.planning.cluster import cluster_nodes
+    from deployments.planning.hardware import Node
 
     if gpus is None:
         nodes = cluster_nodes()

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from deployments.runtime.ray_private import ensure_auth_token
 from reelserve.cli.console import Exit, Failure, Json, say, show, show_json
 from reelserve.cli.services import started
 from reelserve.ports import free_port
@@ -97,12 +98,10 @@ def _wants_token() -> bool:
 
 def _token_env() -> dict[str, str]:
     """Has Ray use the token in the user's real home, where `ray get-auth-token` and `serve` look."""
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-
     if not _wants_token() or os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
         return {}
     try:
-        ensure_token_if_auth_enabled(create_token_if_missing=True)
+        ensure_auth_token()
     except RuntimeError as error:
         raise Failure(f"cannot make the dashboard's token: {error}", Exit.NO_SERVICE) from None
     return {"RAY_AUTH_TOKEN_PATH": str(Path.home() / ".ray/auth_token")}

@@ -5,9 +5,7 @@ import hmac
 import ipaddress
 import os
 
-from ray.serve.context import _get_global_client
-
-from deployments.ingress.middleware.errors import ApiError
+from deployments.runtime.errors import ApiError
 from deployments.settings.service import DEFAULT_KEYS_ENV
 from models.errors import SetupError
 
@@ -47,11 +45,6 @@ class ApiKeys:
             f"NO API KEYS: this service listens on {host}, so anyone who can reach it can use it and read "
             f"every result. Put keys in {self._variable}, or set http_options.host to 127.0.0.1"
         )
-
-
-def bound_host() -> str | None:
-    """Where Serve's proxies listen."""
-    return _get_global_client().http_config.host
 
 
 def owner_of(key: bytes) -> str:

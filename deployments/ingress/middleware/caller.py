@@ -11,7 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.generation.admission import RETRY_AFTER_S
 from deployments.ingress.middleware.api_keys import ApiKeys
-from deployments.ingress.middleware.errors import ApiError, error_response, openai_error, route_path
+from deployments.ingress.middleware.errors import error_response, openai_error, route_path
+from deployments.runtime.errors import ApiError, deadline_error
 
 DEADLINE_HEADER = "X-Deadline-Seconds"
 UPLOAD_S = 3600
@@ -26,11 +27,6 @@ class Caller:
 
 def caller_of(request: Request) -> Caller:
     return request.scope["reelserve.caller"]
-
-
-def deadline_error(deadline_s: float) -> ApiError:
-    message = f"the deadline of {deadline_s:g} s passed; ask for less work, or raise the deadline"
-    return ApiError(504, message, code="deadline_exceeded", headers={"X-Should-Retry": "false"})
 
 
 class CallerMiddleware:

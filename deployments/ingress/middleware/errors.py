@@ -6,11 +6,11 @@ import logging
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from ray.exceptions import RayTaskError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
+from deployments.runtime.errors import ApiError, UnexpectedStageError, summary
 from models.errors import GenerationError, Refused, SetupError
 
 logger = logging.getLogger("ray.serve")
@@ -18,29 +18,7 @@ logger = logging.getLogger("ray.serve")
 _OWN_SHAPE = ("/health", "/v1/clips")  # the other routes answer as OpenAI does
 
 
-class ApiError(Exception):
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        param: str | None = None,
-        code: str | None = None,
-        headers: dict[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code, self.headers = status, param, code, headers
-
-
-def cause_of(error: BaseException) -> BaseException:
-    """What a deployment raised, out of Ray's wrappers."""
-    while isinstance(error, RayTaskError):
-        error = error.cause
-    return error
-
-
 def as_api_error(error: BaseException) -> ApiError:
-    error = cause_of(error)
     match error:
         case ApiError():
             return error
@@ -60,8 +38,8 @@ def as_api_error(error: BaseException) -> ApiError:
         case ClientDisconnect():
             return ApiError(400, "the client left before the body had arrived")
     logger.error("A request failed", exc_info=error)
-    summary = str(error).strip().partition("\n")[0][:300]
-    return ApiError(500, f"the service failed: {type(error).__name__}: {summary}")
+    reason = error if isinstance(error, UnexpectedStageError) else summary(error)
+    return ApiError(500, f"the service failed: {reason}")
 
 
 def openai_error(error: ApiError) -> dict[str, object]:
@@ -90,9 +68,9 @@ def add_error_handlers(app: FastAPI) -> None:
     async def answer(request: Request, raised: Exception) -> JSONResponse:
         return error_response(request.scope, as_api_error(raised))
 
-    # Starlette raises again after the handler for Exception, so the expected kinds are listed too.
-    expected = ApiError, Refused, GenerationError, RayTaskError, RequestValidationError, HTTPException
-    for kind in (*expected, ClientDisconnect, Exception):
+    # Starlette raises an error again after the handler for `Exception`, so list the expected kinds too.
+    ours = ApiError, Refused, GenerationError, SetupError, UnexpectedStageError
+    for kind in (*ours, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, answer)
 
 

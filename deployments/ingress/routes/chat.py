@@ -30,8 +30,8 @@ class _EventStream(StreamingResponse):
 
 
 def router(vlms: VlmClients, settings: Settings) -> APIRouter:
-    routes = APIRouter()
     reader = MessageReader(MediaFetcher(settings.media))
+    routes = APIRouter(lifespan=reader.running)
     admission = Admission(settings.max_queue)  # apart from the clips', which take far longer
 
     @routes.post("/v1/chat/completions", openapi_extra=openapi_body(ChatFields))

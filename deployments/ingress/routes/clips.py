@@ -8,22 +8,21 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from deployments.generation.clip_writer import OutputFile
-from deployments.generation.generator import GenerationService
+from deployments.generation.service import GenerationService
+from deployments.generation.writers import OutputFile
 from deployments.ingress.body import openapi_body, read_json
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.schemas.clips import ClipFields
-from deployments.media.mp4 import check_even
 from deployments.storage.clips import STEPS, VIDEO, ClipStore
 
 
 def router(generation: GenerationService, store: ClipStore, answer: str) -> APIRouter:
     routes = APIRouter()
 
-    def keep(clip: OutputFile, owner: str, root: str) -> dict[str, Any]:
-        inline = base64.b64encode(clip.video.read_bytes()).decode() if answer == "b64" else None
-        clip_id = store.add(clip.video, clip.steps, clip.sha256, owner)
+    def store_clip(clip: OutputFile, owner: str, root: str) -> dict[str, Any]:
+        inline = base64.b64encode(clip.path.read_bytes()).decode() if answer == "b64" else None
+        clip_id = store.add(clip.path, clip.step_dump, clip.sha256, owner)
         return {
             "id": clip_id,
             "format": "mp4",
@@ -37,13 +36,12 @@ def router(generation: GenerationService, store: ClipStore, answer: str) -> APIR
     async def create_clip(request: Request) -> JSONResponse:
         """Generate a clip and wait for it."""
         sent = (await read_json(request, ClipFields)).model_dump(exclude_none=True)
-        resolved = await generation.order(sent)
-        check_even(*resolved.output_size)
+        resolved = await generation.resolve(sent)
         received = time.time()
-        with generation.admitted(), store.scratch() as scratch:
-            clip = await generation.clip(resolved, scratch)
+        with generation.admission.slot(), store.scratch() as scratch:
+            clip = await generation.generate(resolved, scratch)
             stored = await asyncio.to_thread(
-                keep, clip, caller_of(request).owner, route_prefix(request.scope)
+                store_clip, clip, caller_of(request).owner, route_prefix(request.scope)
             )
         return JSONResponse(stored | clip.report.body(received))
 

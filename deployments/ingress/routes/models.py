@@ -7,21 +7,19 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from deployments.generation.schedules import resolve_schedule
+from deployments.generation.defaults import listed_defaults
+from deployments.ingress import chat_media
 from deployments.ingress.body import MAX_BODY_BYTES
-from deployments.ingress.middleware.errors import ApiError
+from deployments.ingress.schemas import chat
 from deployments.ingress.schemas.clips import MAX_BEST_OF, MAX_PROMPT_CHARACTERS, MAX_STEPS
+from deployments.media import pictures, videos
 from deployments.planning.served_models import ServedModel
-from models.scheduler_names import class_name
+from deployments.planning.served_vlms import ServedVlm
+from deployments.runtime.errors import ApiError
 
 
 def describe(model: ServedModel) -> dict[str, Any]:
     card = model.card
-    configured = {name: value for name, value in model.settings.defaults.items() if value is not None}
-    defaults = {**card.defaults, **configured, **resolve_schedule(card, configured)}
-    defaults = {name: value for name, value in defaults.items() if value is not None}
-    if defaults.get("scheduler"):
-        defaults["scheduler"] = class_name(defaults["scheduler"], card.schedulers)
     return {
         "id": model.name,
         "family": card.family,
@@ -33,7 +31,7 @@ def describe(model: ServedModel) -> dict[str, Any]:
         "audio": card.sample_rate is not None,
         "grid": dataclasses.asdict(card.grid),
         "resolutions": card.resolutions,
-        "defaults": defaults,
+        "defaults": listed_defaults(model),
         "settings": sorted(card.settings | ({"negative_prompt"} if card.guided_by else set())),
         "schedulers": card.schedulers,
         "accelerations": ["exact", "fast", "fastest"] if card.accelerates else ["exact"],
@@ -49,9 +47,37 @@ def describe(model: ServedModel) -> dict[str, Any]:
     }
 
 
-def router(descriptions: Sequence[dict[str, Any]]) -> APIRouter:
+def describe_vlm(model: ServedVlm) -> dict[str, Any]:
+    """From the config alone, because a VLM's checkpoint is not read until its first use."""
+    settings = model.settings
+    return {
+        "id": model.name,
+        "family": "vlm",
+        "revision": settings.revision,
+        "dtype": settings.dtype,
+        "reason": model.reason,
+        "tasks": ["chat", "score"],
+        "grid": None,
+        "defaults": {"detail": "auto", "fps": settings.video_fps},
+        "limits": {
+            "max_context": settings.max_context,
+            "messages": chat.MAX_MESSAGES,
+            "text_characters": chat.MAX_TEXT_CHARACTERS,
+            "media": chat.MAX_MEDIA,
+            "picture_pixels": pictures.MAX_PIXELS,
+            "frame_pixels": videos.MAX_FRAME_PIXELS,
+            "video_seconds": videos.MAX_SECONDS,
+            "frames_shown": settings.max_frames,
+            "pixels_shown": chat_media.MAX_PIXELS_SHOWN,
+            "body_bytes": MAX_BODY_BYTES,
+        },
+    }
+
+
+def router(models: Sequence[ServedModel], vlms: Sequence[ServedVlm]) -> APIRouter:
     routes = APIRouter()
     common = {"object": "model", "created": int(time.time()), "owned_by": "reelserve"}
+    descriptions = [*map(describe, models), *map(describe_vlm, vlms)]
     entries = {entry["id"]: common | entry for entry in descriptions}
 
     @routes.get("/v1/models")

@@ -5,7 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, RedirectResponse
 
-from deployments.ingress.middleware.errors import ApiError
+from deployments.runtime.errors import ApiError
 
 FOLDER = Path(__file__).parents[1] / "studio"
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

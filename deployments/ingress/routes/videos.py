@@ -4,24 +4,26 @@ import asyncio
 import base64
 import hashlib
 import json
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header, Query, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from deployments.ingress.body import openapi_body
 from deployments.ingress.middleware.caller import caller_of
-from deployments.ingress.middleware.errors import ApiError, route_prefix
+from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.schemas.openai import MAX_N
 from deployments.ingress.schemas.videos import VideoFields, read_video
-from deployments.jobs.events import events
+from deployments.jobs.events import job_events
 from deployments.jobs.executor import JobExecutor, checkpoint_name, split_into_clips
 from deployments.jobs.job import ID, UNFINISHED, Job, fields_to_store
 from deployments.jobs.results import JobFiles
 from deployments.jobs.runner import JobRunner
-from deployments.media import thumbnails as stills
-from deployments.media.mp4 import check_even
+from deployments.media import thumbnails
 from deployments.runtime import metrics
+from deployments.runtime.errors import ApiError
 from deployments.storage.clips import MEDIA_TYPES, STEPS, VIDEO
 from models.errors import Refused
 
@@ -30,9 +32,9 @@ Variant = Literal["video", "thumbnail", "spritesheet", "steps"]
 _FINAL = {"X-Should-Retry": "false"}  # the openai client would repeat a 409
 
 
-def router(runner: JobRunner) -> APIRouter:
+def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
     routes = APIRouter(lifespan=runner.running)
-    work, table = runner.work, runner.work.table
+    executor, table = runner.executor, runner.executor.table
 
     def current(job: Job) -> Job:
         """The database is a moment behind on the jobs held here."""
@@ -55,7 +57,7 @@ def router(runner: JobRunner) -> APIRouter:
         owner, key = caller_of(request).owner, _sha256(idempotency_key.encode()) if idempotency_key else None
         digest = await asyncio.to_thread(_digest, fields, picture) if key else None
         while not (key and (job := await table.with_key(owner, key))):
-            job = Job(owner, await _accept(work, request, fields, picture) | {"digest": digest}, key)
+            job = Job(owner, await _accept(executor, request, fields, picture) | {"digest": digest}, key)
             if await runner.submit(job, picture):
                 return JSONResponse(job.view())
         if job.request["digest"] != digest:
@@ -88,8 +90,8 @@ def router(runner: JobRunner) -> APIRouter:
             raise _unknown()
         runner.cancel(job.id)
         if not job.completed_at:
-            metrics.JOBS.record(model=job.request["fields"]["model"], outcome="cancelled")
-        elif await work.results.remove(job):
+            record(metrics.JOBS, model=job.request["fields"]["model"], outcome="cancelled")
+        elif await executor.files.remove(job):
             await table.drop(job.id)
         return {"id": job.id, "object": "video.deleted", "deleted": True}
 
@@ -107,38 +109,39 @@ def router(runner: JobRunner) -> APIRouter:
             raise ApiError(
                 409, f"the job has no content, because {why}", code="not_completed", headers=_FINAL
             )
-        return await asyncio.to_thread(_content, work.results, job, index, variant, request)
+        return await asyncio.to_thread(_content, executor.files, job, index, variant, request)
 
-    @routes.get("/v1/videos/{video_id}/events")
-    async def video_events(request: Request, video_id: str) -> StreamingResponse:
+    # The job is found in a dependency, because a generator could no longer answer 404.
+    @routes.get("/v1/videos/{video_id}/events", response_class=EventSourceResponse)
+    async def video_events(
+        request: Request, job: Annotated[Job, Depends(find)]
+    ) -> AsyncIterator[ServerSentEvent]:
         """Server-sent events with the stage, the step and a small preview, until the job ends."""
-        stream = events(await find(request, video_id), table, runner.active, route_prefix(request.scope))
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(stream, media_type="text/event-stream", headers=headers)
+        async for event in job_events(job, table, runner.active, route_prefix(request.scope)):
+            yield ServerSentEvent(raw_data=json.dumps(event))
 
     return routes
 
 
 async def _accept(
-    work: JobExecutor, request: Request, fields: VideoFields, picture: bytes | None
+    executor: JobExecutor, request: Request, fields: VideoFields, picture: bytes | None
 ) -> dict[str, Any]:
     """Checks the request, and returns what a job stores of it."""
-    generation, caller, n = work.generation, caller_of(request), fields.count()
+    generation, caller, n = executor.generation, caller_of(request), fields.count()
     model = generation.model(fields.model)
     sent, warnings = fields.for_model(model)
     if picture is not None:
         sent["image"] = (await asyncio.to_thread(base64.b64encode, picture)).decode()
-    order = await generation.order(sent)
-    check_even(*order.output_size)
-    if n * order.fields.get("best_of", 1) > MAX_N:
+    resolved = await generation.resolve(sent)
+    if n * resolved.fields.get("best_of", 1) > MAX_N:
         raise Refused(f"n x best_of must be at most {MAX_N}", "n")
-    split_into_clips(order, n)
-    await generation.chains[model.name].check()
+    split_into_clips(resolved, n)
+    await generation.runners[model.name].check_stages()
     return {
-        "fields": fields_to_store(order),
+        "fields": fields_to_store(resolved),
         "n": n,
         "checkpoint": checkpoint_name(model),
-        "warnings": warnings + order.warnings,
+        "warnings": warnings + resolved.warnings,
         "metadata": fields.metadata,
         "request_id": caller.request_id,
         "deadline_s": caller.deadline_s,
@@ -146,7 +149,7 @@ async def _accept(
 
 
 def _content(results: JobFiles, job: Job, index: int, variant: Variant, request: Request) -> Response:
-    clip, files = job.result["clips"][index], results.holding(job)
+    clip, files = job.result["clips"][index], results.storage_of(job)
     try:
         if variant == "video":
             return files.response(clip["video"], MEDIA_TYPES[VIDEO], request)
@@ -156,11 +159,11 @@ def _content(results: JobFiles, job: Job, index: int, variant: Variant, request:
             return files.response(clip["steps"], MEDIA_TYPES[STEPS], request)
         with files.open(clip["video"]) as video:
             if variant == "thumbnail":
-                return Response(stills.thumbnail(video), media_type="image/webp")
+                return Response(thumbnails.thumbnail(video), media_type="image/webp")
             frames = clip["report"]["effective"]["frames"]
-            return Response(stills.spritesheet(video, frames), media_type="image/jpeg")
+            return Response(thumbnails.spritesheet(video, frames), media_type="image/jpeg")
     except FileNotFoundError:
-        raise results.missing(job) from None
+        raise results.missing_error(job) from None
 
 
 def _digest(fields: VideoFields, picture: bytes | None) -> str:

@@ -14,6 +14,7 @@ from pydantic_core import from_json
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
+from deployments.generation.defaults import listed_defaults
 from deployments.ingress.body import MAX_BODY_BYTES, parse_json, read_body, refusal
 from deployments.ingress.schemas.openai import OpenAiFields
 from deployments.media.inline import decode_inline
@@ -56,7 +57,7 @@ class VideoFields(OpenAiFields):
         fields = self.clip_fields()
         if self.seconds is None:
             return fields, []
-        fps = self.fps or model.settings.defaults.get("fps") or model.card.defaults["fps"]
+        fps = self.fps or listed_defaults(model)["fps"]
         valid, wanted = model.card.grid.num_frames, self.seconds * fps
         frames = valid.neighbours(wanted)[0]
         if len(valid.values) == 1 and frames > 1 and abs(wanted - frames) > valid.step:

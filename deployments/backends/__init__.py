@@ -1,0 +1,1 @@
+"""The two places where the stages can run: on Ray Serve, or in the caller's own process."""

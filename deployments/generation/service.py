@@ -1,0 +1,154 @@
+"""The one path that every clip, image and job takes: `resolve` a request, then `generate` its file."""
+
+import asyncio
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from deployments.backends.protocol import Backend
+from deployments.generation.admission import Admission
+from deployments.generation.batching import Batcher
+from deployments.generation.memory_check import GpuWatcher, check_memory
+from deployments.generation.resolve import ImageFormat, ResolvedRequest, resolve
+from deployments.generation.retries import Retrier
+from deployments.generation.stage_runner import OnProgress, Progress, StageRunner
+from deployments.generation.vlm_assist import VlmAssistant
+from deployments.generation.vlm_client import VlmClients
+from deployments.generation.writers import OutputFile, Writer, open_writer
+from deployments.media.inline import decode_inline
+from deployments.media.mp4 import check_even
+from deployments.media.pictures import load_picture
+from deployments.planning.served_models import ServedModel
+from deployments.planning.served_vlms import ServedVlm
+from deployments.runtime.errors import ApiError
+from models.errors import Refused
+from models.spec import Spec
+from models.wire import Denoised, Frames, Sound, Step
+
+MAX_PICTURE_SIDE = 4096  # an input picture waits in memory with its request, and no model needs more
+
+
+@dataclass(frozen=True)
+class _BatchItem:
+    request: ResolvedRequest
+    scratch: Path
+    on_progress: OnProgress
+
+    @property
+    def model(self) -> ServedModel:
+        return self.request.model
+
+    @property
+    def spec(self) -> Spec:
+        return self.request.spec
+
+
+class GenerationService:
+    def __init__(
+        self, models: Sequence[ServedModel], vlms: Sequence[ServedVlm], backend: Backend, max_queue: int
+    ) -> None:
+        self.models = {model.name: model for model in models}
+        self.runners = {model.name: StageRunner(model, backend) for model in models}
+        self.admission = Admission(max_queue)
+        self._retrier = Retrier(backend.record)
+        self.vlms = VlmClients(vlms, backend, self._retrier)
+        self._assistant = VlmAssistant(self.vlms)
+        self._gpu_watcher = GpuWatcher(models, backend.nodes)
+        self._batchers = {
+            name: Batcher(
+                self._run_batch,
+                runner.max_concurrent_batches,
+                runner.model.card.max_batch,
+                backend.detached_context,
+            )
+            for name, runner in self.runners.items()
+        }
+
+    def model(self, name: str | None) -> ServedModel:
+        """The first model is the default."""
+        if name is None:
+            return next(iter(self.models.values()))
+        if name not in self.models:
+            message = f"there is no model {name!r}; served: {', '.join(self.models)}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return self.models[name]
+
+    async def resolve(
+        self,
+        sent: Mapping[str, Any],
+        image_format: ImageFormat | None = None,
+        *,
+        stored_job_model: ServedModel | None = None,
+    ) -> ResolvedRequest:
+        """Fills in defaults and makes every check that needs no weights. Raises `Refused` or `ApiError`.
+
+        `sent` has the validated `ClipFields` that were not omitted. Without `image_format` it is a clip.
+        """
+        request = resolve(stored_job_model or self.model(sent.get("model")), sent)
+        self._assistant.check(request)
+        await self._gpu_watcher.update_plans()
+        check_memory(request.model, request.spec)
+        if "image" in sent:
+            if not stored_job_model:  # a stored job has been admitted already
+                self.admission.check()  # refuse now, before decoding the picture costs time and memory
+            picture = await asyncio.to_thread(_decode_picture, sent["image"])
+            request.model.family.check_picture(request.spec, picture.size)
+            request = replace(request, picture=picture)
+        if not image_format:
+            check_even(*request.output_size)
+        return replace(request, image_format=image_format)
+
+    async def generate(
+        self, request: ResolvedRequest, scratch: Path, on_progress: OnProgress = lambda _: None
+    ) -> OutputFile:
+        """Writes the clip or image under `scratch`, which the caller removes."""
+        generate_one = partial(self._generate_one, scratch=scratch, on_progress=on_progress)
+        return await self._assistant.generate(request, generate_one)
+
+    async def _generate_one(
+        self, request: ResolvedRequest, scratch: Path, on_progress: OnProgress
+    ) -> OutputFile:
+        item = _BatchItem(request, scratch, on_progress)
+        if request.image_format:
+            writer, result = await self._batchers[request.model.name].submit(item)
+        else:  # a clip is a batch of one. It goes to its stages at once, so autoscaling sees the backlog
+            ((writer, result),) = await self._run_batch([item])
+        with contextlib.closing(writer):
+            return await writer.finish(result)
+
+    async def _run_batch(self, batch: Sequence[_BatchItem]) -> list[tuple[Writer, Denoised]]:
+        return await self._retrier.run(partial(self._attempt, batch), can_shrink=len(batch) > 1)
+
+    async def _attempt(self, batch: Sequence[_BatchItem]) -> list[tuple[Writer, Denoised]]:
+        writers = [open_writer(item.request, item.scratch, index) for index, item in enumerate(batch)]
+
+        async def on_output(output: Step | Sound | Frames) -> None:
+            for writer in writers:
+                await writer.add(output)
+
+        def on_progress(progress: Progress) -> None:
+            for item in batch:
+                item.on_progress(replace(progress, seed=item.spec.seed))
+
+        try:
+            runner = self.runners[batch[0].model.name]
+            result = await runner.run([item.request for item in batch], on_output, on_progress)
+        except BaseException:
+            for writer in writers:
+                writer.close()
+            raise
+        return [(writer, result) for writer in writers]
+
+
+def _decode_picture(text: str) -> Image.Image:
+    try:
+        picture = load_picture(decode_inline(text))
+    except Refused as error:
+        raise Refused(f"image: {error}", "image") from None
+    picture.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE), Image.Resampling.LANCZOS)
+    return picture

@@ -1,0 +1,57 @@
+"""Where a stage's tensor work runs: on one thread, in a Ray actor or in the caller's process."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Host(ABC):
+    """Each stage has one. Its thread keeps the event loop free for health checks and cancels.
+
+    Cancelling a call cannot stop the thread, so the next call queues behind it and the two never overlap.
+    """
+
+    shared_folder: Path  # the same for all stages on this machine, which coordinate through files in it
+
+    @cached_property
+    def _thread(self) -> ThreadPoolExecutor:
+        """Created on first use, so that a new host can be pickled and sent to its replica."""
+        return ThreadPoolExecutor(1, "tensors")
+
+    async def load(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs a function that loads weights. The function itself enters `loading`."""
+        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._thread.submit(self._compute, function, *arguments))
+
+    def run_later(self, function: Callable[[], object]) -> None:
+        """Queues a clean-up without waiting, so it also works in a task that is being cancelled."""
+        self._thread.submit(self._compute, function)
+
+    def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        with self.computing():
+            return function(*arguments)
+
+    @abstractmethod
+    def loading(self) -> AbstractContextManager[None]:
+        """Surrounds the loading of weights."""
+
+    @abstractmethod
+    def computing(self) -> AbstractContextManager[None]:
+        """Surrounds each call on the thread."""
+
+    @abstractmethod
+    def replica_index(self, deployment: str) -> int:
+        """This replica's number among the deployment's live replicas on this machine."""
+
+    @abstractmethod
+    def select_gpu(self, offset: int) -> str | None:
+        """Moves `offset` GPUs along from the assigned one, before CUDA starts. Returns the GPU's id."""
