@@ -4,6 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
+# `make test SHUFFLE=1` draws a seed for the tests' order. It is in the printed commands; SEED=N repeats it.
+ifdef SHUFFLE
+SEED := $(or $(SEED),$(shell $(PYTHON) -c 'import random; print(random.randrange(10**6))'))
+endif
+PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -rsfE $(if $(SEED),--shuffle $(SEED))
+TWO_WORKERS := --ignore tests/service -n 2 --dist loadfile $(if $(SEED),--no-loadscope-reorder)
+
 .PHONY: demo serve test test-service test-rest quick lint
 
 demo: $(VENV)/.base
@@ -12,18 +19,19 @@ demo: $(VENV)/.base
 serve: $(VENV)/.base
 	$(BIN)/reelserve up serve_config.yaml
 
-# Side by side: a service's tests often wait, and the others take the time that they leave.
+# Side by side. The tests on Ray come first for the CPU, but often wait. The others have a worker for each of
+# two cores, at a low priority: they fill those waits, and take both cores once Ray is done.
 test: $(VENV)/.dev
-	@$(MAKE) --no-print-directory --jobs 2 --keep-going test-service test-rest
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going test-service test-rest SEED=$(SEED)
 
 test-service: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs tests/service
+	$(PYTEST) tests/service
 
 test-rest: $(VENV)/.dev
-	OMP_NUM_THREADS=1 nice -n 19 $(BIN)/pytest -q -rs -m "not ray"
+	nice -n 19 $(PYTEST) $(TWO_WORKERS)
 
 quick: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m "not ray and not slow"
+	$(PYTEST) $(TWO_WORKERS) -m "not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

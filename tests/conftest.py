@@ -1,12 +1,26 @@
-"""The device fixtures. They import torch only when used, since many tests need none."""
+"""`--shuffle`, and the device fixtures. They import torch only when used, since many tests need none."""
 
 import gc
+import hashlib
 
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shuffle", metavar="SEED", help="run the tests in an order that the seed decides")
+
+
+def shuffled_position(item, seed):
+    """Shuffles at each level. A folder's or a module's tests stay together, since they share fixtures."""
+    path, _, name = item.nodeid.partition("::")
+    parts = [*path.split("/"), name]
+    return [hashlib.sha256(repr((seed, parts[: end + 1])).encode()).digest() for end in range(len(parts))]
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if seed := config.getoption("shuffle"):
+        items.sort(key=lambda item: shuffled_position(item, seed))
     for item in items:
         if "gpu" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.cuda)

@@ -17,7 +17,7 @@ from ray.autoscaler._private import command_runner
 from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
 
 from deployments.runtime import metrics
-from deployments.runtime.worker import STAGE_OPTIONS
+from deployments.graph import STAGE_OPTIONS
 from reelserve.config import application
 from tests.cluster.dashboard import series_and_labels
 

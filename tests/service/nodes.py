@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from reelserve.loopback import loopback_env
+from tests.service.support import RAY_TEST_ENV
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,7 +39,7 @@ def cluster_of(*nodes):
     shared = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": folder.name * 4, "RAY_TMPDIR": str(folder)}
     process = subprocess.Popen(
         [sys.executable, "-m", "tests.service.nodes", json.dumps(nodes)],
-        env=loopback_env(folder / "home") | shared | {"PYTHONPATH": str(ROOT)},
+        env=loopback_env(folder / "home") | RAY_TEST_ENV | shared | {"PYTHONPATH": str(ROOT)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -4,9 +4,9 @@ import pytest
 from ray.exceptions import ActorDiedError
 from ray.serve.exceptions import RayServeException
 
-from deployments.denoiser.rank_group import RankGroupLost
+from deployments.runtime.errors import RankGroupLost
 from deployments.generation import retries
-from deployments.ingress.middleware.errors import ApiError
+from deployments.runtime.errors import ApiError
 from models.errors import GenerationError, OutOfMemory
 
 

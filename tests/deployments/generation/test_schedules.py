@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from deployments.generation.resolve import check_defaults, resolve
-from deployments.ingress.routes.images import ImageFields
+from deployments.ingress.schemas.images import ImageFields
 from deployments.ingress.routes.models import describe
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.planning.served_models import ServedModel

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deployments.generation.timeline import stage_ms
+from deployments.generation.report import stage_ms
 from models.wire import Span
 
 

@@ -8,7 +8,8 @@ from starlette.testclient import TestClient
 
 from deployments.ingress.middleware.api_keys import ApiKeys, owner_of
 from deployments.ingress.middleware.caller import CallerMiddleware, caller_of
-from deployments.ingress.middleware.errors import ApiError, add_error_handlers
+from deployments.runtime.errors import ApiError
+from deployments.ingress.middleware.errors import add_error_handlers
 from models.errors import SetupError
 
 ANN = {"Authorization": "Bearer ann"}

@@ -5,7 +5,8 @@ import pytest
 
 from deployments.generation.resolve import resolve
 from deployments.ingress.schemas.videos import VideoFields
-from deployments.jobs.executor import split_into_clips, without_defaults
+from deployments.generation.defaults import without_defaults
+from deployments.jobs.executor import split_into_clips
 from deployments.jobs.job import fields_to_store
 from deployments.planning.served_models import ServedModel
 from deployments.settings.model import ModelSettings

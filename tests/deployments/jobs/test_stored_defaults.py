@@ -6,7 +6,8 @@ import json
 import pytest
 
 from deployments.generation.resolve import resolve
-from deployments.jobs.executor import stored_fields, without_defaults
+from deployments.generation.defaults import without_defaults
+from deployments.jobs.executor import stored_fields
 from deployments.jobs.job import Job, fields_to_store
 from models.spec import Spec
 from tests.deployments.generation.test_schedules import WAN, order, served

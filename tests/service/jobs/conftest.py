@@ -4,49 +4,48 @@ import secrets
 import pytest
 
 from reelserve.ports import free_port
-from tests.service.jobs.helpers import MAX_QUEUE, SMALL, STUNTS_ENV, stunt_config, until
-from tests.service.support import processes_named, running
+from tests.http.calls import SMALL, health_when, make_idle, until
+from tests.service.jobs.helpers import MAX_QUEUE, STUNTS_ENV, clear_notes, stunt_config
+from tests.service.jobs.probes import scratch_folders
+from tests.service.support import OnDemand, processes_named, running
 
-
-class Restartable(contextlib.ExitStack):
-    """Stands for the current service: two ranks, two ingress replicas, and the keys "ann" and "bob"."""
-
-    def __init__(self, notes):
-        super().__init__()
-        self.http = None
-        self.notes, self.metrics_port, self.ray_token = notes, free_port(), secrets.token_hex(32)
-
-    def begin(self, **model):
-        self.close()
-        ingress = [{"name": "Ingress", "num_replicas": 2}]
-        config = stunt_config(
-            self.notes, ingress, {"cfg_parallel": 2, **model}, max_queue=MAX_QUEUE, lease_s=5
-        )
-        env = STUNTS_ENV | {"REELSERVE_API_KEYS": "ann,bob", "RAY_metrics_report_interval_ms": "2000"}
-        env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self.ray_token}
-        self.service = self.enter_context(running(config, env, _metrics_export_port=self.metrics_port))
-        self.http = self.service.http
-        self.http.headers["Authorization"] = "Bearer ann"
-
-    def __getattr__(self, name):
-        return getattr(self.__dict__["service"], name)
+DEPLOYMENTS = [
+    {"name": "Ingress", "num_replicas": 2},
+    {"name": "Vlm", "autoscaling_config": {"min_replicas": 0}},  # stays valid with `vlm: null`
+]
 
 
 @pytest.fixture(scope="package")
-def started(tmp_path_factory):
-    with Restartable(tmp_path_factory.mktemp("stunts")) as service:
+def shared(tmp_path_factory):
+    """Every start has the same data folder."""
+    folder, token = tmp_path_factory.mktemp("stunts"), secrets.token_hex(32)
+    env = STUNTS_ENV | {"REELSERVE_API_KEYS": "ann,bob", "RAY_metrics_report_interval_ms": "2000"}
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+
+    @contextlib.contextmanager
+    def start(**model):
+        config = stunt_config(
+            folder, DEPLOYMENTS, {"cfg_parallel": 2, **model}, max_queue=MAX_QUEUE, lease_s=5
+        )
+        port = free_port()
+        with running(config, env, "ann", _metrics_export_port=port) as service:
+            service.notes, service.metrics = folder, (f"http://127.0.0.1:{port}/metrics", token)
+            service.ingress_replicas = 2
+            yield service
+
+    with OnDemand(start) as service:
         yield service
 
 
 @pytest.fixture
-def stunts(started):
-    """Healthy again after the last test, and with no notes."""
-    if started.http is None or started.http.is_closed:
-        started.begin()
+def stunts(shared):
+    """Two ranks, two ingress replicas and the keys "ann" and "bob". It is whole and idle, with no notes."""
+    service = shared.get()
+    until(lambda: len(scratch_folders(service)) == 2)
+    make_idle(service)
     # /health may answer from before the last test's fault, so a clip has to get through as well.
-    until(lambda: started.http.post("/v1/clips", json={"prompt": "red", **SMALL}).status_code == 200)
-    until(lambda: started.http.get("/health").status_code == 200)
-    until(lambda: [len(processes_named(started, name)) for name in ("Rank", "Ingress")] == [2, 2])
-    for stage in ("text", "step", "decode"):
-        (started.notes / stage).unlink(missing_ok=True)
-    return started
+    until(lambda: service.http.post("/v1/clips", json={"prompt": "red", **SMALL}).status_code == 200)
+    health_when(service, 200)
+    until(lambda: len(processes_named(service, "Rank")) == 2)
+    clear_notes(service)
+    return service

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 import safetensors.torch
@@ -16,9 +15,9 @@ from PIL import Image
 
 from models.demo import FOLDER
 from models.spec import Spec
+from tests.http.calls import make_clip
 from tests.media import frames_of, open_mp4
 from tests.models.parity import TOLERANCE, relative_error, run_stock
-from tests.service.support import make_clip, processes_named
 from training.clips import COLOURS, DIRECTIONS, SHAPES
 from training.judge import read_clip
 
@@ -35,9 +34,9 @@ def encoded(name):
 
 
 def test_a_prompt_alone_gives_the_clip_and_its_timings(demo):
-    start = time.time()
+    start = time.monotonic()
     clip = make_clip(demo)
-    wall_ms = (time.time() - start) * 1000
+    wall_ms = (time.monotonic() - start) * 1000
     data, timings, effective = video(clip), clip["stage_ms"], clip["effective"]
     assert (hashlib.sha256(data).hexdigest(), len(data)) == (clip["video_sha256"], clip["video_bytes"])
     assert frames_of(data).shape == (17, 64, 64, 3)
@@ -85,25 +84,6 @@ def test_a_b_a_alone_and_overlapping(demo):
         overlapping = list(pool.map(lambda fields: make_clip(demo, **fields)["video_sha256"], (a, b, a) * 2))
     assert alone[0] == alone[2] != alone[1]
     assert overlapping == alone * 2
-
-
-def test_a_request_decodes_while_another_denoises(demo):
-    """With the VAE frozen under one request, the next still gets through the denoiser."""
-    (vae,) = processes_named(demo, "VaeDecoder")
-    before = demo.log().count("CALL denoise OK")
-    with ThreadPoolExecutor(2) as pool:
-        vae.suspend()
-        try:
-            clips = [pool.submit(make_clip, demo, **SMALL) for _ in range(2)]
-            deadline = time.monotonic() + 20
-            while demo.log().count("CALL denoise OK") < before + 2:
-                assert time.monotonic() < deadline
-                time.sleep(0.1)
-            assert not any(clip.done() for clip in clips)
-            assert demo.http.get("/health").status_code == 200
-        finally:
-            vae.resume()
-        assert all(clip.result()["video_bytes"] for clip in clips)
 
 
 def test_same_text_and_a_new_picture_give_a_new_clip(demo):
@@ -179,31 +159,3 @@ def test_health_says_what_auto_chose(demo):
     health = demo.http.get("/health").json()
     assert {"TextEncoder", "Denoiser", "VaeDecoder"} <= set(health["stages"])
     assert "no GPU" in health["models"][0]["reason"]
-
-
-def test_the_dashboard_lists_the_deployments(demo):
-    token = (demo.folder / "home/.ray/auth_token").read_text().strip()
-    url = f"http://127.0.0.1:{demo.dashboard_port}/api/serve/applications/"
-    answer = httpx.get(url, headers={"Authorization": f"Bearer {token}"}, trust_env=False, timeout=60)
-    listed = answer.json()["applications"]["reelserve"]["deployments"]
-    assert set(listed) == {"Ingress", "TextEncoder", "Denoiser", "VaeDecoder", "Vlm"}
-
-
-def test_only_the_stages_load_torch_and_each_maps_its_own_weights(demo):
-    def mapped(name):
-        (process,) = processes_named(demo, name)
-        return " ".join(region.path for region in process.memory_maps())
-
-    for name in ("Ingress", "ServeController", ":Denoiser"):
-        assert "libtorch" not in mapped(name)
-    weights = {"TextEncoder": "text_encoder", "Rank": "transformer", "VaeDecoder": "vae"}
-    for name, own in weights.items():
-        assert "libtorch" in mapped(name)
-        assert not [
-            other for other in weights.values() if other != own and f"checkpoint/{other}/" in mapped(name)
-        ]
-
-
-def test_every_connection_stays_on_loopback(demo):
-    peers = {c.raddr.ip for p in demo.processes() if p.is_running() for c in p.net_connections() if c.raddr}
-    assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

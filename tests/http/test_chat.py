@@ -1,102 +1,43 @@
 """The VLM through the official client: on the real SmolVLM2 weights, and on a tiny model that thinks."""
 
-import base64
 import io
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import httpx
 import openai
 import pytest
 from PIL import Image
 from transformers import AutoTokenizer
 
-from deployments.ingress.routes.health import STALE_S
 from deployments.planning.served_vlms import CPU_MODEL
 from models.vlm.chat import Message, Picture, Video
-from reelserve.launch import serve_config
 from tests.deployments.media.samples import FILES, INPUTS, cause, read
+from tests.http.calls import SMALL, completed, make_clip, submit
+from tests.http.chatting import REAL, ask, body, logprobs, media, turn
+from tests.http.server import serving
 from tests.models.vlm import tiny
 from tests.models.vlm.asking import user
 from tests.models.vlm.reference import Reference
-from tests.service.jobs.helpers import SMALL, completed, submit
-from tests.service.support import make_clip, processes_named, running
-
-REAL = Path(CPU_MODEL).name
 
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
+    tiny.save("qwen3_5", folder / "tiny")
     args = {
         "models": [{"source": "demo"}],
         "vlm": [{"threads": 1}, {"source": str(folder / "tiny"), "threads": 1}],
         "media": {"local_folders": [str(INPUTS)]},
         "data_dir": str(folder / "data"),
-        "max_queue": 8,
     }
-    with running(serve_config(args)) as service:
-        service.first_health = service.http.get("/health").json()
-        http = openai.DefaultHttpxClient(trust_env=False)
-        with openai.OpenAI(
-            base_url=f"{service.url}/v1", api_key="-", max_retries=0, http_client=http
-        ) as client:
-            service.client = client
-            # The tiny model's folder appears only after a first request has failed on it.
-            service.failed_answer = service.http.post(
-                "/v1/score", json={**body("Hi", model="tiny"), "target": "a"}
-            )
-            time.sleep(STALE_S)
-            service.failed_health = service.http.get("/health")
-            tiny.save("qwen3_5", folder / "tiny")
-            yield service
+    with serving(args) as service:
+        yield service
 
 
 @pytest.fixture(scope="module")
 def direct():
     return Reference(CPU_MODEL)
-
-
-def media(name, kind=None, **options):
-    kind = f"{kind or FILES[name]['send_as']}_url"
-    url = "data:application/octet-stream;base64," + base64.b64encode(read(name)).decode()
-    return {"type": kind, kind: {"url": url, **options}}
-
-
-def turn(*parts, role="user"):
-    return {
-        "role": role,
-        "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts],
-    }
-
-
-def body(*parts, model=REAL):
-    return {"model": model, "messages": [turn(*parts)]}
-
-
-def ask(service, *parts, model=REAL, **fields):
-    return service.client.chat.completions.create(**body(*parts, model=model) | {"max_tokens": 8} | fields)
-
-
-def logprobs(completion):
-    return [entry.logprob for entry in completion.choices[0].logprobs.content]
-
-
-def test_vlms_are_listed_and_start_on_first_use(service):
-    assert [model.id for model in service.client.models.list()] == ["demo", REAL, "tiny"]
-    assert service.first_health["stages"][f"Vlm-{REAL}"] == {"status": "idle", "replicas": 0}
-
-
-def test_a_failed_load_is_reported_and_tried_again(service):
-    assert service.failed_answer.status_code == 500
-    assert "cannot load the VLM" in service.failed_answer.json()["error"]["message"]
-    assert service.failed_health.status_code == 200  # clips can still start
-    assert service.failed_health.json()["stages"]["Vlm-tiny"]["status"] == "failed"
-    assert ask(service, "Hi", model="tiny").usage.completion_tokens > 0
-    time.sleep(STALE_S)
-    assert service.http.get("/health").json()["stages"]["Vlm-tiny"]["status"] == "ok"
 
 
 def test_text_and_scores_equal_transformers(service, direct):
@@ -113,7 +54,7 @@ def test_text_and_scores_equal_transformers(service, direct):
         entry.token for entry in choice.logprobs.content
     ]
     request = body("What is the capital of France?") | {"target": " It is Lyon."}
-    score = service.client.post("/score", body=request, cast_to=object)
+    score = service.openai.post("/score", body=request, cast_to=object)
     assert score["token_logprobs"] == pytest.approx(direct.score(inputs, " It is Lyon."), abs=1e-3)
     assert score["logprob"] == pytest.approx(sum(score["token_logprobs"]))
 
@@ -227,45 +168,6 @@ def test_reasoning_stays_out_of_content(service):
     assert message(False)["content"] and "reasoning_content" not in message(False)
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_long_answer_holds_up_nobody_and_a_disconnect_stops_it(service, stream):
-    request = body("Count.") | {"stream": stream, "max_tokens": 8000, "ignore_eos": True}
-    ask(service, "Wake up.", max_tokens=1)
-    (replica,) = processes_named(service, f"Vlm-{REAL}")
-
-    def busy():
-        before = sum(replica.cpu_times()[:2])
-        time.sleep(1)
-        return sum(replica.cpu_times()[:2]) - before > 0.1
-
-    if stream:
-        with service.http.stream("POST", "/v1/chat/completions", json=request):
-            assert ask(service, "Hi", max_tokens=2).usage.completion_tokens == 2
-            assert (
-                service.http.post("/v1/score", json=body("Hi") | {"target": " Hello"}).json()["logprob"] < 0
-            )
-            assert any(busy() for _ in range(10))
-    else:
-        with pytest.raises(httpx.ReadTimeout):
-            service.http.post("/v1/chat/completions", json=request, timeout=2)
-    assert not all(busy() for _ in range(10))
-
-
-def test_a_full_queue_is_a_429_and_leaving_frees_it(service):
-    streams = [
-        ask(service, "Count.", stream=True, max_tokens=8000, extra_body={"ignore_eos": True})
-        for _ in range(8)
-    ]
-    with pytest.raises(openai.RateLimitError):
-        ask(service, "Hi")
-    for stream in streams:
-        stream.close()
-    with ThreadPoolExecutor(8) as threads:
-        client = service.client.with_options(max_retries=3)
-        answers = threads.map(lambda _: client.chat.completions.create(**body("Hi"), max_tokens=1), range(8))
-        assert [answer.usage.completion_tokens for answer in answers] == [1] * 8
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_errors_are_openais(service, stream):
     with pytest.raises(openai.BadRequestError, match=r"has 90\d\d tokens .* holds 8192") as caught:
@@ -280,9 +182,9 @@ def test_errors_are_openais(service, stream):
 
 
 def test_a_rewritten_prompt_and_the_best_seed_remake_the_clip(service):
-    start = time.time()
+    start = time.monotonic()
     best = make_clip(service, seed=5, best_of=2, enhance_prompt=True)
-    wall_ms, effective = (time.time() - start) * 1000, best["effective"]
+    wall_ms, effective = (time.monotonic() - start) * 1000, best["effective"]
     assert effective["original_prompt"] == "a red circle moving left" != effective["prompt"]
     assert [candidate["seed"] for candidate in effective["candidates"]] == [5, 6]
     assert all(0 < candidate["score"] < 1 for candidate in effective["candidates"])

@@ -12,22 +12,30 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
-from tests.service.jobs.helpers import SMALL, completed, events, files_under, submit, until
-from tests.service.support import make_clip
+from tests.http.calls import (
+    PROMPT,
+    SMALL,
+    clips_in_progress,
+    completed,
+    events,
+    files_under,
+    make_clip,
+    submit,
+    until,
+)
+from tests.service.jobs.helpers import holding
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
-PROMPT = "a red circle moving left"
 PICTURE = Path(__file__).parents[1] / "data/inputs/exif_6.jpg"
 
 
 @pytest.fixture
 def videos(demo):
-    with openai.OpenAI(base_url=f"{demo.url}/v1", api_key="none", max_retries=0) as client:
-        yield client.videos
+    return demo.openai.videos
 
 
 def finished(videos, **fields):
-    job = videos.poll(videos.create(prompt=PROMPT, **fields).id)
+    job = videos.poll(videos.create(prompt=PROMPT, **fields).id, poll_interval_ms=50)
     assert job.status == "completed", job.error
     return job
 
@@ -110,15 +118,18 @@ def test_an_idempotency_key_makes_one_job(demo):
     completed(demo, job)
 
 
-def test_events_count_the_steps_and_end_with_the_job(demo):
-    seen = list(events(demo, submit(demo, steps=40)))
+def test_events_count_the_steps_and_end_with_the_job(stunts):
+    with holding(stunts, "text"):
+        stream = events(stunts, submit(stunts, steps=40))
+        seen = [next(stream)]
+    seen += stream
     steps = [event["step"] for event in seen if event["stage"] == "denoise"]
-    assert steps == list(range(steps[0], 41))
+    assert steps == list(range(41))
     assert [event["progress"] for event in seen] == sorted(event["progress"] for event in seen)
     preview = next(event["preview"] for event in seen if event["stage"] == "vae_decode")
     assert Image.open(io.BytesIO(base64.b64decode(preview.partition(",")[2]))).format == "JPEG"
     assert seen[-1]["status"] == "completed" and seen[-1]["effective"]["steps_run"] == 40
-    assert list(events(demo, seen[-1])) == seen[-1:]
+    assert list(events(stunts, seen[-1])) == seen[-1:]
 
 
 def test_delete_removes_the_job_and_its_files(demo, videos):
@@ -131,14 +142,16 @@ def test_delete_removes_the_job_and_its_files(demo, videos):
             call(job.id)
 
 
-def test_delete_ends_a_running_jobs_events(demo):
-    job = submit(demo, steps=1000)
-    stream = events(demo, job)
-    next(event for event in stream if event["step"])
-    assert demo.http.get(f"/v1/videos/{job['id']}/content").status_code == 409
-    assert demo.http.delete(f"/v1/videos/{job['id']}").status_code == 200
-    assert list(stream)[-1]["status"] == "deleted"
-    until(lambda: not files_under(Path(demo.args["data_dir"], "scratch")), 10)
+def test_delete_ends_a_running_jobs_events(stunts):
+    with holding(stunts, "step-1"):
+        job = submit(stunts)
+        stream = events(stunts, job)
+        next(event for event in stream if event["step"])
+        assert stunts.http.get(f"/v1/videos/{job['id']}/content").status_code == 409
+        assert stunts.http.delete(f"/v1/videos/{job['id']}").status_code == 200
+        assert list(stream)[-1]["status"] == "deleted"
+    until(lambda: not clips_in_progress(stunts))
+    assert not files_under(Path(stunts.args["data_dir"], "scratch"))
 
 
 @pytest.mark.parametrize(

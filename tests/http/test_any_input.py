@@ -6,7 +6,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
 
-from tests.service.jobs.helpers import SMALL, completed, submit
+from tests.http.calls import SMALL, TIMEOUT_S, completed, make_idle, submit
 
 EXAMPLES = settings(
     max_examples=15,
@@ -39,6 +39,7 @@ def test_no_generated_request_gets_a_5xx(stunts):
     statuses = collections.Counter()
 
     def fuzz(operation, mode):
+        make_idle(stunts)  # earlier requests may have filled the queue
         job = completed(stunts, submit(stunts)) if "{video_id}" in operation.path else None
 
         @EXAMPLES
@@ -47,7 +48,9 @@ def test_no_generated_request_gets_a_5xx(stunts):
             case.body = tamed(case.body, mode)
             if job and statuses.total() % 2:
                 case.path_parameters["video_id"] = job["id"]
-            answer = case.call(base_url=stunts.url, headers={"Authorization": "Bearer ann"}, timeout=120)
+            answer = case.call(
+                base_url=stunts.url, headers={"Authorization": "Bearer ann"}, timeout=TIMEOUT_S
+            )
             statuses[answer.status_code] += 1
             assert answer.status_code < 500 and b"Traceback" not in answer.content[:2000], answer.content
 
@@ -57,6 +60,4 @@ def test_no_generated_request_gets_a_5xx(stunts):
         fuzz(operation, GenerationMode.POSITIVE)
         if operation.body or operation.query:
             fuzz(operation, GenerationMode.NEGATIVE)
-    for job in stunts.http.get("/v1/videos", params={"limit": 100}).json()["data"]:
-        stunts.http.delete(f"/v1/videos/{job['id']}")
     assert min(statuses[200], statuses[400], statuses[404]) > 10, statuses

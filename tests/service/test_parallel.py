@@ -1,36 +1,34 @@
-"""One service with a parallel video model, one with sound and an image model, on made-up GPUs."""
+"""Tiny models on two nodes with made-up GPUs: Wan on four ranks and MAGI-2 on two, with two VAEs each."""
 
 import base64
 import io
-from pathlib import Path
 
 import diffusers
 import numpy as np
-import openai
 import pytest
 import safetensors.torch
 from PIL import Image
 
 from models.spec import Spec
 from reelserve.launch import serve_config
-from tests.media import frames_of, track_seconds
+from tests.http import test_vlm_lifecycle as vlm_lifecycle
+from tests.http.calls import make_clip
+from tests.media import frames_of, open_mp4, png
 from tests.models.parity import TOLERANCE, relative_error, run_stock
 from tests.service.nodes import cluster_of
-from tests.service.support import make_clip, running
-from tests.tiny.flux import save_flux
+from tests.service.support import running
 from tests.tiny.lora import save_lora
-from tests.tiny.ltx2 import save_ltx2
+from tests.tiny.magi2 import save_magi2
 from tests.tiny.wan import save_wan
 
 WAN = {"width": 48, "height": 16, "num_frames": 9, "steps": 4, "negative_prompt": "blue", "fps": 12.5}
+MAGI2 = "org/sound"  # a slash, which a deployment's name cannot have
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    root = tmp_path_factory.mktemp("several")
+    root = tmp_path_factory.mktemp("parallel")
     save_wan("2.2-t2v-a14b", root / "wan")
-    save_ltx2("2.0", root / "ltx2")
-    save_flux("schnell", root / "flux")
     save_lora(root / "wan", root / "lora", 1, transformer=["to_q", "to_v"])
     return root
 
@@ -42,27 +40,26 @@ def nodes():
 
 
 @pytest.fixture(scope="module")
-def service(folder, nodes):
+def service(folder, nodes, tmp_path_factory):
     wan = {
+        "source": str(folder / "wan"),
+        "loras": {"style": {"source": str(folder / "lora")}},
         "cfg_parallel": 2,
-        "sequence_parallel": 2,
-        "vae_parallel": 2,
         "cache_negative": True,
         "defaults": WAN,
     }
-    models = [
-        {"source": str(folder / "wan"), "loras": {"style": {"source": str(folder / "lora")}}, **wan},
-        {"source": str(folder / "ltx2"), "name": "org/sound", "offload": "model"},
-        {
-            "source": str(folder / "flux"),
-            "family": "tests.service.own_family:open_family",
-            "options": {"side": 16},
-        },
-    ]
-    args = {"models": [model | {"threads": 1} for model in models], "vlm": None, "answer": "b64", "keep": 2}
+    magi2 = {
+        "source": str(save_magi2(tmp_path_factory.mktemp("magi2"), seconds=10)),
+        "name": MAGI2,
+        "gpus": {"text_encoder": 0, "denoiser": 0, "vae_decoder": 0},
+        "deterministic": True,
+    }
+    both = {"sequence_parallel": 2, "vae_parallel": 2, "threads": 1}
+    vlms = [{"source": str(folder / name), "threads": 1, "gpus": 0} for name in ("unused", "tiny")]
+    args = {"models": [wan | both, magi2 | both], "vlm": vlms, "answer": "b64"}
     args |= {"data_dir": str(folder / "data"), "step_dump_dir": str(folder / "dumps")}
-    config = serve_config(args, [{"name": "Vlm", "autoscaling_config": {"min_replicas": 0}}])
-    with running(config | {"proxy_location": "HeadOnly"}, nodes.env, address=nodes.address) as started:
+    config = serve_config(args) | {"proxy_location": "HeadOnly"}
+    with running(config, nodes.env, address=nodes.address) as started:
         yield started
 
 
@@ -101,36 +98,39 @@ def test_strips_join_in_the_right_order(service, folder):
     assert np.abs(got - want.frames[0, 0] * 255).max() < 0.6
 
 
-def test_sound_is_as_long_as_the_picture(service):
-    fields = {"model": "org/sound", "width": 32, "height": 32, "num_frames": 25, "fps": 12.5, "steps": 2}
-    clip = make_clip(service, **fields)
-    seconds = track_seconds(base64.b64decode(clip["video_b64"]))
-    assert seconds == pytest.approx({"video": 2, "audio": 2}, abs=0.002)
-    assert clip["stage_ms"]["audio_decode"] > 0
-    assert (clip["effective"]["audio"], clip["effective"]["offload"]) == (True, "model")
-    assert list(track_seconds(base64.b64decode(make_clip(service, audio=False, **fields)["video_b64"]))) == [
-        "video"
-    ]
+@pytest.mark.parametrize(
+    ("fields", "size"),
+    [
+        ({}, (96, 64)),
+        ({"image": png(50, 40), "resolution": "272p", "output_width": 80, "output_height": 40}, (80, 40)),
+    ],
+    ids=["text", "picture"],
+)
+def test_a_clip_has_both_tracks_of_equal_length(service, fields, size):
+    answer = make_clip(service, model=MAGI2, **fields)
+    with open_mp4(base64.b64decode(answer["video_b64"])) as file:
+        (video,), (audio,) = file.streams.video, file.streams.audio
+        assert (video.frames, video.average_rate, video.width, video.height) == (125, 12.5, *size)
+        assert (audio.rate, audio.channels) == (44_100, 2)
+        assert video.duration * video.time_base == audio.duration * audio.time_base == 10
+        sound = np.concatenate([frame.to_ndarray() for frame in file.decode(audio)], axis=1)
+    assert sound[:, 430_000:441_000].std() > 1e-3, "the sound is not padded to length"
+    assert ("image_encode" in answer["stage_ms"]) == ("image" in fields)
+    wanted = {
+        "resolution": fields.get("resolution", "540p"),
+        "sequence_parallel": 2,
+        "vae_parallel": 2,
+        "audio": True,
+    }
+    assert wanted.items() <= answer["effective"].items()
 
 
-def test_an_image_model_of_the_users_own_family_beside_the_video_models(service, folder):
-    client = openai.OpenAI(base_url=f"{service.url}/v1", api_key="unused")
-    assert [(m.id, m.family) for m in client.models.list()] == [
-        ("wan", "wan"),
-        ("org/sound", "ltx2"),
-        ("flux", "own"),
-    ]
-    answer = client.images.generate(model="flux", prompt="a red circle", n=2, extra_body={"seed": 1})
-    got = np.asarray(Image.open(io.BytesIO(base64.b64decode(answer.data[1].b64_json))))
-    stock = diffusers.FluxPipeline.from_pretrained(folder / "flux")
-    length = answer.effective.get("options", {}).get("max_sequence_length", 512)
-    spec = Spec("a red circle", 16, 16, 1, 1, 4, noise_seed=2)
-    _, want = run_stock(stock, spec, guidance_scale=0, max_sequence_length=length)
-    assert np.abs(got - want.images[0] * 255).max() < 0.6
+def test_deterministic_requests_repeat_to_the_byte(service):
+    first, other, again = (
+        make_clip(service, model=MAGI2, seed=seed, resolution="272p") for seed in (1, 2, 1)
+    )
+    assert first["effective"]["deterministic"] is True
+    assert first["video_sha256"] == again["video_sha256"] != other["video_sha256"]
 
 
-def test_old_clips_make_room_but_dump_copies_stay(service, folder):
-    clips = [make_clip(service, seed=seed, steps=1, step_dump=True) for seed in range(3)]
-    assert [service.http.get(clip["video_url"]).status_code for clip in clips] == [404, 200, 200]
-    assert len(list(Path(folder, "data/clips").iterdir())) == 4
-    assert (folder / f"dumps/{clips[0]['video_sha256']}.safetensors").exists()
+test_a_failed_load_is_reported_and_tried_again = vlm_lifecycle.test_a_failed_load_is_reported_and_tried_again

@@ -1,7 +1,7 @@
 import base64
 import io
 import itertools
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import numpy as np
 import openai
@@ -9,12 +9,8 @@ import pytest
 import safetensors.numpy
 from PIL import Image
 
+from tests.service.jobs.helpers import holding
 from training.judge import read_clip
-
-
-@pytest.fixture(scope="module")
-def client(demo):
-    return openai.OpenAI(base_url=f"{demo.url}/v1", api_key="unused", max_retries=0)
 
 
 def picture(item):
@@ -25,9 +21,9 @@ def difference(a, b):
     return np.abs(np.asarray(picture(a), int) - np.asarray(picture(b), int)).max()
 
 
-def test_the_items_of_n_share_a_batch_and_equal_their_solo_runs(client):
+def test_the_items_of_n_share_a_batch_and_equal_their_solo_runs(demo):
     prompt = "a green square moving up"
-    answer = client.images.generate(prompt=prompt, n=3, size="64x64", user="u", extra_body={"seed": 10})
+    answer = demo.openai.images.generate(prompt=prompt, n=3, size="64x64", user="u", extra_body={"seed": 10})
     assert answer.effective["batch_size"] == 3
     assert [item.seed for item in answer.data] == [10, 11, 12]
     assert answer.cache == [] and answer.stage_ms["denoise"] > 0
@@ -36,30 +32,37 @@ def test_the_items_of_n_share_a_batch_and_equal_their_solo_runs(client):
     for item in answer.data:
         assert read_clip(np.asarray(picture(item))[None]).colour == "green"
         assert (
-            difference(item, client.images.generate(prompt=prompt, extra_body={"seed": item.seed}).data[0])
+            difference(
+                item, demo.openai.images.generate(prompt=prompt, extra_body={"seed": item.seed}).data[0]
+            )
             <= 1
         )
 
 
-def test_concurrent_requests_share_batches_and_keep_their_own_settings(client):
+def test_concurrent_requests_share_batches_and_keep_their_own_settings(start_stunts):
+    service = start_stunts(max_queue=12)
+
     def generate(k):
         settings = {"seed": k, "num_inference_steps": 30 + k % 2}
-        return client.images.generate(
+        return service.openai.images.generate(
             prompt=f"a {('red', 'blue', 'cyan')[k % 3]} circle", extra_body=settings
         )
 
-    with ThreadPoolExecutor(12) as pool:
-        answers = list(pool.map(generate, range(12)))
-    assert max(answer.effective["batch_size"] for answer in answers) > 1
-    assert [answer.effective["steps_run"] for answer in answers] == [30, 31] * 6
-    for k in (9, 10, 11):
+    with ThreadPoolExecutor(13) as pool, holding(service, "text"):
+        calls = {pool.submit(generate, k): k for k in range(13)}
+        refused = next(as_completed(calls))  # so the other twelve are all waiting
+        assert isinstance(refused.exception(), openai.RateLimitError)
+    answers = {k: call.result() for call, k in calls.items() if call is not refused}
+    assert max(answer.effective["batch_size"] for answer in answers.values()) > 1
+    assert all(answer.effective["steps_run"] == 30 + k % 2 for k, answer in answers.items())
+    for k in list(answers)[-3:]:
         assert difference(answers[k].data[0], generate(k).data[0]) <= 1
 
 
 @pytest.mark.parametrize("kind", ["png", "jpeg", "webp"])
-def test_formats_by_url(client, demo, kind):
+def test_formats_by_url(demo, kind):
     fields = {"output_width": 33, "output_height": 21, "step_dump": True, "steps": 2, "style": None}
-    item = client.images.generate(
+    item = demo.openai.images.generate(
         prompt="a", response_format="url", output_format=kind, extra_body=fields
     ).data[0]
     content = demo.http.get(item.url)
@@ -90,7 +93,7 @@ def test_formats_by_url(client, demo, kind):
         ({"output_compression": 50}, "output_compression"),
     ],
 )
-def test_refusals_have_openais_shape(client, fields, param):
+def test_refusals_have_openais_shape(demo, fields, param):
     with pytest.raises(openai.BadRequestError) as refusal:
-        client.images.generate(prompt="a", extra_body=fields)
+        demo.openai.images.generate(prompt="a", extra_body=fields)
     assert refusal.value.param == param

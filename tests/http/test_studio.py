@@ -4,7 +4,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.service.browser import generate, studio, wait_for_playing
+from tests.http.browser import generate, studio, wait_for_playing
+from tests.service.jobs.helpers import holding
 
 MARKUP = """<img src=x onerror="document.title='run'"><b>it's</b> $(echo red) circle"""
 
@@ -12,9 +13,8 @@ MARKUP = """<img src=x onerror="document.title='run'"><b>it's</b> $(echo red) ci
 def test_by_keyboard_from_an_example_to_a_clip_with_its_timings(demo):
     with studio(demo.url) as page:
         expect(page.locator("#stages")).to_contain_text("Denoiser \N{MULTIPLICATION SIGN}1")
-        expect(page.locator("#dashboard")).to_have_attribute(
-            "href", f"http://127.0.0.1:{demo.dashboard_port}"
-        )
+        expect(page.locator("#dashboard")).to_be_hidden()  # there is no Ray
+        expect(page.locator("[name=num_frames]")).to_have_value("17")
         page.locator("#prompt").focus()
         for key in ("Tab", "Enter", "Control+Enter"):
             page.keyboard.press(key)
@@ -27,10 +27,11 @@ def test_by_keyboard_from_an_example_to_a_clip_with_its_timings(demo):
         assert starts == sorted(starts) and starts[0] < starts[-1]
         expect(page.locator("#effective")).to_contain_text("steps_run8")
 
+        job = page.locator("#jobs li").first.get_attribute("id")
         page.reload()
-        page.locator("#jobs button").first.click()
+        page.locator(f"#{job} button").click()
         wait_for_playing(page)
-        expect(page.locator("#jobs img").first).to_have_js_property("complete", True)
+        expect(page.locator(f"#{job} img")).to_have_js_property("naturalWidth", 64)
 
 
 def test_only_valid_settings_are_offered_and_errors_are_words(demo):
@@ -56,6 +57,7 @@ def test_markup_stays_text_on_the_page_and_in_the_curl_command(demo):
         expect(page.locator(".caption").first).to_have_text(MARKUP)
         expect(page.locator("main b, img[src=x]")).to_have_count(0)
         page.get_by_role("button", name="Copy as curl").click()
+        expect(page.locator("#curl-text")).to_contain_text("curl")
         command = page.locator("#curl-text").text_content()
     effective = json.loads(subprocess.check_output(["bash", "-c", f"{command} --noproxy '*' -s"]))[
         "effective"
@@ -63,8 +65,9 @@ def test_markup_stays_text_on_the_page_and_in_the_curl_command(demo):
     assert [effective[key] for key in ("prompt", "steps_run", "seed", "task")] == [MARKUP, 2, 0, "i2v"]
 
 
-def test_on_a_phone_watch_the_steps_and_cancel(demo):
-    with studio(demo.url, width=375, height=700) as page:
+def test_on_a_phone_watch_the_steps_and_cancel(start_stunts):
+    service = start_stunts()
+    with holding(service, "step-2"), studio(service.url, width=375, height=700) as page:
         generate(page, "a blue square moving up " + "x" * 200, Steps=1000)
         expect(page.locator("#status")).to_contain_text("of 1000")
         expect(page.locator("#screen img")).to_be_visible()
@@ -73,7 +76,7 @@ def test_on_a_phone_watch_the_steps_and_cancel(demo):
         job = page.locator("#jobs li").first.get_attribute("id")
         page.get_by_role("button", name="Cancel").click()
         expect(page.locator("#status")).to_have_text("Cancelled")
-    assert demo.http.get(f"/v1/videos/{job}").status_code == 404
+    assert service.http.get(f"/v1/videos/{job}").status_code == 404
 
 
 def test_ask_the_vlm_about_a_clip(demo):

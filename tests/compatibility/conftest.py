@@ -1,0 +1,1 @@
+from tests.reelserve.conftest import cli  # noqa: F401

@@ -1,0 +1,13 @@
+"""The manual's examples work."""
+
+import pytest
+
+from tests.http.examples import run_examples
+from tests.manual import ROOT
+
+PAGES = ["README.md", "docs/api.md", "docs/jobs.md", "docs/vlm.md", "docs/cli.md", "docs/bench.md"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples_run(demo, tmp_path, page):
+    run_examples(ROOT / page, demo, tmp_path)
