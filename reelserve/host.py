@@ -10,8 +10,8 @@ from pathlib import Path
 import ray
 from ray.serve.scripts import cli
 
-from deployments.ingress.health import last_error
-from deployments.serve_state import applications
+from deployments.backends.ray_serve import cause_in_log
+from deployments.runtime.ray_private import applications
 
 
 def main(config: str, failure_file: str, init_options: str) -> None:
@@ -30,7 +30,7 @@ def main(config: str, failure_file: str, init_options: str) -> None:
             for app in apps:
                 for failed in (*app["deployments"].values(), app):
                     if failed["status"] == "DEPLOY_FAILED":
-                        Path(failure_file).write_text(last_error(failed["message"]))
+                        Path(failure_file).write_text(cause_in_log(failed["message"]))
                         break
     except KeyboardInterrupt:
         pass

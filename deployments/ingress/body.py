@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
-from deployments.ingress.errors import ApiError
-from deployments.validation import explain
+from deployments.runtime.errors import ApiError
+from deployments.settings.validation import explain
 from models.errors import Refused
 
 MAX_BODY_BYTES = 64 * 2**20
@@ -52,7 +52,7 @@ def refusal(error: ValidationError, model: type[BaseModel]) -> Refused:
     return Refused(message, str(path[0])[:60] if path else None)
 
 
-def documented(model: type[BaseModel], *media_types: str) -> dict[str, Any]:
+def openapi_body(model: type[BaseModel], *media_types: str) -> dict[str, Any]:
     """The `openapi_extra` of a route that reads its own body."""
     schema = model.model_json_schema()
     content = {kind: {"schema": _inline(schema, schema)} for kind in media_types or ("application/json",)}

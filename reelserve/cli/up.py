@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from deployments.runtime.ray_private import ensure_auth_token
 from models.errors import SetupError
 from reelserve.cli.console import Exit, Failure, Json, say, show, show_json
 from reelserve.cli.services import started
@@ -34,14 +35,14 @@ def up(
     as_json: Json = False,
 ) -> None:
     """Run a service on this machine until Ctrl-C."""
-    from deployments.ingress.access import Keys
+    from deployments.ingress.middleware.api_keys import ApiKeys
     from reelserve.config import read_config, settings_of
     from reelserve.launch import Service
 
     content = read_config(config)
     http = content.get("http_options") or {}
     host, port = http.get("host", "127.0.0.1"), port or int(http.get("port", 8000))
-    exposed = Keys(settings_of(content).api_keys_env).warning(host)
+    exposed = ApiKeys(settings_of(content).api_keys_env).warning(host)
     # Checked first, or another service's /health would pass for ours.
     if obstacle := _obstacle(host, port):
         raise Failure(f"cannot listen on {host}:{port}: {obstacle}; choose a --port", Exit.NO_SERVICE)
@@ -85,7 +86,7 @@ def up(
 
 def _check_memory(config: dict[str, Any]) -> None:
     """The builder checks too, but Serve does not tell it how many replicas the config asks for."""
-    from deployments.hardware import this_node
+    from deployments.planning.hardware import this_node
     from reelserve.plan import lay_out
 
     if (node := this_node()).gpus:
@@ -110,12 +111,10 @@ def _wants_token() -> bool:
 
 def _token_env() -> dict[str, str]:
     """Has Ray use the token in the user's real home, where `ray get-auth-token` and `serve` look."""
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-
     if not _wants_token() or os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
         return {}
     try:
-        ensure_token_if_auth_enabled(create_token_if_missing=True)
+        ensure_auth_token()
     except RuntimeError as error:
         raise Failure(f"cannot make the dashboard's token: {error}", Exit.NO_SERVICE) from None
     return {"RAY_AUTH_TOKEN_PATH": str(Path.home() / ".ray/auth_token")}

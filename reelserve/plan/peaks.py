@@ -3,17 +3,17 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from deployments.catalog import Model
-from deployments.hardware import Node, smallest_gpu_bytes
-from deployments.host_memory import held_on_host
-from deployments.memory_planning import default_spec
-from deployments.vlm_catalog import VlmModel
+from deployments.planning.hardware import Node, smallest_gpu_bytes
+from deployments.planning.host_memory import held_on_host
+from deployments.planning.memory import default_spec
+from deployments.planning.served_models import ServedModel
+from deployments.planning.served_vlms import ServedVlm
 from models.memory.fit import demand_of, usable_bytes
 from models.memory.stage import GIB
 from reelserve.plan.layout import CPU, Gpu, Layout, Process, Weights
 
 
-def size_stage(layout: Layout, model: Model, stage: str, hardware: Sequence[Node]) -> None:
+def size_stage(layout: Layout, model: ServedModel, stage: str, hardware: Sequence[Node]) -> None:
     planned_setup, spec, gpu_bytes = model.stages[stage], default_spec(model), smallest_gpu_bytes(hardware)
     on_node: Counter[str] = Counter()
     for process in (process for process in layout.processes if process.deployment == planned_setup.name):
@@ -43,7 +43,7 @@ def size_stage(layout: Layout, model: Model, stage: str, hardware: Sequence[Node
         process.host_gib = _gib(held_on_host(memory, options))
 
 
-def size_vlm(layout: Layout, vlm: VlmModel) -> None:
+def size_vlm(layout: Layout, vlm: ServedVlm) -> None:
     for process in (process for process in layout.processes if process.deployment == vlm.deployment):
         gpu = _gpu_of(process, layout)
         if gpu and process.share == vlm.gpus and len(_node_of(gpu, layout)) >= vlm.spread_over:

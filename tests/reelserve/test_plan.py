@@ -116,7 +116,7 @@ def test_what_overflows_a_gpu_or_the_host_fails_the_plan_and_is_still_shown(plan
 def test_up_refuses_replicas_that_do_not_fit_before_it_starts_ray(cli, monkeypatch):
     pretend_driver(monkeypatch, 24, 24, 24, 24)
     model = {"source": str(released("Wan2.2-T2V-A14B-Diffusers", ".").resolve())}
-    monkeypatch.setattr("deployments.hardware._host_bytes", lambda: 100 * 2**30)
+    monkeypatch.setattr("deployments.planning.hardware._host_bytes", lambda: 100 * 2**30)
     config = serve_config({"models": [model], "vlm": None}, [{"name": "Denoiser", "num_replicas": 3}])
     Path("config.yaml").write_text(yaml.safe_dump(config))
     assert "lower the replicas" in cli("up", "config.yaml", "--port", free_port()).error

@@ -15,7 +15,7 @@ import huggingface_hub
 import pytest
 from transformers import AutoModelForImageTextToText
 
-from deployments.vlm_catalog import CPU_MODEL, GPU_MODELS
+from deployments.planning.served_vlms import CPU_MODEL, GPU_MODELS
 from models.checkpoint import Checkpoint
 from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine

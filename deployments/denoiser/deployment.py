@@ -1,0 +1,24 @@
+"""The Denoiser deployment on Serve: a coordinator whose ranks are Ray actors."""
+
+import gc
+
+from deployments.denoiser.coordinator import Coordinator
+from deployments.denoiser.rank_actor import RankLocation
+from deployments.denoiser.rank_group import RankGroup
+from deployments.planning.stage_setup import StageSetup
+from deployments.runtime.ray_private import detached_context
+from models.families.protocol import Family
+
+
+class Denoiser(Coordinator):
+    async def __init__(  # type: ignore[misc]
+        self, family: Family, setup: StageSetup, cfg_parallel: int, sequence_parallel: int
+    ) -> None:
+        self._group = RankGroup()
+        super().__init__(self._group, detached_context)
+        await self._group.load(family, setup, cfg_parallel, sequence_parallel)
+        gc.freeze()  # keeps collections short, so that none delays a step
+
+    async def sites(self) -> list[RankLocation]:
+        """The node, GPU and process of each rank."""
+        return self._group.locations

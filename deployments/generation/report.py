@@ -1,0 +1,86 @@
+"""What an answer says about the run behind it."""
+
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from math import floor
+from typing import Any
+
+from deployments.generation.resolve import ResolvedRequest
+from models.wire import Denoised, Span
+
+
+@dataclass
+class Report:
+    effective: dict[str, Any]
+    spans: list[Span]
+    step_ms: list[float]
+    cache: list[str]
+    warnings: list[str]
+
+    @classmethod
+    def of(
+        cls, resolved: ResolvedRequest, run: Denoised, index: int, step_ms: list[float], frames: int
+    ) -> "Report":
+        """For item `index` of a batch."""
+        spec, model = resolved.spec, resolved.model
+        settings = {name: value for name, value in dataclasses.asdict(spec).items() if value is not None}
+        width, height = resolved.output_size
+        effective = {
+            "guidance_scale": None,
+            **resolved.fields,
+            **settings,
+            "scheduler": resolved.fields.get("scheduler")
+            or spec.scheduler
+            or next(iter(model.card.schedulers), None),
+            "model": model.name,
+            "model_revision": resolved.fields.get("model_revision", model.family.checkpoint.revision),
+            "width": width,
+            "height": height,
+            "frames": frames,
+            "noise_sha256": run.noise_sha256[index],
+            **run.trace.effective,
+            "peak_memory_mb": max(run.trace.peak_memory_mb.values()),
+            "peak_memory_mb_by_stage": run.trace.peak_memory_mb,
+        }
+        notes = run.notes[index]
+        return cls(effective, list(run.trace.spans), step_ms, notes.cache, resolved.warnings + notes.warnings)
+
+    def body(self, received: float) -> dict[str, Any]:
+        end = min(time.time(), max(span.end for span in self.spans))
+        timings = stage_ms(self.spans, received, max(received, end))
+        return {
+            "stage_ms": {**timings, "denoise_steps": [round(ms, 3) for ms in self.step_ms]},
+            "effective": self.effective,
+            "cache": self.cache,
+            "warnings": self.warnings,
+        }
+
+    def add_span(self, stage: str, start: float) -> None:
+        """For a stage that ends now."""
+        self.spans.append(Span(stage, start, time.time()))
+
+
+def stage_ms(spans: Iterable[Span], start: float, end: float) -> dict[str, float]:
+    """Divides the time from `start` to `end` among the stages.
+
+    Stages that overlap share that time equally. Time in no stage, which is waiting for a replica and the
+    hop to it, is `queue`. Spans are clipped, so the sum holds even if another node's clock is off.
+    """
+    edges = [(start, 0, "queue"), (end, 0, "queue")]
+    seconds = {"queue": 0.0}
+    for span in sorted(spans, key=lambda span: span.start):
+        seconds.setdefault(span.stage, 0.0)
+        edges += [
+            (min(max(t, start), end), step, span.stage) for t, step in ((span.start, 1), (span.end, -1))
+        ]
+    running: dict[str, int] = defaultdict(int)
+    for (moment, step, stage), (following, _, _) in pairwise(sorted(edges)):
+        running[stage] += step
+        active = [name for name, count in running.items() if count > 0] or ["queue"]
+        for name in active:
+            seconds[name] += (following - moment) / len(active)
+    return {name: floor(total * 1e6) / 1000 for name, total in seconds.items()}

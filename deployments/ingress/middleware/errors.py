@@ -1,0 +1,78 @@
+"""Turns failures into HTTP answers. None carries a traceback."""
+
+import errno
+import logging
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Scope
+
+from deployments.runtime.errors import ApiError, UnexpectedStageError, summary
+from models.errors import GenerationError, Refused, SetupError
+
+logger = logging.getLogger("ray.serve")
+
+_OWN_SHAPE = ("/health", "/v1/clips")  # the other routes answer as OpenAI does
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case Refused():
+            return ApiError(400, str(error), param=error.param)
+        case RequestValidationError():
+            fault = error.errors()[0]
+            return ApiError(400, f"{fault['loc'][-1]}: {fault['msg']}", param=str(fault["loc"][-1]))
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=dict(error.headers or {}))
+        case GenerationError() | SetupError():
+            return ApiError(500, str(error))
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
+            return ApiError(
+                500, f"there is no room on the service's disk: {error.strerror}", code="disk_full"
+            )
+        case ClientDisconnect():
+            return ApiError(400, "the client left before the body had arrived")
+    logger.error("A request failed", exc_info=error)
+    reason = error if isinstance(error, UnexpectedStageError) else summary(error)
+    return ApiError(500, f"the service failed: {reason}")
+
+
+def openai_error(error: ApiError) -> dict[str, object]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": printable(error), "type": kind, "param": error.param, "code": error.code}}
+
+
+def route_prefix(scope: Scope) -> str:
+    return scope.get("root_path", "").rstrip("/")
+
+
+def route_path(scope: Scope) -> str:
+    """The path that routes are matched against."""
+    prefix, path = route_prefix(scope), scope["path"]
+    return path.removeprefix(prefix) if path.startswith(f"{prefix}/") else path
+
+
+def error_response(scope: Scope, error: ApiError) -> JSONResponse:
+    own = route_path(scope).startswith(_OWN_SHAPE)
+    return JSONResponse(
+        {"error": printable(error)} if own else openai_error(error), error.status, error.headers
+    )
+
+
+def add_error_handlers(app: FastAPI) -> None:
+    async def answer(request: Request, raised: Exception) -> JSONResponse:
+        return error_response(request.scope, as_api_error(raised))
+
+    # Starlette raises an error again after the handler for `Exception`, so list the expected kinds too.
+    ours = ApiError, Refused, GenerationError, SetupError, UnexpectedStageError
+    for kind in (*ours, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, answer)
+
+
+def printable(error: ApiError) -> str:
+    return str(error).encode(errors="replace").decode()

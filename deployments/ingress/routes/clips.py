@@ -1,0 +1,59 @@
+"""`/v1/clips`: waits for a clip, and serves it afterwards."""
+
+import asyncio
+import base64
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from deployments.generation.service import GenerationService
+from deployments.generation.writers import OutputFile
+from deployments.ingress.body import openapi_body, read_json
+from deployments.ingress.middleware.caller import caller_of
+from deployments.ingress.middleware.errors import route_prefix
+from deployments.ingress.schemas.clips import ClipFields
+from deployments.storage.clips import STEPS, VIDEO, ClipStore
+
+
+def router(generation: GenerationService, store: ClipStore, answer: str) -> APIRouter:
+    routes = APIRouter()
+
+    def store_clip(clip: OutputFile, owner: str, root: str) -> dict[str, Any]:
+        inline = base64.b64encode(clip.path.read_bytes()).decode() if answer == "b64" else None
+        clip_id = store.add(clip.path, clip.step_dump, clip.sha256, owner)
+        return {
+            "id": clip_id,
+            "format": "mp4",
+            "video_url": f"{root}/v1/clips/{clip_id}/content",
+            **({"video_b64": inline} if inline else {"video_path": store.location(clip_id, owner)}),
+            "video_sha256": clip.sha256,
+            "video_bytes": clip.size,
+        }
+
+    @routes.post("/v1/clips", openapi_extra=openapi_body(ClipFields))
+    async def create_clip(request: Request) -> JSONResponse:
+        """Generate a clip and wait for it."""
+        sent = (await read_json(request, ClipFields)).model_dump(exclude_none=True)
+        resolved = await generation.resolve(sent)
+        received = time.time()
+        with generation.admission.slot(), store.scratch() as scratch:
+            clip = await generation.generate(resolved, scratch)
+            stored = await asyncio.to_thread(
+                store_clip, clip, caller_of(request).owner, route_prefix(request.scope)
+            )
+        return JSONResponse(stored | clip.report.body(received))
+
+    @routes.get("/v1/clips/{clip_id}/content")
+    @routes.head("/v1/clips/{clip_id}/content", include_in_schema=False)
+    async def clip_content(request: Request, clip_id: str) -> Response:
+        """The MP4. Honours `Range`."""
+        return await asyncio.to_thread(store.response, clip_id, caller_of(request).owner, VIDEO, request)
+
+    @routes.get("/v1/clips/{clip_id}/steps")
+    async def clip_steps(request: Request, clip_id: str) -> Response:
+        """The latents after each step, as safetensors, if the request had `step_dump`."""
+        return await asyncio.to_thread(store.response, clip_id, caller_of(request).owner, STEPS, request)
+
+    return routes

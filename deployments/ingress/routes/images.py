@@ -1,0 +1,73 @@
+"""`/v1/images/generations`, as the OpenAI client sends it."""
+
+import asyncio
+import base64
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from deployments.generation.service import GenerationService
+from deployments.generation.writers import OutputFile
+from deployments.ingress.body import openapi_body, read_json
+from deployments.ingress.middleware.caller import caller_of
+from deployments.ingress.middleware.errors import route_prefix
+from deployments.ingress.schemas.images import Format, ImageFields
+from deployments.storage.clips import ClipStore
+from models.errors import Refused
+
+
+def router(generation: GenerationService, store: ClipStore) -> APIRouter:
+    routes = APIRouter()
+
+    def entry(image: OutputFile, fields: ImageFields, owner: str, root: str) -> dict[str, Any]:
+        effective = image.report.effective
+        item = {name: effective[name] for name in ("seed", "noise_seed", "noise_sha256")}
+        item["sha256"] = image.sha256
+        if effective.get("enhance_prompt"):
+            item["revised_prompt"] = effective["prompt"]
+        if fields.response_format == "b64_json":
+            item["b64_json"] = base64.b64encode(image.path.read_bytes()).decode()
+        if fields.response_format == "url" or image.step_dump:
+            item["id"] = store.add(image.path, image.step_dump, image.sha256, owner)
+        if fields.response_format == "url":
+            item["url"] = f"{root}/v1/images/{item['id']}/content.{fields.output_format}"
+        return item
+
+    @routes.post("/v1/images/generations", openapi_extra=openapi_body(ImageFields))
+    async def create_images(request: Request) -> JSONResponse:
+        """Generate `n` images and wait for them. A video model answers with one frame."""
+        fields = await read_json(request, ImageFields)
+        resolved = await generation.resolve(fields.clip_fields(), fields.image_format())
+        if fields.count() > 1 and resolved.fields.get("best_of", 1) > 1:
+            raise Refused("n and best_of would use the same seeds; send only one of them", "best_of")
+        requests = resolved.with_consecutive_seeds(fields.count())
+        received, owner = time.time(), caller_of(request).owner
+        root = f"{request.url.scheme}://{request.url.netloc}{route_prefix(request.scope)}"
+        with generation.admission.slot(), store.scratch() as scratch:
+            tasks = [asyncio.create_task(generation.generate(each, scratch)) for each in requests]
+            try:
+                images = await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+            data = await asyncio.to_thread(lambda: [entry(image, fields, owner, root) for image in images])
+        report = images[0].report
+        report.spans = [span for image in images for span in image.report.spans]
+        report.warnings = list(dict.fromkeys(text for image in images for text in image.report.warnings))
+        report.effective |= {"n": len(data), "output_format": fields.output_format}
+        report.effective |= fields.model_dump(
+            include={"size", "response_format", "output_compression"}, exclude_none=True
+        )
+        size = "{}x{}".format(*resolved.output_size)
+        head = {"created": int(received), "data": data, "output_format": fields.output_format, "size": size}
+        return JSONResponse(head | report.body(received))
+
+    @routes.get("/v1/images/{image_id}/content.{extension}")
+    async def image_content(request: Request, image_id: str, extension: Format) -> Response:
+        """An image that was asked for with `response_format: url`."""
+        owner = caller_of(request).owner
+        return await asyncio.to_thread(store.response, image_id, owner, f".{extension}", request)
+
+    return routes

@@ -1,0 +1,95 @@
+"""`/v1/models`: what each model accepts."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import APIRouter
+
+from deployments.generation.defaults import listed_defaults
+from deployments.ingress import chat_media
+from deployments.ingress.body import MAX_BODY_BYTES
+from deployments.ingress.schemas import chat
+from deployments.ingress.schemas.clips import MAX_BEST_OF, MAX_PROMPT_CHARACTERS, MAX_STEPS
+from deployments.media import pictures, videos
+from deployments.planning.served_models import ServedModel
+from deployments.planning.served_vlms import ServedVlm
+from deployments.runtime.errors import ApiError
+
+
+def describe(model: ServedModel) -> dict[str, Any]:
+    card = model.card
+    return {
+        "id": model.name,
+        "family": card.family,
+        "revision": model.family.checkpoint.revision,
+        "dtype": model.dtype,
+        "quant": model.settings.quant,
+        "reason": model.reason,
+        "tasks": card.tasks,
+        "audio": card.sample_rate is not None,
+        "grid": dataclasses.asdict(card.grid),
+        "resolutions": card.resolutions,
+        "defaults": listed_defaults(model),
+        "settings": sorted(card.settings | ({"negative_prompt"} if card.guided_by else set())),
+        "schedulers": card.schedulers,
+        "accelerations": ["exact", "fast", "fastest"] if card.accelerates else ["exact"],
+        "examples": card.examples,
+        "loras": list(model.settings.loras),
+        "limits": {
+            "steps": MAX_STEPS,
+            "best_of": MAX_BEST_OF,
+            "pixels": model.max_pixels,
+            "prompt_characters": MAX_PROMPT_CHARACTERS,
+            "body_bytes": MAX_BODY_BYTES,
+        },
+    }
+
+
+def describe_vlm(model: ServedVlm) -> dict[str, Any]:
+    """From the config alone, because a VLM's checkpoint is not read until its first use."""
+    settings = model.settings
+    return {
+        "id": model.name,
+        "family": "vlm",
+        "revision": settings.revision,
+        "dtype": settings.dtype,
+        "reason": model.reason,
+        "tasks": ["chat", "score"],
+        "grid": None,
+        "defaults": {"detail": "auto", "fps": settings.video_fps},
+        "limits": {
+            "max_context": settings.max_context,
+            "messages": chat.MAX_MESSAGES,
+            "text_characters": chat.MAX_TEXT_CHARACTERS,
+            "media": chat.MAX_MEDIA,
+            "picture_pixels": pictures.MAX_PIXELS,
+            "frame_pixels": videos.MAX_FRAME_PIXELS,
+            "video_seconds": videos.MAX_SECONDS,
+            "frames_shown": settings.max_frames,
+            "pixels_shown": chat_media.MAX_PIXELS_SHOWN,
+            "body_bytes": MAX_BODY_BYTES,
+        },
+    }
+
+
+def router(models: Sequence[ServedModel], vlms: Sequence[ServedVlm]) -> APIRouter:
+    routes = APIRouter()
+    common = {"object": "model", "created": int(time.time()), "owned_by": "reelserve"}
+    descriptions = [*map(describe, models), *map(describe_vlm, vlms)]
+    entries = {entry["id"]: common | entry for entry in descriptions}
+
+    @routes.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        """Every model with its tasks, grid, defaults and limits. The first is the default."""
+        return {"object": "list", "data": list(entries.values())}
+
+    @routes.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> dict[str, Any]:
+        if name not in entries:
+            message = f"there is no model {name[:200]!r}; served: {', '.join(entries)}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return entries[name]
+
+    return routes

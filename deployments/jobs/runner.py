@@ -1,0 +1,153 @@
+"""Holds this replica's jobs under leases, and takes over those whose holder has gone.
+
+A held job goes to its model at once and waits at whichever stage is busy. So Serve sees the whole
+backlog, and scales each stage by its own.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
+
+from deployments.backends.protocol import Backend
+from deployments.generation.service import GenerationService
+from deployments.jobs.active import ActiveJob
+from deployments.jobs.database import open_database
+from deployments.jobs.executor import CannotRunHere, JobExecutor
+from deployments.jobs.job import Job, new_holder
+from deployments.jobs.results import JobFiles
+from deployments.jobs.table import DatabaseDown, JobTable
+from deployments.runtime import metrics
+from deployments.settings.service import Settings
+from deployments.storage.clips import ClipStore
+
+logger = logging.getLogger("ray.serve")
+
+SAVE_S = 0.25  # also how soon a job stops when another replica deletes it
+LOOK_S = 1
+
+
+class JobRunner:
+    def __init__(self, executor: JobExecutor, backend: Backend, lease_s: float) -> None:
+        self.active: dict[str, ActiveJob] = {}
+        self.health = {"status": "ok"}
+        self.executor, self._table = executor, executor.table
+        self._backend, self._lease_s = backend, lease_s
+        self._admission = executor.generation.admission
+        self._not_here: set[str] = set()
+
+    @contextlib.asynccontextmanager
+    async def running(self, _: object) -> AsyncIterator[None]:
+        chores = (self._save, SAVE_S), (self._take_over, LOOK_S), (self.executor.files.sweep, LOOK_S)
+        tasks = [asyncio.create_task(self._repeat(*chore)) for chore in chores]
+        yield
+        # A replica that is told to stop hands its jobs back, and that start does not count against them.
+        held = list(self.active.values())
+        for task in (*tasks, *(active.task for active in held if not active.finishing)):
+            task.cancel()
+        await asyncio.wait([*tasks, *(active.task for active in held)], timeout=self._lease_s)
+        with contextlib.suppress(DatabaseDown):
+            await self._table.write({str(active.job.holder): _released(active, None) for active in held})
+        await asyncio.to_thread(self._table.close)
+        await asyncio.to_thread(self.executor.store.close)
+
+    async def submit(self, job: Job, picture: bytes | None) -> bool:
+        """Stores the job and starts it. False if its idempotency key is taken."""
+
+        async def store_and_start() -> bool:
+            held = replace(job, holder=new_holder(), lease_until=time.time() + self._lease_s)
+            with self._admission.slot():
+                added = await self._table.add(held, picture)
+            if added:
+                self._start(held)
+            return added
+
+        return await asyncio.shield(store_and_start())  # the caller may hang up in between
+
+    def cancel(self, job_id: str) -> None:
+        if (active := self.active.get(job_id)) and not active.finishing:
+            active.task.cancel()
+
+    def _start(self, job: Job) -> None:
+        active = self.active[job.id] = ActiveJob(job)
+        slot = contextlib.ExitStack()
+        slot.enter_context(self._admission.slot(accepted=True))
+
+        def ended(_: object) -> None:
+            slot.close()
+            del self.active[job.id]
+            active.close()
+
+        context = self._backend.detached_context("/v1/videos", job.request["request_id"])
+        active.task = asyncio.create_task(self._run(active), context=context)
+        active.task.add_done_callback(ended)
+
+    async def _run(self, active: ActiveJob) -> None:
+        job = active.job
+        holder = str(job.holder)
+        with contextlib.suppress(DatabaseDown):  # the lease runs out, and the job is taken up again
+            try:
+                await self.executor.run(active)
+            except CannotRunHere as reason:
+                logger.warning("Job %s waits for %s", job.id, reason)
+                self._not_here.add(job.id)
+                await self._table.write({holder: _released(active, str(reason))})
+
+    async def _save(self) -> None:
+        """Stores progress, renews leases, and stops the jobs that are no longer ours."""
+        held, now = [(active, active.job) for active in self.active.values()], time.time()
+        changes = {}
+        for active, job in held:
+            due = active.stored.lease_until - now < self._lease_s * 3 / 4
+            changes[str(job.holder)] = active.unsaved() | (
+                {"lease_until": now + self._lease_s} if due else {}
+            )
+        standing = await self._table.write(changes) if changes else set()
+        for active, job in held:
+            lease_until = changes[str(job.holder)].get("lease_until", active.stored.lease_until)
+            active.stored = replace(job, lease_until=lease_until)
+            if job.holder not in standing and not active.finishing:
+                active.task.cancel()
+
+    async def _take_over(self) -> None:
+        self._backend.record(metrics.QUEUE_DEPTH, self._admission.admitted)
+        try:
+            unheld = await self._table.unheld()
+        except DatabaseDown as error:
+            self.health |= {"status": "failed", "error": str(error)}
+            raise
+        self.health |= {"status": "ok"}
+        self.health.pop("error", None)
+        for job_id in unheld:
+            if job_id in self.active or job_id in self._not_here or self._admission.overfull:
+                continue
+            if job := await self._table.claim(job_id, self._lease_s):
+                logger.info("Taking over job %s of request %s", job.id, job.request["request_id"])
+                self._start(job)
+
+    async def _repeat(self, chore: Callable[[], Awaitable[None]], period_s: float) -> None:
+        while True:
+            try:
+                await chore()
+            except DatabaseDown:
+                await asyncio.sleep(LOOK_S)
+            except Exception:
+                logger.exception("A chore of the job runner failed; it will run again")
+            await asyncio.sleep(period_s)
+
+
+def open_runner(
+    settings: Settings, generation: GenerationService, store: ClipStore, backend: Backend
+) -> JobRunner:
+    table = JobTable(open_database(settings.database, settings.data_dir))
+    files = JobFiles(store, table, settings.storage_options)
+    executor = JobExecutor(generation, store, table, files, settings.expire_after_s, backend.record)
+    return JobRunner(executor, backend, settings.lease_s)
+
+
+def _released(active: ActiveJob, waiting_for: str | None) -> dict[str, object]:
+    state = {"progress": active.job.state["progress"], "waiting_for": waiting_for}
+    starts = active.job.starts - active.began.is_set()
+    return {"holder": None, "lease_until": 0, "status": "queued", "state": state, "starts": starts}
