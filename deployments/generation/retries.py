@@ -26,7 +26,7 @@ class Retrier:
         self._last_attempt = asyncio.Lock()
 
     async def run(self, attempt: Callable[[], Awaitable[T]], *, can_shrink: bool = False) -> T:
-        """A batch that `can_shrink` is not retried when it runs out of memory, because its caller halves it."""
+        """A batch that `can_shrink` is not retried when memory runs out, because its caller halves it."""
         crashes, pauses = 0, [] if can_shrink else list(OUT_OF_MEMORY_PAUSES_S)
         while True:
             pause: float = PAUSE_S

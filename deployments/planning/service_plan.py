@@ -109,7 +109,8 @@ def _advice(models: Sequence[ServedModel], vlms: Sequence[VlmSettings], nodes: S
     enough += ["vlm: null"] if vlms and fits(models, []) else []
     if enough:
         return f"It would fit with {', or with '.join(enough)}"
-    together, names: list[str] = list(models), []
+    together = list(models)
+    names: list[str] = []
     for name, change in remedies:
         changed = [_changed(model, change) for model in together]
         if [model.settings for model in changed] != [model.settings for model in together]:
