@@ -10,9 +10,9 @@ from diffusers import FirstBlockCacheConfig, TaylorSeerCacheConfig, WanPipeline
 
 from models import demo
 from models.check.timed_pipeline import TimedStock
-from models.checkpoint import Checkpoint
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import LoadOptions
 from models.local import LocalPipeline
-from models.options import LoadOptions
 from models.spec import Spec
 from training.clips import COLOURS, DIRECTIONS, SHAPES
 from training.judge import read_clip

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from deployments.planning.served_vlms import CPU_MODEL
-from models.options import cores
+from models.loading.options import cores
 from reelserve.launch import Service, serve_config
 
 SUBJECTS = [

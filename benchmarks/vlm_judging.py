@@ -21,11 +21,11 @@ from deployments.media.videos import sample_video
 from deployments.planning.served_models import open_models
 from deployments.planning.served_vlms import CPU_MODEL
 from deployments.settings.model import ModelSettings
+from models.loading.options import LoadOptions, cores
 from models.local import LocalPipeline
-from models.options import LoadOptions, cores
 from models.vlm import tasks
 from models.vlm.chat import FRAME_SIDE, Video
-from models.vlm.engine import Engine
+from models.vlm.engine import VlmEngine
 from models.vlm.loading import load
 from training.clips import Scene, every_subject
 from training.judge import read_clip
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=cores())
     options = parser.parse_args()
     demo = Demo(options.frames)
-    engine = Engine(*load(options.source, gpu=True), threads=options.threads)
+    engine = VlmEngine(*load(options.source, gpu=True), threads=options.threads)
     scenes = list({scene.prompt: scene for scene in every_subject()}.values())
     random.Random(0).shuffle(scenes)
     hits = pairs = 0

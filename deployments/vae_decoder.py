@@ -10,7 +10,7 @@ from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.host import Host
 from deployments.runtime.stage_process import StageProcess
 from models.families.protocol import Family
-from models.options import LoadOptions
+from models.loading.options import LoadOptions
 from models.spec import Spec
 from models.wire import EncodedPictures, Frames, Latents, Sound
 

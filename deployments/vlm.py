@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 from deployments.planning.served_vlms import ServedVlm
 from deployments.runtime.host import Host
 from models.errors import SetupError
-from models.options import cores
+from models.loading.options import cores
 from models.vlm.chat import Chat, Message, Reply, Score
 
 if TYPE_CHECKING:
-    from models.vlm.engine import Engine
+    from models.vlm.engine import VlmEngine
 
 
-def _load_engine(vlm: ServedVlm) -> "Engine":
+def _load_engine(vlm: ServedVlm) -> "VlmEngine":
     # Here, so that the builder does not load torch.
-    from models.vlm.engine import Engine
+    from models.vlm.engine import VlmEngine
     from models.vlm.loading import load
 
     settings = vlm.settings
@@ -27,7 +27,7 @@ def _load_engine(vlm: ServedVlm) -> "Engine":
     )
     # One core is left to Ray: a token is hundreds of small steps, each waiting for its slowest thread.
     threads = settings.threads or max(1, cores() - 1)
-    return Engine(
+    return VlmEngine(
         model, processor, settings.max_context, settings.max_batch, settings.max_batch_tokens, threads
     )
 
@@ -72,11 +72,11 @@ class Vlm:
     async def judge(self, messages: list[Message]) -> float:
         return await (await self._ready()).judge(messages)
 
-    async def _ready(self) -> "Engine":
+    async def _ready(self) -> "VlmEngine":
         """Shielded, so that a caller who leaves does not leave a second load running."""
         return self._engine or await asyncio.shield(self._load_again())
 
-    async def _load_again(self) -> "Engine":
+    async def _load_again(self) -> "VlmEngine":
         async with self._loading:
             if failure := self._failure:  # the request that started this replica has waited enough
                 self._failure = None
@@ -84,7 +84,7 @@ class Vlm:
             self._engine = self._engine or await self._host.load(self._load)
             return self._engine
 
-    def _load(self) -> "Engine":
+    def _load(self) -> "VlmEngine":
         assert self._vlm is not None
         with self._host.loading():
             return _load_engine(self._vlm)

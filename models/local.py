@@ -11,7 +11,7 @@ from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine
 from models.engines.vae import VaeEngine
 from models.families.protocol import Family
-from models.options import LoadOptions
+from models.loading.options import LoadOptions
 from models.parallel.mesh import Mesh
 from models.spec import Spec
 from models.tensors import unpack

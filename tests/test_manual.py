@@ -6,8 +6,8 @@ import yaml
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.settings.model import ModelSettings
 from deployments.settings.service import Settings, read_settings
-from models.checkpoint import Checkpoint
 from models.demo import FOLDER
+from models.loading.checkpoint import Checkpoint
 from tests.manual import PAGES, ROOT, examples
 
 

@@ -13,7 +13,7 @@ from deployments.denoiser.rank import Rank
 from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.ray_host import RayHost
 from models.families.protocol import Family
-from models.options import LoadOptions
+from models.loading.options import LoadOptions
 from models.out_of_memory import use_expandable_segments
 from models.wire import Denoised, Latents
 

@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 
 from deployments.planning.served_models import ServedModel
 from models.errors import OutOfMemory
-from models.shortage import RecoveringLimit
+from models.out_of_memory import RecoveringLimit
 from models.spec import Spec
 
 

@@ -8,11 +8,11 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from deployments.settings.model import ModelSettings
-from models.card import Card
-from models.custom_schedules import count_steps
 from models.errors import Refused
-from models.scheduler_names import class_name
 from models.spec import SCHEDULE_FIELDS
+from models.spec.card import Card
+from models.spec.custom_schedules import count_steps
+from models.spec.scheduler_names import scheduler_class_name
 
 if TYPE_CHECKING:
     from deployments.planning.served_models import ServedModel
@@ -43,7 +43,7 @@ def with_card_defaults(card: Card, fields: Mapping[str, Any]) -> dict[str, Any]:
     values.setdefault("seed", secrets.randbelow(2**31))
     values.setdefault("noise_seed", values["seed"])
     if "scheduler" in values:
-        values["scheduler"] = class_name(values["scheduler"], card.schedulers)
+        values["scheduler"] = scheduler_class_name(values["scheduler"], card.schedulers)
     return values
 
 
@@ -52,7 +52,7 @@ def listed_defaults(model: "ServedModel") -> dict[str, Any]:
     card, configured = model.card, _configured(model.settings)
     defaults = {**card.defaults, **configured, **_schedule(card, configured)}
     if defaults.get("scheduler"):
-        defaults["scheduler"] = class_name(defaults["scheduler"], card.schedulers)
+        defaults["scheduler"] = scheduler_class_name(defaults["scheduler"], card.schedulers)
     return {name: value for name, value in defaults.items() if value is not None}
 
 
@@ -104,7 +104,7 @@ def _schedule(card: Card, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Consistent values for `steps`, `timesteps` and `sigmas`."""
     recommended = card.defaults
     scheduler = fields.get("scheduler", recommended.get("scheduler"))
-    scheduler = scheduler and class_name(scheduler, card.schedulers)
+    scheduler = scheduler and scheduler_class_name(scheduler, card.schedulers)
     given = [name for name in SCHEDULE_FIELDS if name in fields]
     if not given:
         steps = fields.get("steps", recommended["steps"])

@@ -13,10 +13,10 @@ from deployments.ingress.schemas.clips import ClipFields
 from deployments.media.mp4 import check_even, frame_rate
 from deployments.planning.served_models import ServedModel
 from deployments.settings.validation import explain
-from models.custom_schedules import schedule_warnings
 from models.errors import Refused, SetupError
-from models.options import DTYPES
+from models.loading.options import DTYPES
 from models.spec import GUIDANCE_FIELDS, MAX_SEED, SCHEDULE_FIELDS, Spec
+from models.spec.custom_schedules import schedule_warnings
 
 MAX_DUMP_PIXEL_STEPS = 2**33  # about 2 GiB of Wan latents
 _SPEC_FIELDS = frozenset(f.name for f in dataclasses.fields(Spec))

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from deployments.planning.hardware import Node
+from models.loading.options import LoadOptions
 from models.memory.fit import DoesNotFit
 from models.memory.stage import GIB, StageMemory
-from models.options import LoadOptions
 
 MARGIN_SHARE = 0.15  # for the system, Ray and each process's libraries
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from deployments.planning.hardware import Node
 from deployments.settings.model import GpuShares, ModelSettings
-from models.card import Card
 from models.errors import SetupError
+from models.spec.card import Card
 
 # Ray's CPUs are bookkeeping, not a limit. A small share lets all stages start on two cores.
 CPU_SHARE = 0.05

@@ -12,13 +12,13 @@ from deployments.planning.stage_setup import StageSetup
 from deployments.settings.compatibility import check_settings, compile_obstacle
 from deployments.settings.model import ModelSettings
 from models import demo
-from models.card import Card
-from models.checkpoint import Checkpoint
 from models.errors import SetupError
 from models.families import find_family
 from models.families.protocol import Family
-from models.options import LoadOptions, Lora
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import LoadOptions, Lora
 from models.spec import Spec
+from models.spec.card import Card
 
 AUTO_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 # It fits a 12 GB GPU with offload, which keeps its 14 GiB of weights in host memory.

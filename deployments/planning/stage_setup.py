@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
+from models.loading.options import LoadOptions
 from models.memory.fit import Allowance, MemoryPlan, without_auto
 from models.memory.stage import StageMemory
-from models.options import LoadOptions
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class LocalHost(Host):
         """A model that was loaded later may have changed them."""
         import torch
 
-        from models.determinism import set_deterministic
+        from models.loading.device import set_deterministic
 
         set_deterministic(self._deterministic)
         if torch.get_num_threads() != self._threads:

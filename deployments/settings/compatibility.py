@@ -1,8 +1,8 @@
 """Which of a model's settings suit its family and each other."""
 
 from deployments.settings.model import ModelSettings
-from models.card import Card
 from models.errors import SetupError
+from models.spec.card import Card
 
 OFFLOADED = ("model", "sequential")
 

@@ -11,11 +11,11 @@ from models import demo
 from models.check import released_wan
 from models.check.cases import ModelCase, Overrides, VlmCase, default_request, request_for
 from models.check.report import ModelResult, Report, describe
-from models.checkpoint import Checkpoint
 from models.errors import SetupError
 from models.families import find_family
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import DTYPES, LoadOptions
 from models.memory.fit import FASTEST_FIRST, STAGES, fit_alone, without_auto
-from models.options import DTYPES, LoadOptions
 from models.out_of_memory import use_expandable_segments
 
 FAILED, BAD_INPUT = 1, 2

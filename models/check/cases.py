@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from models.errors import Refused, SetupError
 from models.families.protocol import Family
-from models.options import LoadOptions
+from models.loading.options import LoadOptions
 from models.spec import Spec
 
 PROMPT = "a red circle moving left on a white background"

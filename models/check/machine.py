@@ -14,8 +14,8 @@ from models.check.collectives import check_collectives
 from models.check.errors import relative_error
 from models.check.measuring import free_host_bytes
 from models.check.report import Finding, describe
+from models.loading.options import cores
 from models.memory.stage import GIB
-from models.options import cores
 
 LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by the major version of the CUDA that torch was built with
 PCI_DEVICES = Path("/sys/bus/pci/devices")

@@ -22,10 +22,10 @@ from safetensors.torch import save_file
 from models import demo
 from models.check import released_wan
 from models.check.released_wan import write_configs
-from models.checkpoint import INDEX, Checkpoint
 from models.errors import SetupError
+from models.loading.checkpoint import INDEX, Checkpoint
+from models.loading.options import DTYPES
 from models.memory.stage import GIB
-from models.options import DTYPES
 
 SHARD_BYTES = GIB  # one shard is in memory at a time
 CHUNK = 2**20  # random numbers drawn at a time

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from models.checkpoint import INDEX
+from models.loading.checkpoint import INDEX
 
 HUB_ID = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 

@@ -17,9 +17,9 @@ from models.check.compare import check_model
 from models.check.random_weights import write_checkpoint
 from models.check.report import ModelResult, describe
 from models.check.vlm import check_vlm
-from models.checkpoint import Checkpoint
 from models.errors import SetupError
-from models.options import DTYPES
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import DTYPES
 
 
 def check_case(

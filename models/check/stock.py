@@ -15,10 +15,10 @@ from models.check.cases import ModelCase
 from models.check.measuring import Run, free_memory
 from models.check.stock_call import set_scheduler, stock_arguments, stock_class
 from models.check.timed_pipeline import TimedStock, to_bytes
-from models.checkpoint import INDEX
-from models.fitting.quant import quantise
-from models.loading import Loader
-from models.options import DTYPES
+from models.loading.checkpoint import INDEX
+from models.loading.loader import Loader
+from models.loading.options import DTYPES
+from models.optimize.quant import quantise
 from models.out_of_memory import clear_frames, is_out_of_memory
 from models.parallel.mesh import Mesh
 from models.spec import Spec

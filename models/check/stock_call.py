@@ -8,7 +8,6 @@ import diffusers
 import torch
 
 from models.check.measuring import pictures_for
-from models.checkpoint import INDEX
 from models.families.flux import Flux
 from models.families.flux2 import Klein
 from models.families.generic import Generic
@@ -18,9 +17,10 @@ from models.families.ltx.config import on_distilled_schedule, without_size_shift
 from models.families.ltx2 import STG_BLOCKS, Ltx2
 from models.families.protocol import Family
 from models.families.wan import Wan
-from models.scheduler_names import own_config, own_shift
-from models.schedulers import custom_schedule, make_scheduler
+from models.loading.checkpoint import INDEX
+from models.sampling.schedulers import custom_schedule, make_scheduler
 from models.spec import GUIDANCE_FIELDS, Spec
+from models.spec.scheduler_names import default_shift, read_scheduler_config
 
 
 def stock_class(family: Family, task: str) -> Any:
@@ -42,10 +42,13 @@ def stock_class(family: Family, task: str) -> Any:
 
 def set_scheduler(pipeline: Any, family: Family, spec: Spec) -> None:
     """The checkpoint's own stays, unless the request or the family changes it."""
-    config = own = own_config(family.checkpoint)
+    config = own = read_scheduler_config(family.checkpoint)
     if isinstance(family, Ltx) and family.conditioned:
         config = without_size_shift(own)
-    chosen = spec.scheduler not in (None, own["_class_name"]) or spec.flow_shift not in (None, own_shift(own))
+    chosen = spec.scheduler not in (None, own["_class_name"]) or spec.flow_shift not in (
+        None,
+        default_shift(own),
+    )
     if chosen or config != own or (spec.steps == 1 and own.get("shift_terminal")):
         pipeline.scheduler = make_scheduler(config, spec)
     schedule, set_timesteps = _schedule(family, spec), pipeline.scheduler.set_timesteps

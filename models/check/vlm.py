@@ -9,9 +9,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from models.check.cases import VlmCase
 from models.check.measuring import free_memory, gradient, now
 from models.check.report import Error, ModelResult, StageResult
-from models.options import cores
+from models.loading.options import cores
 from models.vlm.chat import Chat, Message, Picture, Reply, Sampling
-from models.vlm.engine import Engine
+from models.vlm.engine import VlmEngine
 from models.vlm.loading import load
 from models.vlm.prompt import Prompter
 from models.vlm.vocabulary import Vocabulary
@@ -53,7 +53,7 @@ def check_vlm(case: VlmCase, result: ModelResult) -> None:
 
 def _run_ours(case: VlmCase) -> tuple[Reply, float, torch.dtype]:
     model, processor = load(case.source, case.revision, case.dtype, case.trust_remote_code, case.on_gpu)
-    engine = Engine(model, processor, threads=cores())
+    engine = VlmEngine(model, processor, threads=cores())
     greedy = Sampling(temperature=0, repetition_penalty=1)
     chat = Chat(MESSAGES, greedy, TOKENS, top_logprobs=0, thinking=False)
     try:

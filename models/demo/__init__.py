@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from models.checkpoint import Checkpoint
 from models.families import check_options
 from models.families.protocol import Family
 from models.families.wan import Wan, read_card
+from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
 
 FOLDER = Path(__file__).parent / "checkpoint"

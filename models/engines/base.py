@@ -12,13 +12,13 @@ from typing import Generic, TypeVar
 
 import torch
 
-from models.determinism import set_deterministic
 from models.errors import DeviceFailed, OutOfMemory, SetupError
 from models.families.protocol import Family
-from models.fitting.cpu_kernels import speed_up_linear_layers
-from models.fitting.offload import Offloader
-from models.loading import Loader
-from models.options import LoadOptions, cores
+from models.loading.device import set_deterministic
+from models.loading.loader import Loader
+from models.loading.options import LoadOptions, cores
+from models.optimize.cpu_kernels import speed_up_linear_layers
+from models.optimize.offload import Offloader
 from models.out_of_memory import clear_frames, host_tensors_unmapped_when_freed, is_out_of_memory
 from models.parallel.mesh import Mesh
 from models.wire import Span, Trace

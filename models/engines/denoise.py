@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
-from models.acceleration import PRESETS, Shortcuts
-from models.attention import choose_backend
-from models.determinism import set_deterministic
 from models.engines.base import Engine
 from models.families.protocol import Batch, DenoiseStage, Family, Sampler
-from models.fitting.compiling import compile_blocks
-from models.fitting.lora import Adapters
-from models.fitting.quant import quantise
-from models.noise import Noise
-from models.options import LoadOptions
+from models.loading.device import set_deterministic
+from models.loading.options import LoadOptions
+from models.optimize.attention import choose_backend
+from models.optimize.compiling import compile_blocks
+from models.optimize.lora import LoraAdapters
+from models.optimize.quant import quantise
 from models.out_of_memory import clear_frames
-from models.parallel.branches import deal
+from models.parallel.cfg import run_cfg_parallel
 from models.parallel.mesh import Mesh
-from models.preview import Previewer
+from models.sampling.noise import Noise
+from models.sampling.preview import Previewer
+from models.sampling.step_cache import PRESETS, StepCache
 from models.spec import Spec
 from models.tensors import pack, pack_all, require_finite, unpack_all
 from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Notes, Span, Step, Trace
@@ -36,7 +36,7 @@ class _Run:
     notes: list[Notes]
     trace: Trace
     started: float
-    shortcuts: Shortcuts
+    step_cache: StepCache
     bytes_moved_before: int
     steps_run: int = 0
     resident_blocks: int = 0
@@ -72,7 +72,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
 
     def adapt(self) -> None:
         quantise(self.loader)
-        self._adapters = Adapters(self.loader)
+        self._adapters = LoraAdapters(self.loader)
 
     @_abandons_on_error
     def _warm_up(self) -> None:
@@ -99,8 +99,8 @@ class DenoiseEngine(Engine[DenoiseStage]):
             self._adapters.select(batch.spec.lora)
             sampler = self.stage.start(batch)
         trace = text.trace | pictures.trace if pictures else text.trace
-        shortcuts = Shortcuts(PRESETS[batch.spec.acceleration], sampler.steps)
-        self._run = _Run(batch, sampler, text.notes, trace, started, shortcuts, moved)
+        step_cache = StepCache(PRESETS[batch.spec.acceleration], sampler.steps)
+        self._run = _Run(batch, sampler, text.notes, trace, started, step_cache, moved)
         return sampler.steps
 
     @_abandons_on_error
@@ -121,9 +121,9 @@ class DenoiseEngine(Engine[DenoiseStage]):
         run, start = self._current(), time.perf_counter()
         sampler, index = run.sampler, run.steps_run
         with self.running():
-            compute = partial(deal, self.loader.mesh.cfg, predict=partial(sampler.predict, index))
+            compute = partial(run_cfg_parallel, self.loader.mesh.cfg, predict=partial(sampler.predict, index))
             phase = sampler.phase(index) if hasattr(sampler, "phase") else None
-            sampler.advance(index, run.shortcuts.predict(index, sampler.branches(index), phase, compute))
+            sampler.advance(index, run.step_cache.predict(index, sampler.branches(index), phase, compute))
             require_finite(f"denoising step {index + 1}", sampler.latents)
         run.steps_run += 1
         run.resident_blocks = self.offloader.resident_blocks or run.resident_blocks
@@ -160,11 +160,11 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 "quant": self.loader.options.quant,
                 "cfg_parallel": mesh.cfg.size,
                 "sequence_parallel": mesh.sequence.size,
-                **run.shortcuts.skipped(),
+                **run.step_cache.skipped(),
                 **self.loader.effective,
             },
         )
-        added, reused = run.batch.warnings, ["denoise_steps"] if run.shortcuts.skipped() else []
+        added, reused = run.batch.warnings, ["denoise_steps"] if run.step_cache.skipped() else []
         notes = [
             Notes(n.warnings + added.get(item, []), n.cache + reused) for item, n in enumerate(run.notes)
         ]

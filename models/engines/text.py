@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from models.engines.base import Engine
 from models.families.protocol import Encoding, Family, Prompt, TextStage
-from models.fitting.lora import Adapters
-from models.options import LoadOptions
+from models.loading.options import LoadOptions
+from models.optimize.lora import LoraAdapters
 from models.out_of_memory import clear_frames
 from models.parallel.mesh import Mesh
 from models.spec import Spec
@@ -29,7 +29,7 @@ class TextEngine(Engine[TextStage]):
             self.release()
 
     def adapt(self) -> None:
-        self._adapters = Adapters(self.loader)
+        self._adapters = LoraAdapters(self.loader)
 
     def encode(self, specs: Sequence[Spec]) -> EncodedText:
         self.offloader.begin_request(specs[0], len(specs))

@@ -10,11 +10,11 @@ from PIL.Image import Image
 from models.engines.base import Engine
 from models.errors import OutOfMemory
 from models.families.protocol import Batch, Family, VaeStage
-from models.fitting.tiling import Tiling
-from models.noise import Noise
-from models.options import LoadOptions
+from models.loading.options import LoadOptions
+from models.optimize.tiling import VaeTiling
 from models.out_of_memory import clear_frames
 from models.parallel.mesh import Mesh
+from models.sampling.noise import Noise
 from models.spec import Spec
 from models.tensors import Tensors, pack_all, require_finite, unpack_all
 from models.wire import EncodedPictures, Frames, Latents, Sound
@@ -27,7 +27,7 @@ VALUES_PER_SLICE = 2**24  # of a clip, converted to 8 bits at a time
 class VaeEngine(Engine[VaeStage]):
     def __init__(self, family: Family, options: LoadOptions) -> None:
         super().__init__("vae_decoder", family, family.load_vae, options, Mesh())
-        self.tiling = Tiling(self.loader)
+        self.tiling = VaeTiling(self.loader)
 
     def encode(self, specs: Sequence[Spec], pictures: Sequence[Image]) -> EncodedPictures:
         self.reset_peak_memory()

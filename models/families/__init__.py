@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from models.checkpoint import INDEX, Checkpoint
 from models.errors import SetupError
 from models.families.protocol import Family
+from models.loading.checkpoint import INDEX, Checkpoint
 
 Opener = Callable[[Checkpoint, Mapping[str, Any]], Family]
 
@@ -36,7 +36,7 @@ def check_options(family: str, options: Mapping[str, Any], valid: tuple[str, ...
 
 
 def _built_in(checkpoint: Checkpoint, name: str) -> ModuleType:
-    names = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+    names = [m.name for m in pkgutil.iter_modules(__path__) if m.ispkg and m.name != "common"]
     if name in names:
         return importlib.import_module(f"{__name__}.{name}")
     if name != "auto":

@@ -11,18 +11,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
-from models.card import Card
-from models.checkpoint import Checkpoint
+from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
+from models.spec.card import Card
 
 if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
-    from models.loading import Loader
+    from models.loading.loader import Loader
+    from models.loading.options import LoadOptions
     from models.memory.stage import StageMemory
-    from models.noise import Noise
-    from models.options import LoadOptions
+    from models.sampling.noise import Noise
     from models.tensors import Tensors
 
 
@@ -45,7 +45,7 @@ class Family(ABC):
 
         Every rank holds the whole denoiser, so a family that shards its weights overrides this.
         """
-        from models.weights import component_bytes
+        from models.loading.weight_sizes import component_bytes
 
         sizes = [
             component_bytes(self.checkpoint, name, "fp32" if name in self.FLOAT32_COMPONENTS else dtype)

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from models.checkpoint import Checkpoint
 from models.errors import SetupError
+from models.loading.checkpoint import Checkpoint
+from models.loading.weight_sizes import TensorInfo, component_tensors, has_weights, is_reachable
 from models.memory import outline
-from models.weights import TensorInfo, component_tensors, has_weights, within_reach
 
 _CHILD_TIMEOUT_S = 300
 _outlines: dict[str, dict[str, Any] | None] = {}  # by library, class and config
@@ -83,7 +83,7 @@ def read_config(checkpoint: Checkpoint, component: str) -> dict[str, Any] | None
     """With "", that of a transformers model. None if it cannot be had."""
     name = f"{component}/config.json".lstrip("/")
     try:
-        return checkpoint.json(name) if within_reach(checkpoint, name) else None
+        return checkpoint.json(name) if is_reachable(checkpoint, name) else None
     except SetupError:
         return None
 

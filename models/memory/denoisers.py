@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
-from models.card import Card
 from models.memory.components import Component
 from models.spec import Spec
+from models.spec.card import Card
 
 FLOAT32 = 4
-# As in models/families/text_guidance.py, which needs torch.
+# As in models/sampling/guidance.py, which needs torch.
 MAX_TOKENS_TO_BATCH_BRANCHES = 8192
 # The latents, a multistep solver's history and its temporaries, in float32.
 _SOLVER_COPIES = 6

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from models.checkpoint import INDEX
 from models.families.cogvideox import CogVideoX
 from models.families.flux import Flux
 from models.families.flux2 import Klein
@@ -17,14 +16,15 @@ from models.families.ltx2 import Ltx2
 from models.families.protocol import Family
 from models.families.sd import StableDiffusion
 from models.families.wan import Wan
+from models.loading.checkpoint import INDEX
+from models.loading.options import LoadOptions
+from models.loading.weight_sizes import FLOAT_BYTES, has_weights, is_reachable
 from models.memory import denoisers, text_encoders
 from models.memory.components import Component, block_of, read_components, read_config
 from models.memory.sizes import DENOISERS, is_quantised, module_size
 from models.memory.stage import Activations, ModuleSize, StageMemory
 from models.memory.vaes import FLOAT32, RGB, VaeActivations, vae_activations
-from models.options import LoadOptions
 from models.spec import Spec
-from models.weights import FLOAT_BYTES, has_weights, within_reach
 
 _RULES = {
     Wan: denoisers.wan,
@@ -85,7 +85,7 @@ def _from_components(
     family: Family, stage: str, options: LoadOptions, cfg: int, sequence: int
 ) -> StageMemory | None:
     checkpoint = family.checkpoint
-    if not within_reach(checkpoint, INDEX) or checkpoint.file(INDEX) is None:
+    if not is_reachable(checkpoint, INDEX) or checkpoint.file(INDEX) is None:
         return None
     whole = isinstance(family, Generic) and not family.blocks
     if (

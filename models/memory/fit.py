@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from models.errors import SetupError
+from models.loading.options import LoadOptions
 from models.memory.stage import GIB, Budget, Fixed, StageMemory
-from models.options import LoadOptions
 from models.spec import Spec
 
 if TYPE_CHECKING:

@@ -9,15 +9,15 @@ from models.families.magi2 import Magi2
 from models.families.magi2 import config as files
 from models.families.magi2.arch import Arch
 from models.families.magi2.constants import LATENT_MEAN
+from models.loading.options import LoadOptions
+from models.loading.weight_sizes import FLOAT_BYTES
 from models.memory.components import read_config
 from models.memory.denoisers import DenoiserActivations
 from models.memory.estimate import InTurn
 from models.memory.stage import ModuleSize, StageMemory
 from models.memory.text_encoders import TextActivations
 from models.memory.vaes import FLOAT32, VaeActivations
-from models.options import LoadOptions
 from models.spec import Spec
-from models.weights import FLOAT_BYTES
 
 # The release's values, so that planning it needs no download. The text encoder is Qwen3.5-27B.
 RELEASED_TEXT = {

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-from models.checkpoint import Checkpoint
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import LoadOptions, Lora
+from models.loading.weight_sizes import TensorInfo, file_tensors
 from models.memory.components import Component, block_of, is_linear
 from models.memory.stage import ModuleSize
-from models.options import LoadOptions, Lora
-from models.weights import TensorInfo, file_tensors
 
 DENOISERS = ("transformer", "unet")
 
@@ -33,7 +33,7 @@ def module_size(component: Component, dtype: str, options: LoadOptions, *, whole
 
 
 def is_quantised(component: Component, name: str, options: LoadOptions) -> bool:
-    """The layers that models/fitting/quant.py chooses."""
+    """The layers that models/optimize/quant.py chooses."""
     if not (options.quant and component.name.startswith(DENOISERS)):
         return False
     in_block = any(part.isdigit() for part in name.split(".")[:2]) or name.startswith("mid_block")

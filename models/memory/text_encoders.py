@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from models.card import Card
 from models.memory.components import Component
 from models.spec import Spec
+from models.spec.card import Card
 
 CLIP_TOKENS = 77
 

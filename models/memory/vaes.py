@@ -11,7 +11,7 @@ from models.spec import Spec
 
 FLOAT32 = 4
 RGB = 3
-STILL_PIXELS_PER_CALL = 2**20  # as in models/families/still_tensors.py
+STILL_PIXELS_PER_CALL = 2**20  # as in models/families/common/images.py
 # The side of a tile and the step to the next, in pixels, of the diffusers classes that decode in tiles.
 _TILES = {
     "AutoencoderDC": (512, 448),

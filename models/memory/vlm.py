@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from models.checkpoint import Checkpoint
+from models.loading.checkpoint import Checkpoint
+from models.loading.weight_sizes import FLOAT_BYTES
 from models.memory.components import read_components, read_config
-from models.weights import FLOAT_BYTES
 
 FLOAT32 = 4
 _PREFILL_TOKENS = 4096  # an allowance for one piece of a prompt, or for the patches of its pictures

@@ -48,10 +48,10 @@ def join(
     )
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)
-    return arrange(cfg, sequence)
+    return build_mesh(cfg, sequence)
 
 
-def arrange(cfg: int, sequence: int) -> Mesh:
+def build_mesh(cfg: int, sequence: int) -> Mesh:
     """Lay the joined ranks out. All of them must call this together."""
     grid = torch.arange(dist.get_world_size()).view(-1, cfg, sequence)
     return Mesh(cfg=_axis(grid.transpose(1, 2).flatten(0, 1)), sequence=_axis(grid.flatten(0, 1)))

@@ -13,7 +13,7 @@ class TokenSplit:
 
     def __init__(self, axis: Axis, tokens: int) -> None:
         self.axis = axis if tokens >= axis.size else Axis()
-        self.sizes = ulysses.shares(self.axis, tokens)
+        self.sizes = ulysses.shard_sizes(self.axis, tokens)
 
     def take(self, x: torch.Tensor, dim: int = 1) -> torch.Tensor:
         return ulysses.split(self.axis, x, dim)
@@ -47,4 +47,4 @@ class TokenSplit:
         axis = self.axis
         k, v = ulysses.to_heads(axis, torch.cat([k, v]), self.sizes).chunk(2)
         own_heads = kernel(ulysses.split(axis, q, dim=2), k, v).transpose(1, 2)
-        return ulysses.gather(axis, own_heads, ulysses.shares(axis, q.shape[2])).transpose(1, 2)
+        return ulysses.gather(axis, own_heads, ulysses.shard_sizes(axis, q.shape[2])).transpose(1, 2)

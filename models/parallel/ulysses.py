@@ -14,14 +14,14 @@ from models.parallel.mesh import Axis
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-def shares(axis: Axis, tokens: int) -> list[int]:
+def shard_sizes(axis: Axis, tokens: int) -> list[int]:
     """How many tokens each rank holds."""
     return [tokens // axis.size + (rank < tokens % axis.size) for rank in range(axis.size)]
 
 
 def split(axis: Axis, x: torch.Tensor, dim: int = 1) -> torch.Tensor:
     """This rank's tokens."""
-    return x.split(shares(axis, x.shape[dim]), dim)[axis.rank]
+    return x.split(shard_sizes(axis, x.shape[dim]), dim)[axis.rank]
 
 
 def gather(axis: Axis, x: torch.Tensor, sizes: list[int]) -> torch.Tensor:

@@ -13,10 +13,10 @@ from transformers import BatchFeature, DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from models.vlm import cache
-from models.vlm.prompt import Prompt
+from models.vlm.prompt import ModelInputs
 
 
-class Batch:
+class RunningBatch:
     """The state of some sequences. After a failed call it is half updated, and must be dropped."""
 
     def __init__(self, model: Any) -> None:
@@ -37,7 +37,7 @@ class Batch:
     def can_join(self) -> bool:
         return cache.can_join(self._cache)
 
-    def read(self, prompt: Prompt, check: Callable[[], None]) -> torch.Tensor:
+    def read(self, prompt: ModelInputs, check: Callable[[], None]) -> torch.Tensor:
         """Start with one sequence; give its next token's logits. `check` runs before each layer."""
         model = self._model
         inputs = dict(BatchFeature(prompt.inputs).to(model.device))
@@ -71,7 +71,7 @@ class Batch:
             }
         )
 
-    def join(self, other: "Batch") -> None:
+    def join(self, other: "RunningBatch") -> None:
         self.lengths += other.lengths
         self._positions = torch.cat([self._positions, other._positions], dim=-2)
         cache.join(self._cache, other._cache, max(self.lengths))

@@ -13,13 +13,13 @@ import torch
 from models.errors import Refused
 from models.vlm.chat import Chat, Message, Reply, Score
 from models.vlm.jobs import Answer, Job, Scoring, Verdict
-from models.vlm.prompt import Prompt, Prompter
+from models.vlm.prompt import ModelInputs, Prompter
 from models.vlm.sampler import with_defaults
 from models.vlm.scheduler import Scheduler
 from models.vlm.vocabulary import Vocabulary
 
 
-class Engine:
+class VlmEngine:
     def __init__(
         self,
         model: Any,
@@ -103,7 +103,7 @@ class Engine:
 
     def _prompt(
         self, messages: list[Message], thinking: bool | None, more: int = 1, param: str = ""
-    ) -> Prompt:
+    ) -> ModelInputs:
         prompt = self._prompter.build(messages, thinking)
         counts = f"the prompt has {len(prompt.ids)} tokens and the model's context holds {self._context}"
         room = self._context - len(prompt.ids)

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import torch
 
 from models.errors import GenerationError, Refused, Stopped
-from models.vlm.batch import Batch
+from models.vlm.batch import RunningBatch
 from models.vlm.chat import Chat, Ending, Reply, Score, Token
-from models.vlm.prompt import Prompt
-from models.vlm.sampler import Sampler
+from models.vlm.prompt import ModelInputs
+from models.vlm.sampler import TokenSampler
 from models.vlm.vocabulary import Vocabulary
 from models.vlm.writer import Writer
 
@@ -17,7 +17,7 @@ _TOKENS_A_PASS = 256  # of a known continuation: bounds the logits held
 
 
 class Job:
-    def __init__(self, prompt: Prompt, tokens: list[int]) -> None:
+    def __init__(self, prompt: ModelInputs, tokens: list[int]) -> None:
         self.prompt = prompt
         self.tokens = tokens  # those after the prompt
         self.send: Callable[[Any], None]  # takes results, or an exception; set by whoever waits
@@ -31,7 +31,7 @@ class Job:
     def length(self) -> int:
         return len(self.prompt.ids) + len(self.tokens)
 
-    def start(self, batch: Batch) -> None:
+    def start(self, batch: RunningBatch) -> None:
         """Read the prompt into an empty batch. Called again if the batch is dropped."""
         raise NotImplementedError
 
@@ -54,17 +54,17 @@ class Job:
 
 class Answer(Job):
     def __init__(
-        self, prompt: Prompt, chat: Chat, vocabulary: Vocabulary, ends: set[int], model: Any
+        self, prompt: ModelInputs, chat: Chat, vocabulary: Vocabulary, ends: set[int], model: Any
     ) -> None:
         super().__init__(prompt, [])
         self._chat, self._vocabulary = chat, vocabulary
         self._ends = set() if chat.ignore_eos else ends
         self._dtype = str(model.dtype).removeprefix("torch.")
-        self._sampler = Sampler(chat.sampling, prompt.ids, model.device)
+        self._sampler = TokenSampler(chat.sampling, prompt.ids, model.device)
         self._writer = Writer(vocabulary, chat.stop, prompt.thinking)
         self._undecided: list[Token] = []
 
-    def start(self, batch: Batch) -> None:
+    def start(self, batch: RunningBatch) -> None:
         logits = batch.read(self.prompt, self.check)
         if not self.tokens:
             self.advance(logits)
@@ -103,11 +103,11 @@ class Answer(Job):
 class Scoring(Job):
     """The log-probability of each token of a given reply."""
 
-    def __init__(self, prompt: Prompt, target: list[int], vocabulary: Vocabulary) -> None:
+    def __init__(self, prompt: ModelInputs, target: list[int], vocabulary: Vocabulary) -> None:
         super().__init__(prompt, target)
         self._vocabulary = vocabulary
 
-    def start(self, batch: Batch) -> None:
+    def start(self, batch: RunningBatch) -> None:
         scored = [_token(self._vocabulary, _checked(batch.read(self.prompt, self.check)), self.tokens[0])]
         for chunk in self._chunks(self.tokens[:-1]):
             self.check()
@@ -119,7 +119,7 @@ class Scoring(Job):
 class Verdict(Job):
     """The probability of a yes, given that the reply starts with a yes or a no."""
 
-    def __init__(self, prompt: Prompt, vocabulary: Vocabulary) -> None:
+    def __init__(self, prompt: ModelInputs, vocabulary: Vocabulary) -> None:
         super().__init__(prompt, [])
         yes, no = (
             {vocabulary.encode(form)[0] for form in (word, word.lower(), f" {word}", f" {word.lower()}")}
@@ -129,7 +129,7 @@ class Verdict(Job):
         if not (self._yes and self._no):
             raise Refused("its tokenizer does not tell Yes from No")
 
-    def start(self, batch: Batch) -> None:
+    def start(self, batch: RunningBatch) -> None:
         logits = _checked(batch.read(self.prompt, self.check))
         self.finish(float((logits[self._yes].logsumexp(0) - logits[self._no].logsumexp(0)).sigmoid()))
 

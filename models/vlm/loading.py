@@ -11,8 +11,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from models.errors import SetupError
-from models.loading import device_for
-from models.options import DTYPES, LoadOptions
+from models.loading.loader import device_for
+from models.loading.options import DTYPES, LoadOptions
 from models.vlm.packing import pack_linears
 
 

@@ -17,7 +17,7 @@ MAX_ASPECT = 200  # Qwen's limit; other processors round the short side to nothi
 
 
 @dataclass(frozen=True)
-class Prompt:
+class ModelInputs:
     inputs: dict[str, Any]  # on the CPU
     ids: list[int]
     thinking: bool  # the template has opened a thought
@@ -32,7 +32,7 @@ class Prompter:
         self._has_switch = "enable_thinking" in str(processor.chat_template)
         self._knows_video = bool(getattr(processor, "video_processor", None)) and self._template_has_video()
 
-    def build(self, messages: list[Message], thinking: bool | None) -> Prompt:
+    def build(self, messages: list[Message], thinking: bool | None) -> ModelInputs:
         if not self._takes_as_video(messages):
             messages = [Message(m.role, [p for part in m.parts for p in _unroll(part)]) for m in messages]
         parts = [part for message in messages for part in message.parts]
@@ -49,7 +49,7 @@ class Prompter:
             )
         except ValueError as error:
             raise Refused(f"the model cannot take these messages: {error}", "messages") from None
-        return Prompt(dict(inputs), inputs["input_ids"][0].tolist(), thinking)
+        return ModelInputs(dict(inputs), inputs["input_ids"][0].tolist(), thinking)
 
     def _text(self, messages: list[Message], thinking: bool | None) -> tuple[str, bool]:
         switch = {"enable_thinking": thinking} if self._has_switch and thinking is not None else {}

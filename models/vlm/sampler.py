@@ -30,7 +30,7 @@ def with_defaults(asked: Sampling, recommended: Any) -> Sampling:
     return replace(asked, **{name: value for name, value in values.items() if getattr(asked, name) is None})
 
 
-class Sampler:
+class TokenSampler:
     def __init__(self, sampling: Sampling, prompt: list[int], device: torch.device) -> None:
         self._sampling, self._prompt = sampling, prompt
         self._generator = torch.Generator(device).manual_seed(sampling.seed or 0)

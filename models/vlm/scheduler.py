@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from models.errors import GenerationError, OutOfMemory, Stopped
-from models.out_of_memory import is_out_of_memory
-from models.shortage import RecoveringLimit
-from models.vlm.batch import Batch
+from models.out_of_memory import RecoveringLimit, is_out_of_memory
+from models.vlm.batch import RunningBatch
 from models.vlm.jobs import Job
 
 log = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ RETRY_AFTER_S = (0.5, 2.0, 8.0)  # for a request that ran out of memory alone: a
 
 @dataclass(eq=False)
 class _Group:
-    batch: Batch
+    batch: RunningBatch
     jobs: list[Job]
 
 
@@ -102,7 +101,7 @@ class Scheduler:
         read = 0
         while read < _READ_BETWEEN_STEPS and (job := self._next()):
             read += job.length
-            group = _Group(Batch(self._model), [job])
+            group = _Group(RunningBatch(self._model), [job])
             try:
                 job.start(group.batch)
             except Exception as error:

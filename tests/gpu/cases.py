@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from models.spec import Spec
-from tests.models.magi2.on_ranks import GUIDANCE
+from tests.models.families.magi2.on_ranks import GUIDANCE
 from tests.models.parity import picture, run_stock
 from tests.tiny.cogvideox import save_cogvideox
 from tests.tiny.flux import save_flux

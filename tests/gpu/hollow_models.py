@@ -12,12 +12,12 @@ from PIL import Image
 from transformers import AutoTokenizer, CLIPImageProcessor
 
 from models import demo
-from models.checkpoint import Checkpoint
 from models.families.magi2.picture import PictureEncoder
 from models.families.magi2.transformer import Transformer
 from models.families.magi2.turbo_vae import TurboDecoder
 from models.families.magi2.windows import RELEASED_CORES
-from models.loading import Loader
+from models.loading.checkpoint import Checkpoint
+from models.loading.loader import Loader
 from models.memory.magi2 import RELEASED_TEXT, RELEASED_VIDEO
 from tests.gpu.standin import hollow, state
 

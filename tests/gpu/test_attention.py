@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from models import attention
 from models.errors import SetupError
-from models.options import LoadOptions
-from models.rerouting import Rerouted
+from models.loading.options import LoadOptions
+from models.optimize import attention
+from models.optimize.sdpa_override import SdpaOverride
 from tests.gpu.cases import CASES
+from tests.models.families.video_parity import family_of
 from tests.models.parity import load, relative_error
-from tests.models.video_parity import family_of
 
 CARDS = {
     "T4": (7, 5),
@@ -74,7 +74,7 @@ def test_rerouted_attention_takes_one_key(ltx, cudnn):
         forward = staticmethod(lambda *qkv: torch.nn.functional.scaled_dot_product_attention(*qkv))
 
     model = Stock()
-    route = Rerouted(model, load(ltx, **cudnn).denoiser.loader)
+    route = SdpaOverride(model, load(ltx, **cudnn).denoiser.loader)
     q, k, v = (torch.randn(1, 2, tokens, 64, dtype=torch.bfloat16, device="cuda") for tokens in (8, 1, 1))
     assert torch.equal(model(q, k, v), v.expand_as(q))
     assert route.used

@@ -12,10 +12,10 @@ from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine
 from models.engines.vae import VaeEngine
 from models.errors import OutOfMemory, SetupError
-from models.options import LoadOptions
+from models.loading.options import LoadOptions
 from tests.gpu.cases import CASES, stock_result
+from tests.models.families.video_parity import family_of
 from tests.models.parity import TOLERANCE, load, relative_error
-from tests.models.video_parity import family_of
 
 ENGINES = {"text": TextEngine, "denoiser": DenoiseEngine, "vae": VaeEngine}
 ON_DEVICE = {"device": "cuda", "dtype": "bf16"}

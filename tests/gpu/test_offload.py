@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 import torch
 
-from models.checkpoint import Checkpoint
 from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine
 from models.engines.vae import VaeEngine, _to_bytes
 from models.errors import GenerationError, OutOfMemory, SetupError
 from models.families import find_family
-from models.fitting.offload import Offloader, pinning, transfer
-from models.fitting.offload.blocks import spread
-from models.loading import Loader
+from models.loading.checkpoint import Checkpoint
+from models.loading.loader import Loader
+from models.loading.options import LoadOptions
 from models.memory.stage import Budget, ModuleSize, StageMemory
-from models.options import LoadOptions
+from models.optimize.offload import Offloader, pinning, transfer
+from models.optimize.offload.blocks import spread
 from models.parallel.mesh import Mesh
 from models.spec import Spec
 from tests.gpu.cases import CASES

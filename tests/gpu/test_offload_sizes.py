@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from models.checkpoint import Checkpoint
 from models.engines.denoise import DenoiseEngine
 from models.families import find_family
-from models.fitting.offload import pinning
-from models.loading import Loader
+from models.loading.checkpoint import Checkpoint
+from models.loading.loader import Loader
+from models.loading.options import LoadOptions
 from models.memory.fit import usable_bytes
 from models.memory.stage import GIB, Budget
-from models.options import LoadOptions
+from models.optimize.offload import pinning
 from models.spec import Spec
 from models.tensors import pack_all
 from models.wire import EncodedText, Trace

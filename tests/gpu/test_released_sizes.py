@@ -8,14 +8,14 @@ import pytest
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from models.checkpoint import Checkpoint
 from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine
 from models.engines.vae import VaeEngine
 from models.families import find_family
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import LoadOptions
 from models.memory.stage import GIB, Budget
-from models.options import LoadOptions
-from models.parallel.mesh import Mesh, arrange
+from models.parallel.mesh import Mesh, build_mesh
 from models.spec import Spec
 from tests.gpu import hollow_models
 from tests.gpu.hollow_models import Counted, decode, denoise, encode_picture
@@ -53,7 +53,7 @@ def hollow_weights(standin, monkeypatch):
 def first_rank():
     def join(cfg, sequence):
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=cfg * sequence)
-        return arrange(cfg, sequence)
+        return build_mesh(cfg, sequence)
 
     yield join
     dist.destroy_process_group()

@@ -10,7 +10,7 @@ import torch
 
 from models.errors import OutOfMemory, SetupError
 from models.vlm import scheduler
-from models.vlm.engine import Engine
+from models.vlm.engine import VlmEngine
 from models.vlm.loading import load
 from tests.models.vlm import tiny
 from tests.models.vlm.asking import answer, assert_same, chat, logprobs, picture, together, user, video
@@ -29,7 +29,7 @@ def serving(folder, dtype):
     model, processor = load(folder, dtype=dtype, gpu=True)
     assert model.device.type == "cuda"
     assert not model.use_kernels, "start-up must not need the hub's kernels"
-    with contextlib.closing(Engine(model, processor)) as engine:
+    with contextlib.closing(VlmEngine(model, processor)) as engine:
         yield engine, model
         assert engine.alive
 

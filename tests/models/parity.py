@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from models.checkpoint import Checkpoint
 from models.families import find_family
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import LoadOptions
 from models.local import LocalPipeline
-from models.options import LoadOptions
 
 TOLERANCE = 1e-4
 

@@ -22,7 +22,7 @@ def _serve(rank, address, listener, pipe):
     from models.parallel import mesh
 
     mesh.join(rank, 1, WORLD, "cpu", address, listener)
-    arrange = functools.cache(mesh.arrange)
+    arrange = functools.cache(mesh.build_mesh)
     while True:
         (cfg, sequence), function, arguments = pipe.recv()
         try:

@@ -7,7 +7,7 @@ import yaml
 from models import demo
 from models.check import released_wan, run
 from models.check.report import ModelResult
-from models.checkpoint import Checkpoint
+from models.loading.checkpoint import Checkpoint
 from tests.nvml import pretend_driver
 
 QUICK = "--size", "32x32", "--frames", "5", "--steps", "2"
@@ -94,7 +94,7 @@ def test_random_weights_plan_the_default_model_with_no_network(cli, config, stan
     """Up to the point where its 14 GiB would be written."""
     pretend_driver(monkeypatch, 24)
     monkeypatch.setattr("deployments.planning.hardware._host_bytes", lambda: 64 * 2**30)
-    monkeypatch.setattr("models.checkpoint.hf_hub_download", None)
+    monkeypatch.setattr("models.loading.checkpoint.hf_hub_download", None)
     seen = []
 
     def record(case, **options):

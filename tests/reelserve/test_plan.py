@@ -8,8 +8,8 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 from models import demo
-from models.checkpoint import Checkpoint
-from models.weights import component_bytes
+from models.loading.checkpoint import Checkpoint
+from models.loading.weight_sizes import component_bytes
 from reelserve.launch import serve_config
 from reelserve.ports import free_port
 from tests.nvml import pretend_driver

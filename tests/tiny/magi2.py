@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from models.families.magi2 import config as files
 
-GOLDEN = Path(__file__).parents[1] / "models" / "magi2" / "golden"
+GOLDEN = Path(__file__).parents[1] / "models" / "families" / "magi2" / "golden"
 # 1.04 s is 13 frames and 26 audio latents, which last equally long.
 SMALL = {"resolutions": {"540p": [96, 64], "272p": [64, 32]}, "seconds": 1.04, "steps": 2, "text_length": 96}
 

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from models.card import Card, divisors
-from models.checkpoint import Checkpoint
 from models.errors import SetupError
-from models.families.option_table import Option, read_options
+from models.families.common.options import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
-from models.grid import Grid, Range, multiples
-from models.scheduler_names import choices
+from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
+from models.spec.card import Card, divisors
+from models.spec.grid import Grid, Range, multiples
+from models.spec.scheduler_names import scheduler_choices
 
 if TYPE_CHECKING:
-    from models.loading import Loader
+    from models.loading.loader import Loader
 
 PIPELINES = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline")
 SCHEDULERS = ("CogVideoXDDIMScheduler", "CogVideoXDPMScheduler")
@@ -34,7 +34,7 @@ class CogVideoX(Family):
         return []
 
     def load_text(self, loader: Loader) -> TextStage:
-        from models.families.padded_t5 import PaddedT5
+        from models.families.common.text import PaddedT5
 
         return PaddedT5(loader, self.options["max_sequence_length"])
 
@@ -79,7 +79,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         tasks=(task,),
         grid=grid,
         defaults={**size, "fps": fps, "steps": 50, "guidance_scale": 6.0},
-        schedulers=choices(checkpoint.config("scheduler"), SCHEDULERS),
+        schedulers=scheduler_choices(checkpoint.config("scheduler"), SCHEDULERS),
         sequence_degrees=divisors(dit["num_attention_heads"]),
         dtype="bf16" if rotary else "fp16",  # the 2B model was trained in float16
     )

@@ -7,13 +7,13 @@ import torch
 from diffusers import CogVideoXDPMScheduler
 from torch.nn.functional import pad
 
-from models.attention import Attention
 from models.families.cogvideox import strides
 from models.families.cogvideox.transformer import CogVideoXTransformer
 from models.families.protocol import Batch, Sampler
-from models.families.text_guidance import forward_groups, guide, text_branches, texts_of
-from models.loading import Loader
-from models.schedulers import make_scheduler, take_step
+from models.loading.loader import Loader
+from models.optimize.attention import Attention
+from models.sampling.guidance import apply_cfg, cfg_branches, embeddings_for, forward_groups
+from models.sampling.schedulers import make_scheduler, scheduler_step
 from models.tensors import Tensors
 
 
@@ -50,7 +50,7 @@ class CogVideoXSampler:
         self._last_clean: torch.Tensor | None = None
 
     def branches(self, step: int) -> Sequence[str]:
-        return text_branches(self._batch)
+        return cfg_branches(self._batch)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
         tokens = len(self.latents) * math.prod(self._model.transformer.token_grid(self.latents))
@@ -59,14 +59,14 @@ class CogVideoXSampler:
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
         scheduler, noise = self._scheduler, self._batch.noise
         timestep = scheduler.timesteps[step]
-        v = guide({branch: p["v"].float() for branch, p in predictions.items()}, self._scale(timestep))
+        v = apply_cfg({branch: p["v"].float() for branch, p in predictions.items()}, self._scale(timestep))
         if isinstance(scheduler, CogVideoXDPMScheduler):  # a multistep solver that keeps no state itself
             before = scheduler.timesteps[step - 1] if step else None
             self.latents, self._last_clean = scheduler.step(
                 v, self._last_clean, timestep, before, self.latents, generator=noise.generators
             )
         else:
-            self.latents = take_step(scheduler, v, timestep, self.latents, noise)
+            self.latents = scheduler_step(scheduler, v, timestep, self.latents, noise)
 
     def result(self) -> Tensors:
         return {"video": self.latents[:, self._extra :].transpose(1, 2)}
@@ -84,5 +84,5 @@ class CogVideoXSampler:
         if self._picture is not None:
             x = torch.cat([x, self._picture], dim=2)
         x = torch.cat([x.to(model.dtype)] * len(branches))
-        text = torch.stack([item["text"] for item in texts_of(self._batch, branches)]).to(model.dtype)
+        text = torch.stack([item["text"] for item in embeddings_for(self._batch, branches)]).to(model.dtype)
         return model.transformer(x, text, timestep.expand(len(x)), self._rotary).chunk(len(branches))

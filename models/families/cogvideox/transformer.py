@@ -6,7 +6,7 @@ import torch
 from diffusers.models.embeddings import apply_rotary_emb, get_3d_rotary_pos_embed
 from diffusers.pipelines.cogvideo.pipeline_cogvideox import get_resize_crop_region_for_grid
 
-from models.attention import Attention
+from models.optimize.attention import Attention
 from models.parallel import ulysses
 from models.parallel.tokens import TokenSplit
 
@@ -22,7 +22,7 @@ class JointAttention:
 
     def begin(self, text_tokens: int, video_tokens: int) -> None:
         self.split = TokenSplit(self._attention.axis, video_tokens)
-        text = ulysses.shares(self.split.axis, text_tokens)
+        text = ulysses.shard_sizes(self.split.axis, text_tokens)
         self._sizes = [a + b for a, b in zip(text, self.split.sizes, strict=True)]
 
     def __call__(

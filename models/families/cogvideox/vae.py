@@ -8,8 +8,8 @@ from PIL.Image import Image
 
 from models.families.cogvideox import strides
 from models.families.protocol import Batch, VaeStage
-from models.loading import Loader
-from models.noise import Noise
+from models.loading.loader import Loader
+from models.sampling.noise import Noise
 from models.spec import Spec
 from models.tensors import Tensors
 

@@ -6,19 +6,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from models.card import Card, divisors
-from models.checkpoint import Checkpoint
-from models.custom_schedules import schedule_settings
 from models.errors import Refused
-from models.families.option_table import Option, read_options
+from models.families.common.configs import ONE_FRAME, require_components, vae_stride
+from models.families.common.options import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
-from models.families.stills import ONE_FRAME, require, vae_stride
-from models.grid import Grid, multiples
-from models.scheduler_names import FLOW_SCHEDULERS, choices, own_config, own_shift
+from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
+from models.spec.card import Card, divisors
+from models.spec.custom_schedules import schedule_settings
+from models.spec.grid import Grid, multiples
+from models.spec.scheduler_names import (
+    FLOW_SCHEDULERS,
+    default_shift,
+    read_scheduler_config,
+    scheduler_choices,
+)
 
 if TYPE_CHECKING:
-    from models.loading import Loader
+    from models.loading.loader import Loader
 
 PIPELINES = ("FluxPipeline",)
 OPTIONS = {"max_sequence_length": Option(int, 512, 2, 512)}
@@ -62,7 +67,7 @@ class Flux(Family):
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     length = read_options("flux", options, OPTIONS)["max_sequence_length"]
     parts = "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2", "vae"
-    require(checkpoint, "flux", *parts, transformer="FluxTransformer2DModel")
+    require_components(checkpoint, "flux", *parts, transformer="FluxTransformer2DModel")
     embeds = bool(checkpoint.config("transformer").get("guidance_embeds"))
     preset = {"steps": 28, "guidance_scale": 3.5} if embeds else {"steps": 4, "guidance_scale": 0.0}
     card = read_card(checkpoint, "flux", preset | {"true_cfg_scale": 1.0}, guided_by=("true_cfg_scale",))
@@ -73,13 +78,13 @@ def read_card(
     checkpoint: Checkpoint, family: str, preset: Mapping[str, Any], guided_by: tuple[str, ...]
 ) -> Card:
     """For both generations of FLUX. A token is 2 x 2 latent cells."""
-    scheduler = own_config(checkpoint)
+    scheduler = read_scheduler_config(checkpoint)
     stride = vae_stride(checkpoint.config("vae"))
     side, size = multiples(2 * stride), min(128 * stride, 4096)
     defaults = {"width": size, "height": size, **ONE_FRAME, **preset}
-    schedulers = choices(scheduler, FLOW_SCHEDULERS)
+    schedulers = scheduler_choices(scheduler, FLOW_SCHEDULERS)
     settings = {"guidance_scale", *guided_by, *schedule_settings(scheduler, schedulers)}
-    if (shift := own_shift(scheduler)) is not None:
+    if (shift := default_shift(scheduler)) is not None:
         settings.add("flow_shift")
         defaults["flow_shift"] = shift
     return Card(

@@ -8,17 +8,17 @@ import torch
 from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from torch.nn.functional import pixel_unshuffle
 
+from models.families.common.configs import vae_stride
+from models.families.common.images import stack_embeddings
 from models.families.protocol import Batch, Sampler
-from models.families.still_tensors import stack_texts
-from models.families.stills import vae_stride
-from models.families.text_guidance import guide
-from models.loading import Loader
-from models.noise import Noise
+from models.loading.loader import Loader
+from models.optimize.sdpa_override import SdpaOverride
 from models.parallel import ulysses
-from models.rerouting import Rerouted
-from models.scheduler_names import own_config
-from models.schedulers import custom_schedule, make_scheduler, take_step
+from models.sampling.guidance import apply_cfg
+from models.sampling.noise import Noise
+from models.sampling.schedulers import custom_schedule, make_scheduler, scheduler_step
 from models.spec import Spec
+from models.spec.scheduler_names import read_scheduler_config
 from models.tensors import Tensors
 
 
@@ -29,10 +29,10 @@ class FluxDenoiser:
         self.transformer = loader.model("transformer")
         self.channels: int = self.transformer.config.in_channels
         self.cell = 2 * vae_stride(loader.checkpoint.config("vae"))
-        self.scheduler = own_config(loader.checkpoint)
+        self.scheduler = read_scheduler_config(loader.checkpoint)
         self.device, self.dtype = loader.device, loader.dtype
         self._axis = loader.mesh.sequence
-        self._attention = Rerouted(self.transformer, loader)
+        self._attention = SdpaOverride(self.transformer, loader)
 
     def start(self, batch: Batch) -> Sampler:
         return FluxSampler(self, batch)
@@ -61,7 +61,7 @@ class FluxDenoiser:
     ) -> torch.Tensor:
         """A rank takes a share of both streams. Tokens carry their positions, so order does not matter."""
         axis = self._axis
-        own, words = ulysses.shares(axis, picture.shape[1]), ulysses.shares(axis, text.shape[1])
+        own, words = ulysses.shard_sizes(axis, picture.shape[1]), ulysses.shard_sizes(axis, text.shape[1])
         self._attention.sizes = [a + b for a, b in zip(own, words, strict=True)]
         flow = self.transformer(
             hidden_states=ulysses.split(axis, picture.to(self.dtype)),
@@ -84,7 +84,7 @@ class FluxSampler:
         spec = batch.spec
         self._grid = spec.height // model.cell, spec.width // model.cell
         self.latents = model.draw(batch.noise, *self._grid).flatten(2).mT.contiguous().to(model.device)
-        self._texts = stack_texts(batch, model.dtype)
+        self._texts = stack_embeddings(batch, model.dtype)
         words = self._texts["cond"]["text"].shape[1]
         self._positions = [ids.to(model.device) for ids in model.positions(*self._grid, words)]
         self._scheduler = make_scheduler(model.scheduler, spec)
@@ -114,9 +114,9 @@ class FluxSampler:
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
         scale = getattr(self._batch.spec, self._model.cfg_field)
-        flow = guide({name: branch["flow"].float() for name, branch in predictions.items()}, scale)
+        flow = apply_cfg({name: branch["flow"].float() for name, branch in predictions.items()}, scale)
         timestep = self._scheduler.timesteps[step]
-        self.latents = take_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
+        self.latents = scheduler_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
 
     def result(self) -> Tensors:
         return {"image": self.latents.mT.unflatten(2, self._grid)}

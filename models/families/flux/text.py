@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from models.families.common.text import tokenize
 from models.families.protocol import Encoding, Prompt
-from models.loading import Loader
-from models.tokens import to_length
+from models.loading.loader import Loader
 
 
 class FluxText:
@@ -16,8 +16,8 @@ class FluxText:
     def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
         texts = [prompt.text for prompt in prompts]
         clip_length = self._clip_tokenizer.model_max_length
-        short, short_cuts = to_length(self._clip_tokenizer, texts, clip_length, self._device)
-        long, long_cuts = to_length(self._t5_tokenizer, texts, self._length, self._device)
+        short, short_cuts = tokenize(self._clip_tokenizer, texts, clip_length, self._device)
+        long, long_cuts = tokenize(self._t5_tokenizer, texts, self._length, self._device)
         pooled = self._clip(short.input_ids).pooler_output
         rows = self._t5(long.input_ids).last_hidden_state  # unmasked, so the padding cannot be left out
         return [

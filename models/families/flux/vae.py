@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import pixel_shuffle
 
+from models.families.common.images import decode_images
 from models.families.protocol import Batch, VaeStage
-from models.families.still_tensors import decode_stills
-from models.loading import Loader
+from models.loading.loader import Loader
 from models.tensors import Tensors
 
 
@@ -19,4 +19,4 @@ class FluxVae(VaeStage):
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
         config = self._vae.config
         z = pixel_shuffle(latents["image"], 2) / config.scaling_factor + (config.shift_factor or 0)
-        yield decode_stills(self._vae, z.to(self._dtype), batch)
+        yield decode_images(self._vae, z.to(self._dtype), batch)

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from models.checkpoint import INDEX, Checkpoint
 from models.errors import Refused, SetupError
+from models.families.common.configs import require_components
+from models.families.common.options import Option, read_options
 from models.families.flux import OPTIONS, read_card
-from models.families.option_table import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
-from models.families.stills import require
+from models.loading.checkpoint import INDEX, Checkpoint
 from models.spec import Spec
 
 if TYPE_CHECKING:
-    from models.loading import Loader
+    from models.loading.loader import Loader
 
 PIPELINES = ("Flux2KleinPipeline",)
 # The encoder layers whose outputs, side by side, are the transformer's text. No file records them.
@@ -53,7 +53,9 @@ class Klein(Family):
 
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     length, layers = read_options("flux2", options, OPTIONS | TEXT_LAYERS).values()
-    require(checkpoint, "flux2", "text_encoder", "tokenizer", "vae", transformer="Flux2Transformer2DModel")
+    require_components(
+        checkpoint, "flux2", "text_encoder", "tokenizer", "vae", transformer="Flux2Transformer2DModel"
+    )
     if checkpoint.json(INDEX).get("is_distilled"):
         card = read_card(checkpoint, "flux2", {"steps": 4, "guidance_scale": 1.0}, guided_by=())
     else:

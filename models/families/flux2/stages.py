@@ -7,14 +7,14 @@ import torch
 from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
 from torch.nn.functional import pixel_shuffle
 
+from models.families.common.images import decode_images
+from models.families.common.text import tokenize
 from models.families.flux.denoise import FluxDenoiser, coordinates
 from models.families.protocol import Batch, Encoding, Prompt, VaeStage
-from models.families.still_tensors import decode_stills
-from models.loading import Loader
-from models.noise import Noise
+from models.loading.loader import Loader
+from models.sampling.noise import Noise
 from models.spec import Spec
 from models.tensors import Tensors
-from models.tokens import to_length
 
 
 class KleinText:
@@ -34,7 +34,7 @@ class KleinText:
             )
             for prompt in prompts
         ]
-        tokens, cuts = to_length(self._tokenizer, chats, self._length, self._device)
+        tokens, cuts = tokenize(self._tokenizer, chats, self._length, self._device)
         states = self._encoder(
             input_ids=tokens.input_ids,
             attention_mask=tokens.attention_mask,
@@ -73,4 +73,4 @@ class KleinVae(VaeStage):
 
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
         z = pixel_shuffle(latents["image"] * self._std + self._mean, 2)
-        yield decode_stills(self._vae, z.to(self._dtype), batch)
+        yield decode_images(self._vae, z.to(self._dtype), batch)

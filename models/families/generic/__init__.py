@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from models.checkpoint import INDEX, Checkpoint
 from models.errors import Refused, SetupError
 from models.families import check_options
+from models.families.common.options import Option, read_options
 from models.families.generic.card import FRAME_COUNTS, FRAME_RATES, denoiser_config, read_card
 from models.families.generic.presets import TURBO, looks_turbo
 from models.families.generic.signature import Signature, read_signature
-from models.families.option_table import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
+from models.loading.checkpoint import INDEX, Checkpoint
 from models.spec import GUIDANCE_FIELDS, SCHEDULE_FIELDS, Spec
 
 if TYPE_CHECKING:
-    from models.loading import Loader
+    from models.loading.loader import Loader
 
 PIPELINES = ()  # it serves what no other family claims
 # The Modular Diffusers blocks that the tests show to equal the stock pipeline.

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from models.card import Card
-from models.checkpoint import Checkpoint
-from models.custom_schedules import schedule_settings
+from models.families.common.configs import ONE_FRAME, vae_stride
 from models.families.generic.presets import recommended
 from models.families.generic.signature import Signature
-from models.families.stills import ONE_FRAME, vae_stride
-from models.grid import Grid, Range, multiples
-from models.scheduler_names import FLOW_SCHEDULERS, own_config, own_shift
+from models.loading.checkpoint import Checkpoint
+from models.spec.card import Card
+from models.spec.custom_schedules import schedule_settings
+from models.spec.grid import Grid, Range, multiples
+from models.spec.scheduler_names import FLOW_SCHEDULERS, default_shift, read_scheduler_config
 
 DENOISERS = ("transformer", "unet")
 FRAME_COUNTS = ("num_frames", "video_length", "frames")
@@ -49,11 +49,11 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature, turbo: boo
     # Some count guidance from 0. Those with a guider and no scale always guide, as `steps` is never 0.
     scale = call.first("true_cfg_scale", "guidance_scale") or ("steps" if "guider" in found else None)
     from_zero = scale == "steps" or "return self._guidance_scale > 0\n" in call.source
-    scheduler = own_config(checkpoint) if "scheduler" in found else None
+    scheduler = read_scheduler_config(checkpoint) if "scheduler" in found else None
     if (
         scheduler
         and scheduler["_class_name"] in FLOW_SCHEDULERS
-        and (shift := own_shift(scheduler)) is not None
+        and (shift := default_shift(scheduler)) is not None
     ):
         settings.add("flow_shift")
         defaults["flow_shift"] = shift

@@ -9,12 +9,18 @@ from diffusers.guiders import ClassifierFreeGuidance
 from diffusers.image_processor import VaeImageProcessor
 
 from models.families.generic import Generic
-from models.families.generic.cuts import CutWatch
-from models.families.generic.stepping import Loops, Stepper, after_each_step, impose_schedule, pin_device
+from models.families.generic.stepping import (
+    PipelineRunner,
+    PipelineSampler,
+    after_each_step,
+    impose_schedule,
+    pin_device,
+)
+from models.families.generic.truncation import TruncationWatcher
 from models.families.protocol import Batch, Encoding, Prompt, Sampler, VaeStage
-from models.loading import Loader
-from models.scheduler_names import own_config
-from models.schedulers import make_scheduler
+from models.loading.loader import Loader
+from models.sampling.schedulers import make_scheduler
+from models.spec.scheduler_names import read_scheduler_config
 from models.tensors import Tensors
 
 
@@ -39,7 +45,7 @@ class BlockText:
         self._block = _stage(loader, family, "text_encoder", ("text_encoder", "tokenizer"))
         self._block.guider = ClassifierFreeGuidance(1.0)  # a negative prompt is encoded like any
         self._length = family.call.defaults["max_sequence_length"]
-        self._cuts = CutWatch(self._block.components.values(), self._length)
+        self._cuts = TruncationWatcher(self._block.components.values(), self._length)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
         encodings = []
@@ -57,8 +63,8 @@ class BlockText:
 class BlockDenoiser:
     def __init__(self, loader: Loader, family: Generic) -> None:
         self._block = _stage(loader, family, "denoise", ("transformer",))
-        self._loops = Loops(loader, [self._block.transformer])
-        self._scheduler, self._card = own_config(loader.checkpoint), family.card
+        self._loops = PipelineRunner(loader, [self._block.transformer])
+        self._scheduler, self._card = read_scheduler_config(loader.checkpoint), family.card
         self._dtype = loader.dtype
         self._takes_lists = family.pipeline == "ZImagePipeline"
         # Z-Image's blocks read the grid from this, and otherwise assume the released one.
@@ -86,8 +92,8 @@ class BlockDenoiser:
         if not self._card.guided_by:  # the scale is the model's input
             inputs["guidance_scale"] = spec.guidance_scale
 
-        def work(stepper: Stepper) -> Tensors:
-            after_each_step(scheduler, stepper)
+        def work(sampler: PipelineSampler) -> Tensors:
+            after_each_step(scheduler, sampler)
             latents = block(
                 **inputs,
                 width=spec.width,

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from models.checkpoint import Checkpoint
-from models.families.naming import name_contains
-from models.scheduler_names import own_config
+from models.families.common.configs import name_contains
+from models.loading.checkpoint import Checkpoint
+from models.spec.scheduler_names import read_scheduler_config
 
 SD3, Z_IMAGE = "StableDiffusion3Pipeline", "ZImagePipeline"
 TURBO = {SD3: {"steps": 4, "guidance_scale": 0.0}, Z_IMAGE: {"steps": 8, "guidance_scale": 0.0}}
@@ -13,7 +13,7 @@ TURBO = {SD3: {"steps": 4, "guidance_scale": 0.0}, Z_IMAGE: {"steps": 8, "guidan
 
 def looks_turbo(checkpoint: Checkpoint, pipeline: str) -> bool:
     """Z-Image-Turbo's shift is 3 and its parent's is 6. SD 3.5's turbo has its parent's config files."""
-    shift = own_config(checkpoint).get("shift") if pipeline == Z_IMAGE else None
+    shift = read_scheduler_config(checkpoint).get("shift") if pipeline == Z_IMAGE else None
     return shift == 3 or name_contains(checkpoint, "turbo")
 
 

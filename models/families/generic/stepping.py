@@ -14,46 +14,46 @@ from torch.overrides import TorchFunctionMode
 
 from models.errors import GenerationError, Refused, Stopped
 from models.families.protocol import Batch
-from models.loading import Loader
-from models.noise import Noise
-from models.rerouting import Rerouted
-from models.schedulers import custom_schedule
+from models.loading.loader import Loader
+from models.optimize.sdpa_override import SdpaOverride
+from models.sampling.noise import Noise
+from models.sampling.schedulers import custom_schedule
 from models.spec import Spec
 from models.tensors import Tensors
 
-Work = Callable[["Stepper"], Tensors]
+Work = Callable[["PipelineSampler"], Tensors]
 
 
-class Loops:
+class PipelineRunner:
     """Starts steppers for one stage. `denoisers` are the models that the pipeline's loop calls."""
 
     def __init__(self, loader: Loader, denoisers: Sequence[torch.nn.Module]) -> None:
         self.loader = loader
-        self.routes = [Rerouted(model, loader) for model in denoisers]
+        self.routes = [SdpaOverride(model, loader) for model in denoisers]
         self._running = threading.local()
         for model in denoisers:
             model.register_forward_pre_hook(self._before_pass, prepend=True)
 
-    def start(self, batch: Batch, work: Work, count: Callable[[], int]) -> "Stepper":
+    def start(self, batch: Batch, work: Work, count: Callable[[], int]) -> "PipelineSampler":
         """`work` calls `stepped` after each step. `count` says how many, once the loop has been reached."""
         if len(batch.specs) > 1:
             raise ValueError("the generic family takes one item at a time; see its card's max_batch")
 
-        def run(stepper: Stepper) -> Tensors:
-            self._running.stepper = stepper
-            return work(stepper)
+        def run(sampler: PipelineSampler) -> Tensors:
+            self._running.sampler = sampler
+            return work(sampler)
 
-        return Stepper(self, batch, run, count)
+        return PipelineSampler(self, batch, run, count)
 
     def _before_pass(self, *_: Any) -> None:
-        if stepper := getattr(self._running, "stepper", None):
-            stepper.reach_loop()
+        if sampler := getattr(self._running, "sampler", None):
+            sampler.reach_loop()
 
 
-class Stepper:
+class PipelineSampler:
     """The caller's thread and the pipeline's take turns, so they never run together."""
 
-    def __init__(self, loops: Loops, batch: Batch, work: Work, count: Callable[[], int]) -> None:
+    def __init__(self, loops: PipelineRunner, batch: Batch, work: Work, count: Callable[[], int]) -> None:
         self.latents = torch.empty(1, 0)
         self._loops, self._batch = loops, batch
         self._draws = _Draws(batch.noise)
@@ -158,14 +158,14 @@ class _Draws(TorchFunctionMode):
         return draw.to(kwargs.get("device"), kwargs.get("dtype"))
 
 
-def after_each_step(scheduler: Any, stepper: Stepper) -> None:
+def after_each_step(scheduler: Any, sampler: PipelineSampler) -> None:
     """For a loop without a callback. The signature stays, because pipelines inspect it."""
     step = scheduler.step
 
     @functools.wraps(step)
     def watched(*args: Any, **kwargs: Any) -> Any:
         output = step(*args, **kwargs)
-        stepper.stepped(output[0])
+        sampler.stepped(output[0])
         return output
 
     scheduler.step = watched

@@ -9,19 +9,25 @@ from typing import Any
 import diffusers
 import torch
 
-from models.checkpoint import INDEX
 from models.engines.text import cut_warning
 from models.errors import GenerationError, SetupError
 from models.families.generic import Generic
 from models.families.generic.card import DENOISERS, FRAME_COUNTS, FRAME_RATES
-from models.families.generic.cuts import CutWatch
-from models.families.generic.stepping import Loops, Stepper, after_each_step, impose_schedule, pin_device
+from models.families.generic.stepping import (
+    PipelineRunner,
+    PipelineSampler,
+    after_each_step,
+    impose_schedule,
+    pin_device,
+)
+from models.families.generic.truncation import TruncationWatcher
 from models.families.protocol import Batch, Encoding, Prompt, Sampler, VaeStage
 from models.families.sd.vae import FLAGGED
-from models.loading import Loader
-from models.scheduler_names import own_config
-from models.schedulers import make_scheduler
+from models.loading.checkpoint import INDEX
+from models.loading.loader import Loader
+from models.sampling.schedulers import make_scheduler
 from models.spec import SCHEDULE_FIELDS, Spec
+from models.spec.scheduler_names import read_scheduler_config
 from models.tensors import Tensors, require_finite
 
 FRAMES_PER_CHUNK = 16
@@ -53,9 +59,11 @@ class WholePipeline:
         }
         self._pipeline = _assemble(loader, family.pipeline, components)
         self._scheduler = getattr(self._pipeline, "scheduler", None)
-        self._loops = Loops(loader, [m for name, m in loader.modules.items() if name.startswith(DENOISERS)])
+        self._loops = PipelineRunner(
+            loader, [m for name, m in loader.modules.items() if name.startswith(DENOISERS)]
+        )
         length = {**family.call.defaults, **family.arguments}.get("max_sequence_length")
-        self._cuts = CutWatch(components.values(), length)
+        self._cuts = TruncationWatcher(components.values(), length)
         loader.effective |= family.arguments
         if "safety_checker" in components:
             loader.effective["safety_checker"] = True
@@ -64,7 +72,7 @@ class WholePipeline:
         family, spec = self._family, batch.spec
         scheduler = copy.deepcopy(self._scheduler)
         if spec.flow_shift not in (None, family.card.defaults.get("flow_shift")):
-            scheduler = make_scheduler(own_config(family.checkpoint), spec)
+            scheduler = make_scheduler(read_scheduler_config(family.checkpoint), spec)
         if scheduler is not None:
             impose_schedule(scheduler, spec)
             self._pipeline.scheduler = scheduler
@@ -76,18 +84,18 @@ class WholePipeline:
             # The older callback skips a solver's inner steps.
             return spec.steps if callback == "callback" or timesteps is unset else len(timesteps)
 
-        def work(stepper: Stepper) -> Tensors:
+        def work(sampler: PipelineSampler) -> Tensors:
             def on_step_end(_pipeline: Any, _step: int, _time: Any, tensors: Tensors) -> Tensors:
-                stepper.stepped(tensors["latents"])
+                sampler.stepped(tensors["latents"])
                 return tensors
 
             arguments = self._arguments(spec) | {"generator": batch.noise.generators[0]}
             if callback == "callback_on_step_end":
                 arguments[callback] = on_step_end
             elif callback:
-                arguments[callback] = lambda _step, _time, latents: stepper.stepped(latents)
+                arguments[callback] = lambda _step, _time, latents: sampler.stepped(latents)
             elif scheduler is not None:
-                after_each_step(scheduler, stepper)
+                after_each_step(scheduler, sampler)
             self._cuts.clear()
             output = self._pipeline(**arguments)
             self._report(batch, output)

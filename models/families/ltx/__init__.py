@@ -6,9 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from models.card import Card, divisors
-from models.checkpoint import INDEX, Checkpoint
-from models.custom_schedules import schedule_settings
+from models.families.common.options import Option, read_options
 from models.families.ltx.config import (
     decode_options,
     is_distilled,
@@ -16,13 +14,15 @@ from models.families.ltx.config import (
     schedule_warnings,
     without_size_shift,
 )
-from models.families.option_table import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
-from models.scheduler_names import choices, own_shift
+from models.loading.checkpoint import INDEX, Checkpoint
 from models.spec import Spec
+from models.spec.card import Card, divisors
+from models.spec.custom_schedules import schedule_settings
+from models.spec.scheduler_names import default_shift, scheduler_choices
 
 if TYPE_CHECKING:
-    from models.loading import Loader
+    from models.loading.loader import Loader
 
 PIPELINES = ("LTXPipeline", "LTXImageToVideoPipeline", "LTXConditionPipeline")
 NEGATIVE_PROMPT = "worst quality, inconsistent motion, blurry, jittery, distorted"  # the model card's
@@ -37,7 +37,7 @@ class Ltx(Family):
         return schedule_warnings(self.options, spec)
 
     def load_text(self, loader: Loader) -> TextStage:
-        from models.families.padded_t5 import PaddedT5
+        from models.families.common.text import PaddedT5
 
         return PaddedT5(loader, self.options["max_sequence_length"], masked=self.conditioned)
 
@@ -74,9 +74,9 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         defaults |= {"steps": 8, "guidance_scale": 1.0}
     else:
         defaults |= {"steps": 50, "guidance_scale": 3.0, "negative_prompt": NEGATIVE_PROMPT}
-    settings = {"guidance_scale", *schedule_settings(scheduler, choices(scheduler, ()))}
+    settings = {"guidance_scale", *schedule_settings(scheduler, scheduler_choices(scheduler, ()))}
     # The later pipeline gives the model unshifted times, so a shift would only put the two out of step.
-    if not conditioned and (shift := own_shift(scheduler)) is not None:
+    if not conditioned and (shift := default_shift(scheduler)) is not None:
         settings.add("flow_shift")
         defaults["flow_shift"] = shift
     card = Card(
@@ -85,7 +85,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         grid=grid,
         defaults=defaults,
         settings=frozenset(settings),
-        schedulers=choices(scheduler, ()),
+        schedulers=scheduler_choices(scheduler, ()),
         sequence_degrees=divisors(checkpoint.config("transformer")["num_attention_heads"]),
         scheduler_config=without_size_shift(scheduler) if conditioned else scheduler,
     )

@@ -9,7 +9,7 @@ from diffusers.models.transformers.transformer_ltx2 import (
     apply_split_rotary_emb,
 )
 
-from models.attention import Attention
+from models.optimize.attention import Attention
 from models.parallel.tokens import TokenSplit
 
 Rotary = tuple[torch.Tensor, torch.Tensor]
@@ -48,7 +48,7 @@ class Processor:
         return attn.to_out[0](out.flatten(2))
 
 
-class SplitVideo:
+class VideoSequenceParallel:
     """Sets a transformer's processors. Ranks share out the video's tokens and each holds text and sound."""
 
     def __init__(self, model: Any, attention: Attention) -> None:

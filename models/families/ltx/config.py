@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from models.checkpoint import Checkpoint
 from models.errors import SetupError
-from models.families.naming import name_contains
-from models.families.option_table import Option
-from models.grid import Grid, Range, multiples
+from models.families.common.configs import name_contains
+from models.families.common.options import Option
+from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
+from models.spec.grid import Grid, Range, multiples
 
 DISTILLED_STEPS = 8
 

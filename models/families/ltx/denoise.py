@@ -9,14 +9,14 @@ from diffusers.pipelines.ltx.pipeline_ltx_condition import linear_quadratic_sche
 from diffusers.utils.torch_utils import randn_tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from models.attention import Attention
-from models.families.ltx.attention import SplitVideo
-from models.families.ltx.clip import Clip, shifted_schedule
+from models.families.ltx.attention import VideoSequenceParallel
 from models.families.ltx.config import on_distilled_schedule, strides, without_size_shift
+from models.families.ltx.latents import VideoLatents, shifted_schedule
 from models.families.protocol import Batch, Sampler
-from models.families.text_guidance import forward_groups, guide, text_branches, texts_of
-from models.loading import Loader
-from models.schedulers import custom_schedule, make_scheduler
+from models.loading.loader import Loader
+from models.optimize.attention import Attention
+from models.sampling.guidance import apply_cfg, cfg_branches, embeddings_for, forward_groups
+from models.sampling.schedulers import custom_schedule, make_scheduler
 from models.tensors import Tensors
 
 DISTILLED_TIMESTEPS = (1000, 993, 987, 981, 975, 909, 725, 0.03)
@@ -25,7 +25,7 @@ DISTILLED_TIMESTEPS = (1000, 993, 987, 981, 975, 909, 725, 0.03)
 class LtxDenoiser:
     def __init__(self, loader: Loader, options: Mapping[str, Any], conditioned: bool) -> None:
         self.transformer = loader.model("transformer")
-        self.ranks = SplitVideo(self.transformer, Attention(loader))
+        self.ranks = VideoSequenceParallel(self.transformer, Attention(loader))
         self.vae = loader.checkpoint.config("vae")
         self.scheduler = loader.checkpoint.config("scheduler")
         self.options, self.conditioned = options, conditioned
@@ -40,7 +40,7 @@ class LtxSampler:
 
     def __init__(self, model: LtxDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
-        self._clip = Clip(batch, model.vae, model.device, noise_first=model.conditioned)
+        self._clip = VideoLatents(batch, model.vae, model.device, noise_first=model.conditioned)
         self._scheduler = self._schedule(on_distilled_schedule(model.options, batch.spec))
         self.steps = len(self._scheduler.timesteps)
         self.latents = self._clip.latents
@@ -51,7 +51,7 @@ class LtxSampler:
         self._texts: dict[tuple[str, ...], tuple[torch.Tensor, torch.Tensor | None]] = {}
 
     def branches(self, step: int) -> Sequence[str]:
-        return text_branches(self._batch)
+        return cfg_branches(self._batch)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
         groups = forward_groups(branches, self.latents.shape[:2].numel())
@@ -59,7 +59,7 @@ class LtxSampler:
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
         flows = {branch: tensors["flow"].float() for branch, tensors in predictions.items()}
-        flow = guide(flows, self._batch.spec.guidance_scale)
+        flow = apply_cfg(flows, self._batch.spec.guidance_scale)
         if "uncond" in flows and (rescale := self._model.options["guidance_rescale"]):
             flow = rescale_noise_cfg(flow, flows["cond"], rescale)
         self._step(flow, self._scheduler.timesteps[step])
@@ -93,7 +93,7 @@ class LtxSampler:
     def _text(self, branches: tuple[str, ...]) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The transformer masks padding, so it is dropped, and the mask with it where lengths agree."""
         if branches not in self._texts:
-            items = texts_of(self._batch, branches)
+            items = embeddings_for(self._batch, branches)
             kept = [item["mask"] if item["mask"].any() else ~item["mask"] for item in items]
             text, mask = (
                 pad_sequence([item[name][keep] for item, keep in zip(items, kept, strict=True)], True)

@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from models.card import Card, divisors
-from models.checkpoint import Checkpoint
-from models.custom_schedules import schedule_settings
 from models.errors import Refused, SetupError
+from models.families.common.options import Option, read_options
 from models.families.ltx.config import decode_options, is_distilled, read_grid, schedule_warnings
-from models.families.option_table import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
-from models.scheduler_names import choices, own_shift
+from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
+from models.spec.card import Card, divisors
+from models.spec.custom_schedules import schedule_settings
+from models.spec.scheduler_names import default_shift, scheduler_choices
 
 if TYPE_CHECKING:
-    from models.loading import Loader
+    from models.loading.loader import Loader
 
 PIPELINES = ("LTX2Pipeline", "LTX2ImageToVideoPipeline")
 # A checkpoint may also list a prompt enhancer, a duration head and upsamplers.
@@ -80,7 +80,7 @@ class Ltx2(Family):
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     grid = read_grid(checkpoint, "ltx2", "LTX2VideoTransformer3DModel")
     dit, scheduler = checkpoint.config("transformer"), checkpoint.config("scheduler")
-    shift = own_shift(scheduler)
+    shift = default_shift(scheduler)
     # LTX-2.5 ships its distilled transformer as the main one, with a schedule that does not shift.
     marked = bool(dit.get("use_keyframes_abs_pos_embedding")) and shift == 1
     distilled = is_distilled(checkpoint, options, marked)
@@ -93,7 +93,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     else:
         defaults |= {"steps": 30, "guidance_scale": 3.0, "audio_guidance_scale": 7.0}
         defaults["negative_prompt"] = NEGATIVE_PROMPT
-    settings = {*GUIDED_BY, *schedule_settings(scheduler, choices(scheduler, ()))}
+    settings = {*GUIDED_BY, *schedule_settings(scheduler, scheduler_choices(scheduler, ()))}
     if shift is not None:
         settings.add("flow_shift")
         defaults["flow_shift"] = shift
@@ -104,7 +104,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         defaults=defaults,
         settings=frozenset(settings),
         guided_by=GUIDED_BY,
-        schedulers=choices(scheduler, ()),
+        schedulers=scheduler_choices(scheduler, ()),
         sequence_degrees=divisors(
             math.gcd(dit["num_attention_heads"], dit.get("audio_num_attention_heads", 32))
         ),

@@ -13,15 +13,15 @@ from diffusers.models.autoencoders.autoencoder_kl_ltx2_audio import LATENT_DOWNS
 from diffusers.pipelines.ltx.pipeline_ltx import rescale_noise_cfg
 from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
 
-from models.attention import Attention
-from models.families.ltx.attention import SplitVideo
-from models.families.ltx.clip import Clip, shifted_schedule
+from models.families.ltx.attention import VideoSequenceParallel
 from models.families.ltx.config import on_distilled_schedule
+from models.families.ltx.latents import VideoLatents, shifted_schedule
 from models.families.ltx2 import STG_BLOCKS
 from models.families.protocol import Batch, Sampler
-from models.families.text_guidance import forward_groups, text_branches, texts_of
-from models.loading import Loader
-from models.schedulers import take_step
+from models.loading.loader import Loader
+from models.optimize.attention import Attention
+from models.sampling.guidance import cfg_branches, embeddings_for, forward_groups
+from models.sampling.schedulers import scheduler_step
 from models.spec import Spec
 from models.tensors import Tensors
 
@@ -62,7 +62,7 @@ class Guidance:
 class Ltx2Denoiser:
     def __init__(self, loader: Loader, options: Mapping[str, Any]) -> None:
         self.transformer = loader.model("transformer")
-        self.ranks = SplitVideo(self.transformer, Attention(loader))
+        self.ranks = VideoSequenceParallel(self.transformer, Attention(loader))
         self.vae, self.audio_vae, self.scheduler = map(
             loader.checkpoint.config, ("vae", "audio_vae", "scheduler")
         )
@@ -76,7 +76,7 @@ class Ltx2Sampler:
     def __init__(self, model: Ltx2Denoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec = batch.spec
-        self._clip = Clip(batch, model.vae, model.device)
+        self._clip = VideoLatents(batch, model.vae, model.device)
         self.latents = self._clip.latents
         self._sound = _draw_sound(batch, model.audio_vae).to(model.device)
         sigmas = DISTILLED_SIGMA_VALUES if on_distilled_schedule(model.options, spec) else None
@@ -89,7 +89,7 @@ class Ltx2Sampler:
 
     def branches(self, step: int) -> Sequence[str]:
         extra = [b for b in ("perturbed", "isolated") if any(g.weights[b] for g in self._guidance)]
-        return (*text_branches(self._batch), *extra)
+        return (*cfg_branches(self._batch), *extra)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
         # Only the branches that differ in text alone can share a forward pass.
@@ -106,7 +106,7 @@ class Ltx2Sampler:
         self._clip.step(self._scheduler, flow, timestep)
         self.latents = self._clip.latents
         flow = sound.flow(self._sound, sigma, {b: p["audio"] for b, p in predictions.items()})
-        self._sound = take_step(self._sound_scheduler, flow, timestep, self._sound, self._batch.noise)
+        self._sound = scheduler_step(self._sound_scheduler, flow, timestep, self._sound, self._batch.noise)
 
     def result(self) -> Tensors:
         return {"video": self._clip.video(), "audio": self._sound}
@@ -115,7 +115,7 @@ class Ltx2Sampler:
         model, clip, copies = self._model, self._clip, len(branches)
         split = model.ranks.begin(clip.latents.shape[1])
         rows, timestep = len(clip.latents) * copies, self._scheduler.timesteps[step]
-        texts = texts_of(self._batch, branches)
+        texts = embeddings_for(self._batch, branches)
         positions = model.transformer.rope.prepare_video_coords(
             rows, *clip.shape, model.device, fps=self._batch.spec.fps
         )

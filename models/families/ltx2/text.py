@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from models.families.protocol import Encoding, Prompt
-from models.loading import Loader
+from models.loading.loader import Loader
 
 
 class Ltx2Text:

@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 
 from models.families.ltx.vae import LtxVae
 from models.families.protocol import Batch
-from models.loading import Loader
-from models.noise import Noise
+from models.loading.loader import Loader
+from models.sampling.noise import Noise
 from models.spec import Spec
 from models.tensors import Tensors
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from models.card import Card, divisors
-from models.checkpoint import INDEX, PINNED, Checkpoint
 from models.errors import Refused
 from models.families import check_options
 from models.families.magi2 import config as files
@@ -18,13 +16,15 @@ from models.families.magi2.config import FPS, SAMPLE_RATE, TIME, Config, is_rele
 from models.families.magi2.constants import NEGATIVE_PROMPT
 from models.families.magi2.windows import RELEASED_CORES, check_video_config, windows
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
-from models.grid import Grid, Range
+from models.loading.checkpoint import INDEX, PINNED, Checkpoint
 from models.spec import Spec
+from models.spec.card import Card, divisors
+from models.spec.grid import Grid, Range
 
 if TYPE_CHECKING:
-    from models.loading import Loader
+    from models.loading.loader import Loader
+    from models.loading.options import LoadOptions
     from models.memory.stage import StageMemory
-    from models.options import LoadOptions
 
 PIPELINES = ()
 GUIDANCE = {"guidance_scale": 5.0, "audio_guidance_scale": 7.0}
@@ -51,7 +51,7 @@ class Magi2(Family):
         canvas_for(size, max(spec.width, spec.height))
 
     def weight_bytes(self, stage: str, sequence_parallel: int, dtype: str) -> int | None:
-        from models.weights import component_bytes
+        from models.loading.weight_sizes import component_bytes
 
         checkpoint, itemsize = self.checkpoint, 4 if dtype == "fp32" else 2
         if stage == "denoiser":

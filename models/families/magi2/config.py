@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from models.checkpoint import Checkpoint
 from models.errors import SetupError
 from models.families.magi2.arch import Arch, like
+from models.loading.checkpoint import Checkpoint
 
 HUB_ID = "sand-ai/MAGI-2-preview"
 OVERRIDES = "magi2.json"

@@ -13,8 +13,8 @@ from models.families.magi2.sequence import Sample
 from models.families.magi2.transformer import Transformer
 from models.families.magi2.weights import load_transformer
 from models.families.protocol import Batch, Sampler
-from models.families.text_guidance import guide, text_branches
-from models.loading import Loader
+from models.loading.loader import Loader
+from models.sampling.guidance import apply_cfg, cfg_branches
 from models.tensors import Tensors
 
 
@@ -43,7 +43,7 @@ class Magi2Sampler:
         self._timesteps: list[int] = self._solvers["video"].timesteps.tolist()
 
     def branches(self, step: int) -> Sequence[str]:
-        return text_branches(self._batch)
+        return cfg_branches(self._batch)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
         """An item's branches share a pass, so streamed layers are fetched once for both."""
@@ -58,7 +58,7 @@ class Magi2Sampler:
 
     def guided(self, predictions: Mapping[str, Tensors]) -> Tensors:
         return {
-            name: guide({branch: both[name] for branch, both in predictions.items()}, scale)
+            name: apply_cfg({branch: both[name] for branch, both in predictions.items()}, scale)
             for name, scale in self._scales.items()
         }
 

@@ -7,11 +7,11 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanEncoder3d, patchify
 from PIL import Image
 
-from models.checkpoint import Checkpoint
 from models.families.magi2.canvas import GRID, canvas_for
 from models.families.magi2.config import IMAGE_VAE
 from models.families.magi2.constants import LATENT_MEAN
 from models.families.magi2.weights import check_names, fill, read_pickle
+from models.loading.checkpoint import Checkpoint
 
 _WIDTH_FROM = "encoder.conv_in.weight"
 # diffusers' own converter misses a third of this layout.

@@ -54,7 +54,7 @@ class Packed:
         by_sample = [_segments(sample) for sample in samples]
         self.axis, self._samples = axis, samples
         self.lengths = [sum(len(segment.features) for segment in segments) for segments in by_sample]
-        self.sizes = ulysses.shares(axis, sum(self.lengths))
+        self.sizes = ulysses.shard_sizes(axis, sum(self.lengths))
         start, runs = sum(self.sizes[: axis.rank]), []
         stop = start + self.sizes[axis.rank]
         for segment in (segment for segments in by_sample for segment in segments):

@@ -5,10 +5,10 @@ import re
 import torch
 from diffusers.models.autoencoders.autoencoder_oobleck import OobleckDecoder
 
-from models.checkpoint import Checkpoint
 from models.errors import SetupError
 from models.families.magi2.config import AUDIO_CONFIG, AUDIO_WEIGHTS, SAMPLE_RATE
 from models.families.magi2.weights import fill, read_prefixed
+from models.loading.checkpoint import Checkpoint
 
 
 def load_sound_decoder(checkpoint: Checkpoint) -> torch.nn.Module:

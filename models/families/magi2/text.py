@@ -12,7 +12,7 @@ from models.families.magi2.config import TEXT_ENCODER, Config
 from models.families.magi2.prompt import FIGURE, normalise, with_figure
 from models.families.magi2.weights import check_names
 from models.families.protocol import Encoding, Prompt
-from models.loading import Loader
+from models.loading.loader import Loader
 from models.out_of_memory import is_out_of_memory
 
 # Chinese, Japanese and Korean characters, which MAGI-2 was trained to see one at a time.

@@ -8,10 +8,10 @@ from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 from torch import nn
 from torch.nn.functional import relu, rms_norm, silu
 
-from models.checkpoint import Checkpoint
 from models.families.magi2.config import VIDEO_WEIGHTS
 from models.families.magi2.constants import LATENT_MEAN
 from models.families.magi2.weights import fill, read_pickle
+from models.loading.checkpoint import Checkpoint
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 

@@ -12,8 +12,8 @@ from models.families.magi2.sound import load_sound_decoder, resample
 from models.families.magi2.turbo_vae import load_video_decoder
 from models.families.magi2.windows import check_video_config, windows
 from models.families.protocol import Batch, VaeStage
-from models.loading import Loader
-from models.noise import Noise
+from models.loading.loader import Loader
+from models.sampling.noise import Noise
 from models.spec import Spec
 from models.tensors import Tensors
 

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from safetensors import safe_open
 
-from models.checkpoint import Checkpoint
 from models.errors import SetupError
 from models.families.magi2.arch import Arch
 from models.families.magi2.config import SHARD_INDEX, require, shard_names, some
 from models.families.magi2.transformer import Transformer
-from models.loading import Loader
+from models.loading.checkpoint import Checkpoint
+from models.loading.loader import Loader
 from models.tensors import Tensors
 
 LOADING_THREADS = 8

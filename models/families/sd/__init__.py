@@ -7,20 +7,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from models.card import Card
-from models.checkpoint import Checkpoint
-from models.custom_schedules import schedule_settings
 from models.errors import Refused, SetupError
-from models.families.naming import name_contains
-from models.families.option_table import Option, read_options
+from models.families.common.configs import ONE_FRAME, name_contains, require_components, vae_stride
+from models.families.common.options import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
-from models.families.stills import ONE_FRAME, require, vae_stride
-from models.grid import Grid, multiples
-from models.scheduler_names import choices, own_config
+from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
+from models.spec.card import Card
+from models.spec.custom_schedules import schedule_settings
+from models.spec.grid import Grid, multiples
+from models.spec.scheduler_names import read_scheduler_config, scheduler_choices
 
 if TYPE_CHECKING:
-    from models.loading import Loader
+    from models.loading.loader import Loader
 
 PIPELINES = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
 EULERS = ("EulerDiscreteScheduler", "EulerAncestralDiscreteScheduler")
@@ -69,10 +68,16 @@ class StableDiffusion(Family):
 
 
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
-    require(checkpoint, "sd", "vae", unet="UNet2DConditionModel")
-    unet, vae, scheduler = checkpoint.config("unet"), checkpoint.config("vae"), own_config(checkpoint)
+    require_components(checkpoint, "sd", "vae", unet="UNet2DConditionModel")
+    unet, vae, scheduler = (
+        checkpoint.config("unet"),
+        checkpoint.config("vae"),
+        read_scheduler_config(checkpoint),
+    )
     xl = unet.get("addition_embed_type") == "text_time"
-    require(checkpoint, "sd", *(("text_encoder_2", "tokenizer_2") if xl else ("text_encoder", "tokenizer")))
+    require_components(
+        checkpoint, "sd", *(("text_encoder_2", "tokenizer_2") if xl else ("text_encoder", "tokenizer"))
+    )
     if unet.get("in_channels", 4) != vae.get("latent_channels", 4):
         raise SetupError(f"{checkpoint.source} edits pictures; give a text-to-image checkpoint")
     if not xl:  # the stock pipeline corrects old files in the same way
@@ -84,7 +89,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     }
     turbo, check = read_options("sd", options, table).values()
     if check:
-        require(checkpoint, "sd", "safety_checker", "feature_extractor")
+        require_components(checkpoint, "sd", "safety_checker", "feature_extractor")
 
     if turbo:
         preset = {"steps": 2, "guidance_scale": 0.0}
@@ -99,7 +104,9 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         side.neighbours(n * stride)[0] for n in (cells if isinstance(cells, list) else [cells] * 2)
     )
     # An EDM model takes another kind of time, which the usual schedulers do not give.
-    schedulers = choices(scheduler, () if scheduler["_class_name"].startswith("EDM") else SCHEDULERS)
+    schedulers = scheduler_choices(
+        scheduler, () if scheduler["_class_name"].startswith("EDM") else SCHEDULERS
+    )
     card = Card(
         family="sd",
         tasks=("t2v",),

@@ -6,21 +6,21 @@ from typing import Any
 import diffusers
 import torch
 
-from models.checkpoint import INDEX
+from models.families.common.configs import vae_stride
+from models.families.common.images import stack_embeddings
 from models.families.protocol import Batch, Sampler
-from models.families.still_tensors import stack_texts
-from models.families.stills import vae_stride
-from models.families.text_guidance import guide
-from models.loading import Loader
-from models.rerouting import Rerouted
-from models.schedulers import custom_schedule, make_scheduler, take_step
+from models.loading.checkpoint import INDEX
+from models.loading.loader import Loader
+from models.optimize.sdpa_override import SdpaOverride
+from models.sampling.guidance import apply_cfg
+from models.sampling.schedulers import custom_schedule, make_scheduler, scheduler_step
 from models.tensors import Tensors
 
 
 class SdDenoiser:
     def __init__(self, loader: Loader, xl: bool, scheduler: Mapping[str, Any]) -> None:
         self.unet = loader.model("unet")
-        Rerouted(self.unet, loader)
+        SdpaOverride(self.unet, loader)
         self.xl, self.scheduler = xl, scheduler
         self.stride = vae_stride(loader.checkpoint.config("vae"))
         self.no_negative_is_zeros = xl and loader.checkpoint.json(INDEX).get(
@@ -45,7 +45,7 @@ class SdSampler:
         # SD's stock pipeline looks the first step up by its timestep, which given sigmas can repeat.
         if (model.xl or schedule) and hasattr(self._scheduler, "set_begin_index"):
             self._scheduler.set_begin_index(0)
-        self._texts = stack_texts(batch, model.dtype)
+        self._texts = stack_embeddings(batch, model.dtype)
         if model.no_negative_is_zeros and "uncond" in self._texts:
             omitted = [item for item, s in enumerate(batch.specs) if s.negative_prompt is None]
             for tensor in self._texts["uncond"].values():
@@ -68,9 +68,9 @@ class SdSampler:
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
         scale = self._batch.spec.guidance_scale
-        noise = guide({name: branch["noise"].float() for name, branch in predictions.items()}, scale)
+        noise = apply_cfg({name: branch["noise"].float() for name, branch in predictions.items()}, scale)
         timestep = self._scheduler.timesteps[step]
-        self.latents = take_step(self._scheduler, noise, timestep, self.latents, self._batch.noise)
+        self.latents = scheduler_step(self._scheduler, noise, timestep, self.latents, self._batch.noise)
 
     def result(self) -> Tensors:
         return {"image": self.latents}

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from models.families.common.text import tokenize
 from models.families.protocol import Encoding, Prompt
-from models.loading import Loader
-from models.tokens import to_length
+from models.loading.loader import Loader
 
 
 class SdText:
@@ -16,7 +16,7 @@ class SdText:
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
         texts = [prompt.text for prompt in prompts]
-        tokens, cuts = to_length(self._tokenizer, texts, self._tokenizer.model_max_length, self._device)
+        tokens, cuts = tokenize(self._tokenizer, texts, self._tokenizer.model_max_length, self._device)
         masked = getattr(self._encoder.config, "use_attention_mask", False)
         rows = self._encoder(tokens.input_ids, attention_mask=tokens.attention_mask if masked else None)[0]
         return [Encoding({"text": text}, cut) for text, cut in zip(rows, cuts, strict=True)]
@@ -36,7 +36,7 @@ class SdxlText:
         texts = [prompt.text for prompt in prompts]
         outputs, cuts = [], []
         for tokenizer, encoder in self._pairs:
-            tokens, cut = to_length(tokenizer, texts, tokenizer.model_max_length, self._device)
+            tokens, cut = tokenize(tokenizer, texts, tokenizer.model_max_length, self._device)
             outputs.append(encoder(tokens.input_ids, output_hidden_states=True))
             cuts.append(cut)
         rows = torch.cat([output.hidden_states[-2] for output in outputs], dim=-1)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from diffusers.image_processor import VaeImageProcessor
 
+from models.families.common.images import decode_images
 from models.families.protocol import Batch, VaeStage
-from models.families.still_tensors import decode_stills
-from models.loading import Loader
+from models.loading.loader import Loader
 from models.tensors import Tensors, require_finite
 
 FLAGGED = "the checkpoint's safety checker flagged the image, so it is black; try another prompt or seed"
@@ -32,7 +32,7 @@ class SdVae(VaeStage):
         if self._xl and config.get("latents_mean") and config.get("latents_std"):
             z = z * z.new_tensor(config.latents_std).view(-1, 1, 1)
             z = z + z.new_tensor(config.latents_mean).view(-1, 1, 1)
-        clips = decode_stills(self._vae, z.to(self._dtype), batch)
+        clips = decode_images(self._vae, z.to(self._dtype), batch)
         for item in self._flagged(clips[:, :, 0]):
             clips[item] = -1
             batch.warn(item, FLAGGED)

@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from models.card import Card, divisors
-from models.checkpoint import INDEX, Checkpoint
-from models.custom_schedules import schedule_settings
 from models.errors import Refused, SetupError
-from models.families.option_table import Option, read_options
+from models.families.common.options import Option, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.families.wan.presets import DMD_TIMESTEPS, distilled_from, recommended
-from models.grid import Grid, Range, multiples
-from models.scheduler_names import FLOW_LCM, FLOW_SCHEDULERS, choices, own_shift
+from models.loading.checkpoint import INDEX, Checkpoint
 from models.spec import Spec
+from models.spec.card import Card, divisors
+from models.spec.custom_schedules import schedule_settings
+from models.spec.grid import Grid, Range, multiples
+from models.spec.scheduler_names import FLOW_LCM, FLOW_SCHEDULERS, default_shift, scheduler_choices
 
 if TYPE_CHECKING:
-    from models.loading import Loader
+    from models.loading.loader import Loader
 
 DMD_PIPELINE = "WanDMDPipeline"  # FastVideo's, which diffusers does not have
 PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", DMD_PIPELINE)
@@ -95,13 +95,13 @@ def read_card(checkpoint: Checkpoint, distilled: bool = False) -> Card:
         multiples(space * patch_height, min(4096, space * patch_height * positions)),
         Range(1, time, min(1025, time * (positions - 1) + 1)),
     )
-    shift = own_shift(scheduler)
+    shift = default_shift(scheduler)
     defaults = recommended(tasks, two_experts, dit, shift)
-    schedulers = choices(scheduler, FLOW_SCHEDULERS)
+    schedulers = scheduler_choices(scheduler, FLOW_SCHEDULERS)
     if distilled:
         defaults, schedulers = (
             distilled_from(defaults, tasks),
-            choices(scheduler, (*FLOW_SCHEDULERS, FLOW_LCM)),
+            scheduler_choices(scheduler, (*FLOW_SCHEDULERS, FLOW_LCM)),
         )
     for name in ("width", "height", "num_frames"):  # a fine-tune may have a grid of its own
         defaults[name] = getattr(grid, name).neighbours(defaults[name])[0]

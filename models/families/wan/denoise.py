@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from models.attention import Attention
-from models.checkpoint import INDEX
 from models.families.protocol import Batch, Sampler
-from models.families.text_guidance import forward_groups, guide, texts_of
 from models.families.wan.presets import DMD_TIMESTEPS
 from models.families.wan.transformer import Context, WanTransformer
-from models.loading import Loader
-from models.noise import Noise
-from models.scheduler_names import FLOW_LCM
-from models.schedulers import custom_schedule, make_scheduler, take_step
+from models.loading.checkpoint import INDEX
+from models.loading.loader import Loader
+from models.optimize.attention import Attention
+from models.sampling.guidance import apply_cfg, embeddings_for, forward_groups
+from models.sampling.noise import Noise
+from models.sampling.schedulers import custom_schedule, make_scheduler, scheduler_step
 from models.spec import Spec
+from models.spec.scheduler_names import FLOW_LCM
 from models.tensors import Tensors
 
 CLIP_TOKENS = 257
@@ -104,13 +104,13 @@ class WanSampler:
         return [{"flow": flow} for group in groups for flow in self._forward(step, group)]
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
-        flow = guide(
+        flow = apply_cfg(
             {b: tensors["flow"] for b, tensors in predictions.items()}, self._scales[self._experts[step]]
         )
         if self._batch.spec.scheduler == FLOW_LCM:  # it draws noise and keeps the latents in this dtype
             flow = flow.float()
         timestep = self._scheduler.timesteps[step]
-        self.latents = take_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
+        self.latents = scheduler_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
 
     def result(self) -> Tensors:
         return {"video": self._with_first_frame()}
@@ -134,7 +134,7 @@ class WanSampler:
 
     def _context(self, branches: tuple[str, ...]) -> Context:
         if branches not in self._contexts:
-            texts = [item["text"] for item in texts_of(self._batch, branches)]
+            texts = [item["text"] for item in embeddings_for(self._batch, branches)]
             clip = torch.cat([self._picture["clip"]] * len(branches)) if "clip" in self._picture else None
             self._contexts[branches] = Context.of(texts, clip, self._model.dtype)
         return self._contexts[branches]

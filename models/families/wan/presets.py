@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from models.scheduler_names import FLOW_LCM
+from models.spec.scheduler_names import FLOW_LCM
 
 # `sample_neg_prompt` in Wan-Video/Wan2.1 and Wan2.2 (Apache-2.0). Its commas are full-width, as there.
 NEGATIVE_PROMPT = "\uff0c".join(

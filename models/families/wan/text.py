@@ -7,7 +7,7 @@ import ftfy
 
 from models.families.protocol import Encoding, Prompt
 from models.families.wan import TEXT_LENGTH
-from models.loading import Loader
+from models.loading.loader import Loader
 
 
 class WanText:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from models.attention import Attention
 from models.families.wan import TEXT_LENGTH
+from models.optimize.attention import Attention
 from models.parallel import ulysses
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -70,7 +70,7 @@ class WanTransformer:
         """`timestep` is [batch], or [batch, tokens]. The context has a batch for each guidance branch."""
         axis = self._attention.axis
         tokens = math.prod(latents.shape[2:]) // math.prod(self._model.config.patch_size)
-        self._sizes = ulysses.shares(axis, tokens)
+        self._sizes = ulysses.shard_sizes(axis, tokens)
         if timestep.ndim == 2:
             own = ulysses.split(axis, timestep)
             timestep = own if own.numel() else timestep[:, 0]

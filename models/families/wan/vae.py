@@ -9,12 +9,12 @@ from diffusers.video_processor import VideoProcessor
 from PIL.Image import Image
 from torch.nn.functional import pad
 
-from models.checkpoint import INDEX
 from models.families.protocol import Batch, VaeStage
 from models.families.wan.strips import only_columns, strip
 from models.families.wan.vae_speed import speed_up
-from models.loading import Loader
-from models.noise import Noise
+from models.loading.checkpoint import INDEX
+from models.loading.loader import Loader
+from models.sampling.noise import Noise
 from models.spec import Spec
 from models.tensors import Tensors
 

@@ -7,7 +7,7 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanResample, WanRMS_norm
 from torch.nn.functional import pad
 
-from models.fitting.cpu_kernels import conv3d
+from models.optimize.cpu_kernels import conv3d
 
 _LAYOUT = torch.channels_last_3d
 

@@ -4,7 +4,7 @@ from ray.serve.context import _get_serve_request_context, _set_request_context
 
 from deployments.generation.batching import Batcher
 from deployments.generation.resolve import resolve
-from models import shortage
+from models import out_of_memory
 from models.errors import GenerationError, OutOfMemory
 from tests.deployments.served import model
 
@@ -46,12 +46,12 @@ def test_out_of_memory_halves_and_is_remembered():
 
 def test_batches_grow_back_after_a_passing_shortage(monkeypatch):
     clock, calls = [0], []
-    monkeypatch.setattr(shortage, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(out_of_memory, "monotonic", lambda: clock[0])
 
     def fault(seeds):
         calls.append(seeds)
         if len(calls) == 5:
-            clock[0] = shortage.FIRST_HOLD_S
+            clock[0] = out_of_memory.FIRST_HOLD_S
         return len(calls) == 1 and OutOfMemory()
 
     _, tried = run([orders(*range(4))] * 3, fault)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from deployments.generation.resolve import check_defaults, resolve
 from models.demo import FOLDER
 from models.errors import Refused, SetupError
-from models.grid import Range
+from models.spec.grid import Range
 from tests.deployments.served import model
 
 DEMO = model()

@@ -11,7 +11,7 @@ from deployments.planning.served_models import ServedModel
 from deployments.settings.model import ModelSettings
 from models.errors import Refused, SetupError
 from tests.deployments.served import model
-from tests.models.families.stills import open_family
+from tests.models.families.image_parity import open_family
 from tests.models.families.test_recommended import FASTWAN, variant
 
 WAN, SDXL = "Wan2.1-T2V-1.3B-Diffusers", "sdxl-turbo"

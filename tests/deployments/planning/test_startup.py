@@ -11,9 +11,9 @@ from deployments.planning.hardware import Node
 from deployments.planning.placement import plan
 from deployments.settings.compatibility import check_offload
 from deployments.settings.service import read_settings
-from models.checkpoint import Checkpoint
 from models.demo import FOLDER
 from models.errors import SetupError
+from models.loading.checkpoint import Checkpoint
 from tests.deployments.served import model
 
 

@@ -11,13 +11,13 @@ from models.check import compare, released_wan
 from models.check.cases import ModelCase, Overrides, VlmCase, default_request, request_for
 from models.check.random_weights import add_weights
 from models.check.run import check_case
-from models.checkpoint import Checkpoint
 from models.errors import Refused
 from models.families import find_family
 from models.families.wan import Wan
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import LoadOptions, Lora
 from models.memory.fit import STAGES, fit_alone
 from models.memory.stage import Budget
-from models.options import LoadOptions, Lora
 from models.vlm import jobs
 from tests.models.vlm import tiny as tiny_vlm
 from tests.tiny.cogvideox import save_cogvideox

@@ -7,8 +7,7 @@ import torch
 from diffusers import CogVideoXDPMScheduler, DiffusionPipeline
 
 from models.errors import SetupError
-from tests.models.parity import load
-from tests.models.video_parity import (
+from tests.models.families.video_parity import (
     TWO_RANKS,
     assert_matches_stock,
     assert_tiles_match_stock,
@@ -16,6 +15,7 @@ from tests.models.video_parity import (
     requests,
     stock_batch,
 )
+from tests.models.parity import load
 from tests.tiny.cogvideox import FORMS, SCHEDULE, save_cogvideox
 
 SIZE = {"width": 48, "height": 16, "num_frames": 9}  # 3 x 1 x 3 = 9 tokens

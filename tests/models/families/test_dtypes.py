@@ -12,8 +12,8 @@ from models.engines.text import TextEngine
 from models.engines.vae import VaeEngine
 from models.errors import SetupError
 from models.families.wan.vae_speed import speed_up
-from models.options import LoadOptions
-from tests.models.families.stills import open_family, request
+from models.loading.options import LoadOptions
+from tests.models.families.image_parity import open_family, request
 from tests.models.parity import load, picture, relative_error
 from tests.tiny.cogvideox import save_cogvideox
 from tests.tiny.flux import save_flux

@@ -7,9 +7,9 @@ import torch
 from diffusers import DiffusionPipeline, UniPCMultistepScheduler
 
 from models.errors import Refused, SetupError
+from models.loading.options import LoadOptions
 from models.local import LocalPipeline
-from models.options import LoadOptions
-from tests.models.families.stills import (
+from tests.models.families.image_parity import (
     assert_items_equal_solo_runs,
     count_kernel_calls,
     first_draw,

@@ -11,9 +11,9 @@ from diffusers import DiffusionPipeline
 
 from models.errors import GenerationError, Refused, SetupError
 from models.families.generic.signature import Signature
+from models.loading.options import LoadOptions
 from models.local import LocalPipeline
-from models.options import LoadOptions
-from tests.models.families.stills import count_kernel_calls, first_draw, open_family, request, stock
+from tests.models.families.image_parity import count_kernel_calls, first_draw, open_family, request, stock
 from tests.models.parity import assert_matches, load
 from tests.tiny.generic import save_generic
 from tests.tiny.sd import save_sd

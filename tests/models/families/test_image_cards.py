@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.models.families.stills import open_family
+from tests.models.families.image_parity import open_family
 from tests.models.families.test_video_cards import ROOT, released
 
 # The family; the size, steps and guidance; the grid's step; the most CFG and sequence ranks.
@@ -42,7 +42,8 @@ def test_turbo_is_told_by_its_files_and_not_by_its_scheduler_alone(tmp_path, sam
 def test_reading_the_cards_loads_no_torch(tmp_path):
     folders = [released(name, tmp_path, "image").checkpoint.source for name in CARDS]
     code = (
-        "import sys; from models.checkpoint import Checkpoint; from models.families import find_family;"
+        "import sys; from models.loading.checkpoint import Checkpoint;"
+        "from models.families import find_family;"
         "[find_family(Checkpoint.open(folder)) for folder in sys.argv[1:]]; print('torch' in sys.modules)"
     )
     run = subprocess.run([sys.executable, "-c", code, *folders], capture_output=True, text=True, cwd=ROOT)

@@ -7,8 +7,7 @@ import torch
 from diffusers import LTXConditionPipeline, LTXImageToVideoPipeline, LTXPipeline
 
 from models.errors import SetupError
-from tests.models.parity import load
-from tests.models.video_parity import (
+from tests.models.families.video_parity import (
     TWO_RANKS,
     assert_matches_stock,
     assert_tiles_match_stock,
@@ -16,6 +15,7 @@ from tests.models.video_parity import (
     requests,
     stock_batch,
 )
+from tests.models.parity import load
 from tests.tiny.ltx import save_ltx
 
 SIZE = {"width": 96, "height": 32, "num_frames": 9}  # 3 x 1 x 3 = 9 tokens
@@ -104,7 +104,7 @@ def test_bad_or_inert_options_are_refused(folder, options, message):
 
 
 def test_branches_run_apart_on_long_sequences(folder, monkeypatch):
-    monkeypatch.setattr("models.families.text_guidance.MAX_TOKENS_TO_BATCH_BRANCHES", 4)
+    monkeypatch.setattr("models.sampling.guidance.MAX_TOKENS_TO_BATCH_BRANCHES", 4)
     case = folder("0.9.0"), *requests(**SIZE)
     assert_matches_stock(stock(*case), *case)
 

@@ -7,8 +7,7 @@ from diffusers import LTX2ImageToVideoPipeline, LTX2Pipeline
 from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
 
 from models.errors import Refused, SetupError
-from tests.models.parity import load, picture
-from tests.models.video_parity import (
+from tests.models.families.video_parity import (
     TWO_RANKS,
     assert_matches_stock,
     assert_tiles_match_stock,
@@ -16,6 +15,7 @@ from tests.models.video_parity import (
     requests,
     stock_batch,
 )
+from tests.models.parity import load, picture
 from tests.tiny.ltx2 import SAMPLE_RATE, save_ltx2
 
 # 3 x 1 x 3 = 9 tokens of video, and 10 of sound.

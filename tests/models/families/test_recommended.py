@@ -9,7 +9,7 @@ from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT
 
 from models.errors import SetupError
 from models.families.wan.presets import NEGATIVE_PROMPT
-from tests.models.families.stills import open_family
+from tests.models.families.image_parity import open_family
 from tests.released import released
 
 INDEX, SCHEDULER = "model_index.json", "scheduler/scheduler_config.json"

@@ -6,9 +6,9 @@ from diffusers import DiffusionPipeline
 
 from models.errors import Refused, SetupError
 from models.families.sd import SCHEDULERS
+from models.loading.options import LoadOptions
 from models.local import LocalPipeline
-from models.options import LoadOptions
-from tests.models.families.stills import (
+from tests.models.families.image_parity import (
     assert_items_equal_solo_runs,
     count_kernel_calls,
     open_family,

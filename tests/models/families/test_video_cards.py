@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from models.checkpoint import Checkpoint
 from models.errors import Refused
 from models.families import find_family
+from models.loading.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[3]
 BOTH = "t2v", "i2v"

@@ -8,7 +8,7 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline, WanPipeline
 
 from models.families.protocol import Batch
-from models.noise import Noise
+from models.sampling.noise import Noise
 from models.spec import Spec
 from tests.models.parity import TOLERANCE, assert_matches, load, picture, relative_error, run_stock
 from tests.tiny.wan import save_wan
@@ -92,7 +92,7 @@ def test_scheduler_and_shift_are_applied(folder):
 
 
 def test_branches_run_apart_on_long_sequences(folder, monkeypatch):
-    monkeypatch.setattr("models.families.text_guidance.MAX_TOKENS_TO_BATCH_BRANCHES", 4)
+    monkeypatch.setattr("models.sampling.guidance.MAX_TOKENS_TO_BATCH_BRANCHES", 4)
     spec, pictures = request_for("2.1-i2v", "i2v")
     want = stock(folder("2.1-i2v"), spec, pictures)
     assert_matches(load(folder("2.1-i2v")).generate([spec], pictures), *want)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from models.checkpoint import Checkpoint
 from models.families import find_family
+from models.loading.checkpoint import Checkpoint
 
 LARGE, I2V = {"num_attention_heads": 40, "num_layers": 40}, {"in_channels": 36}
 VAE_5B = {"z_dim": 48, "scale_factor_spatial": 16, "scale_factor_temporal": 4}

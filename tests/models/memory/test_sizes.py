@@ -16,18 +16,19 @@ import pytest
 from transformers import AutoModelForImageTextToText
 
 from deployments.planning.served_vlms import CPU_MODEL, GPU_MODELS
-from models.checkpoint import Checkpoint
 from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine
 from models.engines.vae import VaeEngine
-from models.families import find_family, text_guidance
+from models.families import find_family
+from models.families.common.images import PIXELS_PER_CALL
 from models.families.magi2 import moe, text
-from models.families.still_tensors import PIXELS_PER_CALL
 from models.families.wan import Wan
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import LoadOptions, Lora
 from models.memory import denoisers, magi2, vaes
 from models.memory.stage import GIB
 from models.memory.vlm import vlm_memory
-from models.options import LoadOptions, Lora
+from models.sampling import guidance
 from models.spec import Spec
 from tests.gpu.cases import CASES
 from tests.models.vlm import tiny
@@ -115,8 +116,9 @@ def test_a_released_model_is_estimated_from_its_configs_and_outlives_them(name, 
 
 def test_the_planning_process_imports_no_torch(tmp_path):
     script = (
-        "import sys; from models.checkpoint import Checkpoint; from models.families import find_family\n"
-        "from models.options import LoadOptions\n"
+        "import sys; from models.loading.checkpoint import Checkpoint\n"
+        "from models.families import find_family\n"
+        "from models.loading.options import LoadOptions\n"
         "family = find_family(Checkpoint.open(sys.argv[1]))\n"
         "print(family.memory('denoiser', LoadOptions(dtype='bf16')).weights, 'torch' in sys.modules)"
     )
@@ -164,7 +166,7 @@ def test_only_vaes_that_tile_are_said_to():
 
 
 def test_constants_equal_those_in_the_modules_that_need_torch():
-    assert denoisers.MAX_TOKENS_TO_BATCH_BRANCHES == text_guidance.MAX_TOKENS_TO_BATCH_BRANCHES
+    assert denoisers.MAX_TOKENS_TO_BATCH_BRANCHES == guidance.MAX_TOKENS_TO_BATCH_BRANCHES
     assert vaes.STILL_PIXELS_PER_CALL == PIXELS_PER_CALL
     assert (moe.BLOCK["cuda"], text.UNUSED_LAYERS) == (magi2._EXPERT_BLOCK, magi2._UNUSED_TEXT_LAYERS)
 

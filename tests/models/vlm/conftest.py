@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from models.vlm.engine import Engine
+from models.vlm.engine import VlmEngine
 from models.vlm.loading import load
 from tests.models.vlm import tiny
 from tests.models.vlm.reference import Reference
@@ -25,7 +25,7 @@ def start(checkpoint):
 
     def start(kind, **bounds):
         model, processor = load(checkpoint(kind), dtype="fp32")
-        engines.append(Engine(model, processor, **bounds))
+        engines.append(VlmEngine(model, processor, **bounds))
         return engines[-1], model
 
     yield start

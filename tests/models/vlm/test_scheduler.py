@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 
-from models import shortage
+from models import out_of_memory
 from models.errors import GenerationError, OutOfMemory
 from models.vlm import jobs, scheduler
 from tests.models.vlm.asking import answer, assert_same, chat, picture, together, user
@@ -98,7 +98,7 @@ def test_cancelling_stops_a_prompt_being_read(start):
 
 
 def test_out_of_memory_halves_the_batch_for_a_while(start, monkeypatch):
-    monkeypatch.setattr(shortage, "monotonic", lambda: 0)
+    monkeypatch.setattr(out_of_memory, "monotonic", lambda: 0)
     engine, model = start(KIND)
 
     def fault(rows, _):
@@ -111,7 +111,7 @@ def test_out_of_memory_halves_the_batch_for_a_while(start, monkeypatch):
     passes.clear()
     assert_as_solo(start, together(engine, requests()))
     assert max(rows for rows, _ in passes) <= 3
-    monkeypatch.setattr(shortage, "monotonic", lambda: shortage.LONGEST_HOLD_S)
+    monkeypatch.setattr(out_of_memory, "monotonic", lambda: out_of_memory.LONGEST_HOLD_S)
     assert (engine.scheduler.max_batch, engine.scheduler.max_tokens) == (16, 65536)
 
 

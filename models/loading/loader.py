@@ -1,0 +1,183 @@
+"""Loads a stage's components, and no others."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from models.errors import SetupError
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import DTYPES, LoadOptions
+from models.optimize.quant import DENOISERS, quantise_on_load
+from models.out_of_memory import is_out_of_memory, use_expandable_segments
+from models.parallel.mesh import Mesh
+
+
+class Loader:
+    """Handed to a family's loaders. Modules come back on `weights_device`, and offload moves them later.
+
+    So a stage puts its inputs on `device` and never asks a module where it is.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions, mesh: Mesh) -> None:
+        self.checkpoint = checkpoint
+        self.options = options
+        self.mesh = mesh
+        self.dtype: torch.dtype = getattr(torch, DTYPES[options.dtype])
+        self.device = device_for(options)
+        self.weights_device = self.device if options.offload == "none" else torch.device("cpu")
+        self.modules: dict[str, torch.nn.Module] = {}
+        self.mapped: set[str] = set()  # modules too large to pin, which stay mapped from their files
+        self.effective: dict[str, object] = {}  # what the stage adds to an answer's `effective`
+
+    def vae_dtype(self, reference: torch.dtype | None = None) -> torch.dtype:
+        """The configured one. Under `auto` it is `reference`, if the stock pipeline does not use `dtype`."""
+        name = self.options.vae_dtype
+        dtype = getattr(torch, DTYPES[name]) if name else reference or self.dtype
+        self.effective["vae_dtype"] = next(
+            key for key, full in DTYPES.items() if getattr(torch, full) == dtype
+        )
+        return dtype
+
+    def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
+        """A component with weights, as the class that the checkpoint names."""
+        arguments = self.loading_arguments(self._class(component))
+        arguments |= {"dtype": dtype or self.dtype, "output_loading_info": True}
+        if quantising := self._quantises(component):
+            arguments["quantization_config"] = quantise_on_load(quantising, self.outline(component))
+        try:
+            # Quantising a layer takes several times its size for a moment, so only one thread does it.
+            with _shards_in_threads(not quantising):
+                module, info = self._load(component, **arguments)
+        except SetupError as error:
+            if not (arguments.pop("device_map", None) and isinstance(error.__cause__, NotImplementedError)):
+                raise
+            # diffusers fails to move a tensor that the files lack. On the host, it says which.
+            module, info = self._load(component, **arguments)
+        if missing := sorted(info["missing_keys"]):
+            raise SetupError(
+                f"{component} in {self.checkpoint.source} lacks {len(missing)} tensors "
+                f"({', '.join(missing[:5])}); download it again"
+            )
+        return self.adopt(component, module)
+
+    def loading_arguments(self, cls: Any) -> dict[str, Any]:
+        """For `cls.from_pretrained`, so that weights which live on the GPU are read straight to it."""
+        arguments: dict[str, Any] = {}
+        if self.weights_device.type == "cuda":
+            arguments["device_map"] = {"": self.weights_device}
+        # transformers would otherwise download kernels from the hub for a GPU, and fail offline.
+        if hasattr(cls, "set_use_kernels"):
+            arguments["use_kernels"] = False
+        return arguments
+
+    def adopt(self, component: str, module: torch.nn.Module) -> Any:
+        """Take charge of a module that the family loaded itself."""
+        self.modules[component] = module.eval().requires_grad_(False)
+        return module
+
+    def processor(self, component: str) -> Any:
+        """A component without weights: a tokenizer or an image processor."""
+        return self._load(component)
+
+    def component(self, component: str) -> Any:
+        """`model` or `processor`, whichever the component's class calls for."""
+        has_weights = issubclass(self._class(component), torch.nn.Module)
+        return self.model(component) if has_weights else self.processor(component)
+
+    def outline(self, component: str) -> Any:
+        """Another stage's model without its weights, for code that reads its settings."""
+        cls, config = self._class(component), self.checkpoint.config(component)
+        with torch.device("meta"):
+            return cls.from_config(config) if hasattr(cls, "from_config") else cls(cls.config_class(**config))
+
+    def _quantises(self, component: str) -> str | None:
+        """The setting `quant`, if diffusers can apply it while it loads this component."""
+        library, _ = self.checkpoint.components()[component]
+        if not (self.options.quant and component.startswith(DENOISERS) and library == "diffusers"):
+            return None
+        return None if self.checkpoint.config(component).get("quantization_config") else self.options.quant
+
+    def _class(self, component: str) -> Any:
+        entry = self.checkpoint.components().get(component)
+        if entry is None:
+            raise SetupError(f"model_index.json in {self.checkpoint.source} lists no {component}")
+        library, name = entry
+        try:
+            return _component_class(library, name)
+        except (ImportError, AttributeError) as error:
+            raise SetupError(
+                f"{component} in {self.checkpoint.source} is a {library}.{name}, which is not installed; "
+                "code that comes with a checkpoint is never run"
+            ) from error
+
+    def _load(self, component: str, **kwargs: Any) -> Any:
+        source = self.checkpoint.source
+        kwargs |= {"subfolder": component, "revision": self.checkpoint.revision}
+        load = self._class(component).from_pretrained
+        try:
+            return load(source, **kwargs)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            if not self.checkpoint.local:  # diffusers asks the hub about shards even when all are cached
+                try:
+                    return load(source, local_files_only=True, **kwargs)
+                except Exception as second:
+                    if is_out_of_memory(second):
+                        raise
+            raise SetupError(f"cannot load {component} from {source}: {error}") from error
+
+
+def device_for(options: LoadOptions) -> torch.device:
+    if options.device == "cpu":
+        return torch.device("cpu")
+    use_expandable_segments()
+    if not torch.cuda.is_available():
+        raise SetupError(f"this stage has a GPU that PyTorch cannot use: {_why_no_cuda()}")
+    device = torch.device("cuda", torch.cuda.current_device())
+    major, minor = torch.cuda.get_device_capability(device)
+    for key in ("dtype", "vae_dtype"):
+        if getattr(options, key) == "bf16" and major < 8:
+            raise SetupError(
+                f"{key}: bf16 needs an Ampere GPU or later (compute capability 8.0), but "
+                f"{torch.cuda.get_device_name(device)} has {major}.{minor}; set {key}: fp16"
+            )
+    return device
+
+
+def _why_no_cuda() -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA; install a CUDA build"
+    cause = "it finds no device"
+    try:
+        torch.cuda.init()  # unlike is_available, this raises the driver's own complaint
+    except RuntimeError as error:
+        cause = str(error).strip().rstrip(".")
+    return (
+        f"{cause}. This torch is built for CUDA {torch.version.cuda}, and the default wheels (CUDA 13) need "
+        "NVIDIA driver 580 or later. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and give a container --gpus"
+    )
+
+
+@contextlib.contextmanager
+def _shards_in_threads(wanted: bool) -> Iterator[None]:
+    """diffusers reads HF_ENABLE_PARALLEL_LOADING only as it is imported. transformers always uses threads."""
+    from diffusers.models import modeling_utils
+
+    before = modeling_utils.HF_ENABLE_PARALLEL_LOADING
+    if "HF_ENABLE_PARALLEL_LOADING" not in os.environ:
+        modeling_utils.HF_ENABLE_PARALLEL_LOADING = wanted
+    try:
+        yield
+    finally:
+        modeling_utils.HF_ENABLE_PARALLEL_LOADING = before
+
+
+def _component_class(library: str, name: str) -> Any:
+    # Any other library name is one of diffusers' pipeline packages, never code from the checkpoint.
+    package = library if library in ("diffusers", "transformers") else f"diffusers.pipelines.{library}"
+    return getattr(importlib.import_module(package), name)

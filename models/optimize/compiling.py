@@ -1,0 +1,43 @@
+"""Regional compilation: one compiled graph serves all of a transformer's identical blocks."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from models.errors import OutOfMemory, SetupError
+from models.loading.loader import Loader
+
+
+def compile_blocks(loader: Loader, warm_up: Callable[[], None]) -> bool:
+    """Whether the blocks are now compiled. Under `auto`, a compiler that fails leaves them as they were."""
+    blocks = [
+        block
+        for module in loader.modules.values()
+        for block in module.modules()
+        if type(block).__name__ in getattr(module, "_repeated_blocks", ())
+    ]
+    # Each new shape or task takes graphs of its own. Past the limit it would run uncompiled without a word.
+    torch._dynamo.config.recompile_limit = 64
+    for block in blocks:  # `forward` alone, so that hooks stay outside the graph
+        block.forward = torch.compile(block.forward)
+    try:
+        warm_up()
+    except OutOfMemory as error:
+        # The others may be waiting for this rank in a collective. Failing makes the group end them all.
+        if loader.mesh.size > 1:
+            raise SetupError(
+                "a rank ran out of memory while warming up on the default clip; "
+                "set smaller `defaults`, raise sequence_parallel, or set compile: false and offload"
+            ) from error
+        # Smaller clips may well fit, and are compiled when they come.
+        logging.getLogger(__name__).warning("The default clip does not fit; set smaller `defaults`")
+    except torch._dynamo.exc.TorchDynamoException as error:
+        # A rank that went on alone would be out of step with the others.
+        if loader.options.compile or loader.mesh.size > 1:
+            raise SetupError(f"compile failed: {str(error)[:500]}; set it to false") from error
+        logging.getLogger(__name__).warning("Running uncompiled, because compiling failed: %s", error)
+        for block in blocks:
+            del block.forward
+        return False
+    return True

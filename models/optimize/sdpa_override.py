@@ -1,0 +1,67 @@
+"""Sends a stock model's attention to the configured kernel, and across ranks.
+
+Many of diffusers' processors call torch's attention directly and ignore `set_attention_backend`. Catching
+that call covers them all, and none has to be rewritten.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+from models.loading.loader import Loader
+from models.optimize.attention import backend_for_keys
+from models.parallel import ulysses
+
+TAKE_MASKS = ("native", "_native_math")
+
+
+class SdpaOverride(TorchFunctionMode):
+    """In force during `model`'s forward passes, unless there is nothing to change."""
+
+    def __init__(self, model: torch.nn.Module, loader: Loader) -> None:
+        super().__init__()
+        self.sizes: list[int] = []  # with sequence parallelism, each rank's tokens in this pass
+        self.used = False  # whether the configured kernel has run
+        self._axis, self._backend = loader.mesh.sequence, loader.options.attention
+        self._entered = False
+        if self._backend != "native" or self._axis.size > 1:
+            model.register_forward_pre_hook(self._begin)
+            model.register_forward_hook(self._end, always_call=True)
+
+    def _begin(self, *_: Any) -> None:
+        self.__enter__()
+        self._entered = True
+
+    def _end(self, *_: Any) -> None:
+        if self._entered:  # an earlier hook may have raised before ours ran
+            self._entered = False
+            self.__exit__(None, None, None)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return (self._attend if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+
+    def _attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        if query.ndim != 4 or (attn_mask is not None and self._backend not in TAKE_MASKS):
+            return scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+        self.used = True
+
+        def kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+            backend = backend_for_keys(self._backend, k)
+            return dispatch_attention_fn(q, k, v, attn_mask, *args, backend=backend, **kwargs)
+
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        return ulysses.attend(self._axis, q, k, v, self.sizes, kernel).transpose(1, 2)

@@ -1,0 +1,47 @@
+"""Decides when the VAE works in tiles. Tiles blend at their seams, so whole frames are preferred."""
+
+from dataclasses import replace
+
+import psutil
+
+from models.errors import SetupError
+from models.loading.loader import Loader
+from models.spec import Spec
+
+# About six full-size feature maps are alive at once, for the few frames that a decoder works on together.
+_LIVE_MAPS, _LIVE_FRAMES = 6, 8
+
+
+class VaeTiling:
+    def __init__(self, loader: Loader) -> None:
+        vae = loader.modules.get("vae")
+        self._vae = vae if hasattr(vae, "use_tiling") else None
+        self._setting = loader.options.vae_tiling
+        self._on_cpu = loader.device.type == "cpu"
+        self.budget, self._offload = loader.options.budget, loader.options.offload
+        self.allowed = self._vae is not None and self._setting is not False
+        if self._setting and self._vae is None:
+            raise SetupError("vae_tiling: this model's VAE cannot decode in tiles; valid: auto, false")
+
+    def for_decode(self, spec: Spec, batch: int) -> bool:
+        return self.allowed and (self._setting or self._too_large(spec, batch))
+
+    def for_picture(self, spec: Spec) -> bool:
+        """Only if it would not fit, even under `vae_tiling: true`, since seams here reach the whole clip.
+
+        Encoding a frame takes no more memory than decoding one.
+        """
+        return self.allowed and self._too_large(replace(spec, num_frames=1), 1)
+
+    def switch(self, on: bool) -> None:
+        if self._vae is not None:
+            self._vae.use_tiling = on  # type: ignore[assignment]
+
+    def _too_large(self, spec: Spec, batch: int) -> bool:
+        if self.budget:
+            return self.budget.needs_tiles(spec, self._offload, batch)
+        # A GPU reports running out of memory, but a host kills the process, so there it takes a guess.
+        config = dict(getattr(self._vae, "config", {}))
+        channels = config.get("base_dim") or min(config.get("block_out_channels") or [128])
+        guess = spec.width * spec.height * min(spec.num_frames, _LIVE_FRAMES) * channels * 4 * _LIVE_MAPS
+        return self._on_cpu and guess > psutil.virtual_memory().available

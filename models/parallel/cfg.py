@@ -1,0 +1,26 @@
+"""CFG parallelism: a step's guidance branches are dealt out among ranks."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from models.parallel.mesh import Axis
+from models.tensors import Tensors
+
+
+def run_cfg_parallel(
+    axis: Axis, branches: Sequence[str], predict: Callable[[Sequence[str]], list[Tensors]]
+) -> dict[str, Tensors]:
+    """Every branch's prediction, on every rank."""
+    if axis.size == 1 or len(branches) < axis.size:  # computing a lone branch costs no more than waiting
+        return dict(zip(branches, predict(branches), strict=True))
+    mine = branches[axis.rank :: axis.size]
+    predictions = dict(zip(mine, predict(mine), strict=True))
+    like = predictions[mine[0]]
+    for index, branch in enumerate(branches):
+        tensors = predictions.get(branch) or {name: torch.empty_like(t) for name, t in like.items()}
+        predictions[branch] = {name: tensors[name].contiguous() for name in sorted(tensors)}
+        for tensor in predictions[branch].values():
+            dist.broadcast(tensor, group=axis.group, group_src=index % axis.size)
+    return predictions

@@ -1,0 +1,30 @@
+"""Classifier-free guidance: the branches "cond" and "uncond", which differ only in their text."""
+
+from collections.abc import Sequence
+
+import torch
+
+from models.families.protocol import Batch
+from models.tensors import Tensors
+
+# Above this one branch fills a GPU, and batching two would only double the memory.
+MAX_TOKENS_TO_BATCH_BRANCHES = 8192
+
+
+def cfg_branches(batch: Batch) -> tuple[str, ...]:
+    return ("cond", "uncond") if batch.negatives else ("cond",)
+
+
+def embeddings_for(batch: Batch, branches: Sequence[str]) -> list[Tensors]:
+    """Every item's text for the first branch, then for the next."""
+    return [item for name in branches for item in (batch.negatives if name == "uncond" else batch.prompts)]
+
+
+def forward_groups(branches: Sequence[str], tokens: int) -> list[tuple[str, ...]]:
+    """The branches of each forward pass, if one branch has `tokens` over the whole batch."""
+    return [tuple(branches)] if tokens <= MAX_TOKENS_TO_BATCH_BRANCHES else [(name,) for name in branches]
+
+
+def apply_cfg(predictions: Tensors, scale: float | None) -> torch.Tensor:
+    cond, uncond = predictions["cond"], predictions.get("uncond")
+    return cond if uncond is None or scale is None else uncond + scale * (cond - uncond)

@@ -1,0 +1,46 @@
+"""Makes a request's own scheduler: they keep state, so requests never share one."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+
+from models.sampling.noise import Noise
+from models.spec import Spec
+from models.spec.scheduler_names import default_shift, shift_key
+
+
+def make_scheduler(config: Mapping[str, Any], spec: Spec) -> Any:
+    own = config["_class_name"]
+    name = spec.scheduler or own
+    changes: dict[str, Any] = {}
+    if name != own and own.startswith("FlowMatch"):  # the multistep solvers must be told that it is a flow
+        changes = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+    shift = default_shift(config) if spec.flow_shift is None else spec.flow_shift
+    if shift is not None:
+        changes[shift_key(name)] = shift
+    if spec.steps == 1:  # a lone sigma cannot be both the first and the terminal one: diffusers gives NaN
+        changes["shift_terminal"] = None
+    cls = getattr(diffusers, name)
+    known = inspect.signature(cls.__init__).parameters
+    return cls(**{key: value for key, value in {**config, **changes}.items() if key in known})
+
+
+def custom_schedule(spec: Spec) -> dict[str, Any]:
+    """The request's own schedule as arguments of `set_timesteps`; empty if it gives only `steps`."""
+    if spec.sigmas:
+        return {"sigmas": np.array(spec.sigmas)}  # UniPC does arithmetic on it
+    return {"timesteps": list(spec.timesteps)} if spec.timesteps else {}
+
+
+def scheduler_step(
+    scheduler: Any, prediction: torch.Tensor, timestep: torch.Tensor, latents: torch.Tensor, noise: Noise
+) -> torch.Tensor:
+    """A stochastic scheduler draws from the request's generators, so all ranks draw alike."""
+    accepted = inspect.signature(scheduler.step).parameters
+    stock = {"generator": noise.generators, "eta": 0.0}  # the pipelines' eta, not the scheduler's own
+    extra = {name: value for name, value in stock.items() if name in accepted}
+    return scheduler.step(prediction, timestep, latents, return_dict=False, **extra)[0]

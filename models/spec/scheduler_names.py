@@ -1,0 +1,58 @@
+"""The schedulers a request can ask for, by diffusers class name or by a short one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from models.errors import Refused
+from models.loading.checkpoint import Checkpoint
+
+FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
+# It predicts the clean latents and adds fresh noise to them at each step, which is how DMD models sample.
+FLOW_LCM = "FlowMatchLCMScheduler"
+FLOW_SCHEDULERS = (FLOW_EULER, "UniPCMultistepScheduler", "DPMSolverMultistepScheduler")
+SHORT_NAMES = {
+    FLOW_EULER: "euler",
+    FLOW_LCM: "dmd",
+    "EulerDiscreteScheduler": "euler",
+    "EulerAncestralDiscreteScheduler": "euler_a",
+    "UniPCMultistepScheduler": "unipc",
+    "DPMSolverMultistepScheduler": "dpm",
+    "CogVideoXDPMScheduler": "dpm",
+    "DDIMScheduler": "ddim",
+    "CogVideoXDDIMScheduler": "ddim",
+    "LCMScheduler": "lcm",
+}
+
+
+def read_scheduler_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Where the index and the scheduler's file name different classes, diffusers follows the index."""
+    entry = checkpoint.components().get("scheduler")
+    return checkpoint.config("scheduler") | ({"_class_name": entry[1]} if entry else {})
+
+
+def scheduler_choices(config: Mapping[str, Any], others: tuple[str, ...]) -> tuple[str, ...]:
+    """For a card: the checkpoint's own scheduler, then the others."""
+    return tuple(dict.fromkeys((config["_class_name"], *others)))
+
+
+def scheduler_class_name(name: str, valid: tuple[str, ...]) -> str:
+    for candidate in valid:
+        if name in (candidate, SHORT_NAMES.get(candidate)):
+            return candidate
+    names = [f"{SHORT_NAMES[v]} ({v})" if v in SHORT_NAMES else v for v in valid]
+    raise Refused(
+        f"scheduler {name!r} does not suit this model; valid: {', '.join(names) or 'none, omit it'}",
+        "scheduler",
+    )
+
+
+def shift_key(scheduler: str) -> str:
+    return "shift" if scheduler.startswith("FlowMatch") else "flow_shift"
+
+
+def default_shift(config: Mapping[str, Any]) -> float | None:
+    """The checkpoint's flow shift; None if it has none, or derives one from the clip's size."""
+    key = shift_key(config["_class_name"])
+    if config.get("use_dynamic_shifting") or (key == "flow_shift" and not config.get("use_flow_sigmas")):
+        return None
+    return config.get(key, 1.0)
