@@ -23,8 +23,8 @@ from deployments.planning.served_vlms import CPU_MODEL
 from deployments.settings.model import ModelSettings
 from models.loading.options import LoadOptions, cores
 from models.local import LocalPipeline
-from models.vlm import tasks
-from models.vlm.chat import FRAME_SIDE, Video
+from models.vlm import assist_prompts
+from models.vlm.chat import FRAME_SIDE, VideoPart
 from models.vlm.engine import VlmEngine
 from models.vlm.loading import load
 from training.clips import Scene, every_subject
@@ -40,9 +40,9 @@ class Demo:
         self._pipeline, self._frames = LocalPipeline(self._model.family, LoadOptions()), frames
         self._seeds = itertools.count()
 
-    def pair(self, scene: Scene) -> dict[bool, Video]:
+    def pair(self, scene: Scene) -> dict[bool, VideoPart]:
         """A right and a wrong clip, if a few seeds give both, as the service would show them to the VLM."""
-        clips: dict[bool, Video] = {}
+        clips: dict[bool, VideoPart] = {}
         for seed in itertools.islice(self._seeds, SEEDS_A_PROMPT):
             spec = resolve(self._model, {"prompt": scene.prompt, "seed": seed, **WEAKENED}).spec
             pixels = self._pipeline.generate([spec]).frames[0]
@@ -82,7 +82,8 @@ def main() -> None:
     for scene in scenes:
         if len(clips := demo.pair(scene)) == 2:
             right, wrong = (
-                asyncio.run(engine.judge(tasks.judging(scene.prompt, clips[k]))) for k in (True, False)
+                asyncio.run(engine.judge(assist_prompts.judge_messages(scene.prompt, clips[k])))
+                for k in (True, False)
             )
             hits, pairs = hits + (right > wrong), pairs + 1
             print(f"{scene.prompt}: right {right:.3f}, wrong {wrong:.3f}", flush=True)

@@ -1,1 +1,1 @@
-"""Trains the demo checkpoint from scratch and measures it. See docs/demo.md."""
+"""Trains the demo checkpoint from scratch, and evaluates it. See docs/demo.md."""

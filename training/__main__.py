@@ -1,4 +1,4 @@
-"""`python -m training OUT` trains the demo checkpoint from nothing."""
+"""`python -m training OUT` trains the demo checkpoint from scratch: the VAE, then the transformer."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ TRANSFORMER_STEPS = 14_000
 
 
 def seed_stage(seed: int, stage: int) -> np.random.Generator:
-    """Each stage has its own streams, so a resumed run gives the same weights as an unbroken one."""
+    """Seeds each training stage separately, so a resumed run gives the same weights as an unbroken one."""
     rng = np.random.default_rng([seed, stage])
     torch.manual_seed(int(rng.integers(2**63)))
     return rng
@@ -34,7 +34,7 @@ def train(out: Path, seed: int, vae_steps: int, transformer_steps: int) -> None:
 
     rng = seed_stage(seed, 1)
     encoder = text.build_encoder()
-    examples = transformer.prepare(autoencoder, encoder, transformer_steps * transformer.BATCH, rng)
+    examples = transformer.prepare(autoencoder, encoder, transformer_steps * transformer.BATCH_SIZE, rng)
     pipeline = WanPipeline(
         tokenizer=text.build_tokenizer(),
         text_encoder=encoder,
@@ -61,5 +61,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)  # the order of sums, and so the weights, would vary with the thread count
+    # Summation order, and so the trained weights, would vary with the thread count.
+    torch.set_num_threads(1)
     main()

@@ -1,4 +1,4 @@
-"""Wan's attention as the training loop runs it: the same result at a fraction of the cost on a CPU."""
+"""An attention processor for training Wan on a CPU: the stock processor's result, much faster."""
 
 import math
 
@@ -10,9 +10,10 @@ from training.text import PADDED_LENGTH
 
 
 class TrainingAttention:
-    """Plain matrix products, since the fused CPU kernel's backward pass is slow in bfloat16.
+    """Uses plain matrix products, because the fused CPU kernel's backward pass is slow in bfloat16.
 
-    The last text row must be padding. It stands for all the identical rows that the pipeline puts after it.
+    The last text row must be padding. Its attention logit is raised so that this one row counts for all the
+    identical padding rows that the pipeline would add.
     """
 
     def __call__(
@@ -28,8 +29,8 @@ class TrainingAttention:
             )
         )
         if text is None:
-            turn = torch.complex(*(part[..., ::2].float() for part in rotary))
-            query, key = _rotate(query, turn), _rotate(key, turn)
+            rotation = torch.complex(*(part[..., ::2].float() for part in rotary))
+            query, key = _rotate(query, rotation), _rotate(key, rotation)
         logits = query.transpose(1, 2) @ (key * key.shape[-1] ** -0.5).permute(0, 2, 3, 1)
         if text is not None:
             rows = text.shape[1]
@@ -42,6 +43,6 @@ def _normalise(norm: nn.RMSNorm, x: Tensor) -> Tensor:
     return x * torch.rsqrt(mean_square + norm.eps) * norm.weight.to(x.dtype)
 
 
-def _rotate(x: Tensor, turn: Tensor) -> Tensor:
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turn).flatten(-2).to(x.dtype)
+    return torch.view_as_real(pairs * rotation).flatten(-2).to(x.dtype)

@@ -1,4 +1,4 @@
-"""Draws the demo's world: one coloured shape crossing a plain background."""
+"""Draws the demo's training clips: one coloured shape moving across a plain background."""
 
 import itertools
 from dataclasses import dataclass
@@ -7,11 +7,12 @@ import numpy as np
 
 SIZE = 64
 FRAMES = 17
-# One latent cell (8 pixels) per latent frame (4 frames), so a shape keeps its latent code as it moves.
+# Pixels per frame. That is one latent cell (8 pixels) per latent frame (4 frames), so a shape's latents stay
+# the same as it moves.
 SPEED = 2
 RADIUS = 11.0
 STARTS = (12, 20)
-# A whole token apart: in 8 steps the transformer would smear a shape over two nearer lanes.
+# The paths are a whole token apart. With closer ones, 8 denoising steps would smear a shape over two.
 LANES = (16, 32, 48)
 
 COLOURS = {
@@ -33,8 +34,8 @@ class Scene:
     shape: str
     direction: str
     background: str
-    along: float = 12  # the first centre's distance from the edge that the shape moves away from
-    across: float = 32  # the centre's other coordinate
+    along: float = 12  # the centre's initial distance from the edge that the shape moves away from
+    across: float = 32  # the centre's coordinate across the direction of motion
     radius: float = RADIUS
 
     @property
@@ -51,14 +52,14 @@ def every_subject() -> list[Scene]:
     return [Scene(*words) for words in itertools.product(COLOURS, SHAPES, DIRECTIONS, BACKGROUNDS)]
 
 
-def lattice_scenes() -> list[Scene]:
-    """Shapes of one size whose paths lie whole latent cells apart, so they share their latent codes."""
+def grid_aligned_scenes() -> list[Scene]:
+    """Scenes with one shape size and paths aligned to the latent grid, so that their latents repeat."""
     paths = itertools.product(COLOURS, SHAPES, DIRECTIONS, BACKGROUNDS, STARTS, LANES)
     return [Scene(*path) for path in paths]
 
 
-def free_scene(rng: np.random.Generator) -> Scene:
-    """A shape of any size and position, as a user's first frame may have."""
+def random_scene(rng: np.random.Generator) -> Scene:
+    """A scene with a random shape size and position, as a user's first frame may have."""
     return Scene(
         colour=str(rng.choice(list(COLOURS))),
         shape=str(rng.choice(SHAPES)),
@@ -80,7 +81,7 @@ def centres(scene: Scene) -> np.ndarray:
 
 
 def coverage(shape: str, x: np.ndarray, y: np.ndarray, radius: float | np.ndarray) -> np.ndarray:
-    """How much of the pixel at offset (x, y) from the centre the shape covers, from 0 to 1."""
+    """The fraction of the pixel at offset (x, y) from the shape's centre that the shape covers."""
     if shape == "circle":
         outside = np.sqrt(x * x + y * y) - radius
     elif shape == "square":

@@ -11,14 +11,14 @@ import torch
 from diffusers import DiffusionPipeline, WanImageToVideoPipeline, WanPipeline
 from PIL import Image
 
-from training.clips import FRAMES, SIZE, Scene, draw, every_subject, free_scene
+from training.clips import FRAMES, SIZE, Scene, draw, every_subject, random_scene
 from training.judge import read_clip
 
 SHEET_CLIPS = 24
 
 
 def subjects() -> list[Scene]:
-    """Each colour, shape and direction once, on the backgrounds in turn."""
+    """Each combination of colour, shape and direction once, cycling through the backgrounds."""
     scenes = every_subject()
     return [scenes[3 * index + (index + index // 12) % 3] for index in range(len(scenes) // 3)]
 
@@ -40,7 +40,7 @@ def generate(pipeline: DiffusionPipeline, scene: Scene, frames: int, seed: int) 
 
 
 def score(scenes: list[Scene], clips: list[np.ndarray]) -> dict[str, float]:
-    """How many clips are right in each respect, and how steady they are."""
+    """Counts the clips with the right colour, shape, background and direction, and averages steadiness."""
     readings = [read_clip(clip) for clip in clips]
     scores: dict[str, float] = {"clips": len(clips)}
     for field in ("colour", "shape", "background", *(["direction"] if len(clips[0]) > 1 else [])):
@@ -61,7 +61,9 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m training.evaluate", description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=1000, help="the first clip's seed")
-    parser.add_argument("--prompts", type=int, default=72, help="1 to 72; the lesser tasks take a third")
+    parser.add_argument(
+        "--prompts", type=int, default=72, help="1 to 72; the short-clip and image tasks use a third"
+    )
     parser.add_argument("--sheet", type=Path, help="write a contact sheet of the 17-frame clips here")
     args = parser.parse_args(argv)
     if not (args.folder / "model_index.json").is_file():
@@ -74,10 +76,10 @@ def main(argv: list[str] | None = None) -> None:
     rng = np.random.default_rng(args.seed)
     scenes = [subjects()[index] for index in rng.permutation(len(subjects()))[: args.prompts]]
     few = scenes[::3]
-    # First frames of any size and lane, with room to move without leaving the picture.
+    # First frames with a random size and path, placed so that the shape stays inside the frame.
     pictured = [
         replace(scene, along=rng.uniform(13, 19), across=place.across, radius=place.radius)
-        for scene, place in ((scene, free_scene(rng)) for scene in few)
+        for scene, place in ((scene, random_scene(rng)) for scene in few)
     ]
     shown = []
     for task, pipeline, asked, frames in [

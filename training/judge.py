@@ -1,4 +1,4 @@
-"""Reads what a demo clip shows from its pixels, with numpy alone."""
+"""Recognises a demo clip's colour, shape, direction and background from its pixels, using only numpy."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from training.clips import BACKGROUNDS, COLOURS, DIRECTIONS, SHAPES, coverage
 
 MIN_CONTRAST = 60  # RGB distance from the background
 MIN_AREA = 30  # pixels
-MAX_SHARE = 0.5  # of the frame; beyond it there is no plain background
+MAX_SHARE = 0.5  # a shape that covers more of the frame than this leaves no plain background
 MIN_TRAVEL = 0.5  # pixels a frame
 MIN_OVERLAP = 0.7  # with the ideal shape, as intersection over union
 # Each shape's area at radius 1, and how far its centroid lies below its centre.
@@ -18,7 +18,7 @@ GEOMETRY = {"circle": (np.pi, 0.0), "square": ((20 / 11) ** 2, 0.0), "triangle":
 
 @dataclass(frozen=True)
 class Reading:
-    """A field is None where the clip does not show it: one frame has no direction."""
+    """What a clip shows. A field is None if it cannot be told: a single frame has no direction."""
 
     background: str
     colour: str | None = None
@@ -34,15 +34,15 @@ def read_clip(frames: np.ndarray) -> Reading:
     frames = np.asarray(frames)
     if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[-1] != 3 or not frames.size:
         raise ValueError(f"expected uint8 frames [T, H, W, 3], got {frames.dtype} {list(frames.shape)}")
-    ground = np.median(frames.reshape(-1, 3), axis=0)
-    background = _nearest(BACKGROUNDS, ground)
-    contrast = np.linalg.norm(frames - ground, axis=-1)
-    marked = contrast > MIN_CONTRAST
-    if marked.sum() < MIN_AREA * len(frames) or marked.mean() > MAX_SHARE:
+    background_rgb = np.median(frames.reshape(-1, 3), axis=0)
+    background = _nearest(BACKGROUNDS, background_rgb)
+    contrast = np.linalg.norm(frames - background_rgb, axis=-1)
+    foreground = contrast > MIN_CONTRAST
+    if foreground.sum() < MIN_AREA * len(frames) or foreground.mean() > MAX_SHARE:
         return Reading(background)
 
-    paint = np.median(frames[marked], axis=0)
-    masks = contrast > np.median(contrast[marked]) / 2
+    shape_rgb = np.median(frames[foreground], axis=0)
+    masks = contrast > np.median(contrast[foreground]) / 2
     areas = masks.sum((1, 2))
     seen = np.flatnonzero(areas >= MIN_AREA)
     centroids = np.array([np.argwhere(masks[index]).mean(0)[::-1] + 0.5 for index in seen])
@@ -53,7 +53,7 @@ def read_clip(frames: np.ndarray) -> Reading:
     shape = max(fits, key=fits.__getitem__)
     return Reading(
         background=background,
-        colour=_nearest(COLOURS, paint),
+        colour=_nearest(COLOURS, shape_rgb),
         shape=shape if fits[shape] >= MIN_OVERLAP else None,
         direction=_nearest(DIRECTIONS, velocity) if abs(velocity).max() >= MIN_TRAVEL else None,
         steadiness=_overlap(masks, shape, path, np.median(areas[seen])),

@@ -11,8 +11,10 @@ DECAY_SHARE = 0.7
 REPORT_EVERY = 100
 
 
-def optimise(model: nn.Module, loss_at: Callable[[int], torch.Tensor], steps: int, rate: float) -> None:
-    """Muon on the matrices and AdamW on the rest, at a rate that falls to zero."""
+def optimise(
+    model: nn.Module, loss_at: Callable[[int], torch.Tensor], steps: int, learning_rate: float
+) -> None:
+    """Trains with Muon on the weight matrices and AdamW on the rest. The learning rate decays to zero."""
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     matrices: list[torch.Tensor] = []
     others: list[torch.Tensor] = []
@@ -22,8 +24,10 @@ def optimise(model: nn.Module, loss_at: Callable[[int], torch.Tensor], steps: in
     # Muon takes only 2-D tensors, so it updates the convolutions through flat views.
     views = [matrix.detach().view(len(matrix), -1) for matrix in matrices]
     optimisers = [
-        torch.optim.Muon(views, rate, 0.02, momentum=0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(others, rate, betas=(0.9, 0.99), weight_decay=0, fused=True),
+        torch.optim.Muon(
+            views, learning_rate, 0.02, momentum=0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw"
+        ),
+        torch.optim.AdamW(others, learning_rate, betas=(0.9, 0.99), weight_decay=0, fused=True),
     ]
 
     total, started = 0.0, time.process_time()
@@ -35,9 +39,9 @@ def optimise(model: nn.Module, loss_at: Callable[[int], torch.Tensor], steps: in
         nn.utils.clip_grad_norm_(weights.values(), 1.0, error_if_nonfinite=True, foreach=True)
         for view, matrix in zip(views, matrices, strict=True):
             view.grad = None if matrix.grad is None else matrix.grad.reshape(view.shape)
-        share = min((step + 1) / WARMUP_STEPS, 1, (1 - step / steps) / DECAY_SHARE)
+        lr_factor = min((step + 1) / WARMUP_STEPS, 1, (1 - step / steps) / DECAY_SHARE)
         for optimiser in optimisers:
-            optimiser.param_groups[0]["lr"] = rate * share
+            optimiser.param_groups[0]["lr"] = learning_rate * lr_factor
             optimiser.step()
 
         total += loss.item()

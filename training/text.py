@@ -1,4 +1,4 @@
-"""The demo's tokenizer and its text encoder, which stays as random as it was made."""
+"""Builds the demo's tokenizer and text encoder. The encoder keeps its random weights: it is not trained."""
 
 import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
@@ -32,14 +32,15 @@ def build_encoder() -> UMT5EncoderModel:
         vocab_size=len(WORDS), d_model=WIDTH, d_kv=16, d_ff=128, num_layers=1, num_heads=4, dropout_rate=0.0
     )
     encoder = UMT5EncoderModel(config).eval().requires_grad_(False)
-    # Large embeddings keep each word distinct from its context; a large output is heard over the padding.
+    # Large embeddings keep a word's output from being dominated by its context. A large output gain keeps the
+    # words from being drowned out by the padding in cross-attention.
     encoder.shared.weight.normal_(std=4)
     encoder.encoder.final_layer_norm.weight.fill_(4)
     return encoder
 
 
 def embed(encoder: UMT5EncoderModel, prompts: list[str], rows: int) -> torch.Tensor:
-    """The first `rows` rows of what the pipeline gives the transformer."""
+    """The first `rows` rows of the prompt embeddings that the pipeline would give the transformer."""
     tokens = build_tokenizer()(prompts, padding="max_length", max_length=rows, return_tensors="pt")
     states = encoder(tokens.input_ids, tokens.attention_mask).last_hidden_state
     return states * tokens.attention_mask[..., None]

@@ -10,21 +10,22 @@ from transformers import UMT5EncoderModel
 
 from training import text
 from training.attention import TrainingAttention
-from training.clips import STARTS, Scene, free_scene, lattice_scenes
+from training.clips import STARTS, Scene, grid_aligned_scenes, random_scene
 from training.optimise import optimise
 from training.vae import CHANNELS, encode
 
-BATCH = 16
-RATE = 8e-3
+BATCH_SIZE = 16
+LEARNING_RATE = 8e-3
 FREE_CLIPS = 1200
 TEXT_ROWS = 14  # the longest caption, its end token and one row of padding
 CAPTIONS_PER_CLIP = 6
-# The batches in turn, as (latent frames, whether the first is given). Most are whole clips from a prompt.
-WHOLE, CONTINUED = (5, False), (5, True)
-CYCLE = [
+# The cycle of batch kinds, each as (latent frames, whether the first frame is given). Most batches are whole
+# text-to-video clips.
+TEXT_TO_VIDEO, IMAGE_TO_VIDEO = (5, False), (5, True)
+BATCH_CYCLE = [
     kind
     for short in [(1, False), (3, False), (2, False), (3, True), (1, False), (3, False), (4, False)]
-    for kind in (WHOLE, CONTINUED, WHOLE, short)
+    for kind in (TEXT_TO_VIDEO, IMAGE_TO_VIDEO, TEXT_TO_VIDEO, short)
 ]
 
 
@@ -40,7 +41,8 @@ def build() -> WanTransformer3DModel:
         num_layers=4,
     )
     for block in model.blocks:
-        # At gain 1 attention is too soft to pick out a neighbour, or a word among 500 rows of padding.
+        # With a gain of 1, attention is too diffuse to select a neighbouring token, or one word among 500
+        # rows of padding.
         for norm in (block.attn1.norm_q, block.attn1.norm_k, block.attn2.norm_q, block.attn2.norm_k):
             torch.nn.init.constant_(norm.weight, 1.5)
     torch.nn.init.zeros_(model.proj_out.weight)
@@ -48,7 +50,7 @@ def build() -> WanTransformer3DModel:
 
 
 def caption(scene: Scene, rng: np.random.Generator) -> str:
-    """The background is black unless named. Some captions carry unknown words, which must do no harm."""
+    """A black background usually goes unnamed. Some captions get unknown words, so the model ignores them."""
     words = (
         scene.prompt if scene.background == "black" and rng.random() < 0.7 else scene.full_prompt
     ).split()
@@ -58,42 +60,42 @@ def caption(scene: Scene, rng: np.random.Generator) -> str:
 
 
 @dataclass(frozen=True)
-class Examples:
-    latents: Tensor  # normalised; the lattice clips come first
+class TrainingSet:
+    latents: Tensor  # normalised; the grid-aligned clips come first
     captions: Tensor  # [clip, variant, row, width]
     empty_caption: Tensor
-    lattice: int
+    grid_aligned: int
 
 
 def prepare(
     vae: AutoencoderKLWan, encoder: UMT5EncoderModel, limit: int, rng: np.random.Generator
-) -> Examples:
+) -> TrainingSet:
     """Encodes the training set, with at most `limit` clips of each kind."""
-    # With one starting distance, the frames need only agree on a lane.
-    lattice = [scene for scene in lattice_scenes() if scene.along == STARTS[0]]
-    lattice = [lattice[index] for index in rng.permutation(len(lattice))[:limit]]
-    scenes = lattice + [free_scene(rng) for _ in range(min(limit, FREE_CLIPS))]
+    # Use one starting distance, so that the model only has to choose which path a shape takes.
+    grid_aligned = [scene for scene in grid_aligned_scenes() if scene.along == STARTS[0]]
+    grid_aligned = [grid_aligned[index] for index in rng.permutation(len(grid_aligned))[:limit]]
+    scenes = grid_aligned + [random_scene(rng) for _ in range(min(limit, FREE_CLIPS))]
     mean, std = torch.tensor([vae.config.latents_mean, vae.config.latents_std])[..., None, None, None]
     variants = [[caption(scene, rng) for scene in scenes] for _ in range(CAPTIONS_PER_CLIP)]
     with torch.autocast("cpu", torch.bfloat16):
         latents = encode(vae, scenes).float()
-    return Examples(
+    return TrainingSet(
         latents=(latents - mean) / std,
         captions=torch.stack([text.embed(encoder, prompts, TEXT_ROWS) for prompts in variants], 1),
         empty_caption=text.embed(encoder, [""], TEXT_ROWS),
-        lattice=len(lattice),
+        grid_aligned=len(grid_aligned),
     )
 
 
-def flow_loss(model: WanTransformer3DModel, examples: Examples, frames: int, first_given: bool) -> Tensor:
-    chosen = torch.randint(len(examples.latents) if first_given else examples.lattice, (BATCH,))
+def flow_loss(model: WanTransformer3DModel, examples: TrainingSet, frames: int, first_given: bool) -> Tensor:
+    chosen = torch.randint(len(examples.latents) if first_given else examples.grid_aligned, (BATCH_SIZE,))
     clean = examples.latents[chosen, :, :frames]  # the VAE is causal, so a prefix is a shorter clip
-    captions = examples.captions[chosen, torch.randint(CAPTIONS_PER_CLIP, (BATCH,))]
-    captions[torch.rand(BATCH) < 0.12] = examples.empty_caption
+    captions = examples.captions[chosen, torch.randint(CAPTIONS_PER_CLIP, (BATCH_SIZE,))]
+    captions[torch.rand(BATCH_SIZE) < 0.12] = examples.empty_caption
 
-    # Logit-normal noise levels, and more near 1, where the prompt and the path are decided.
-    levels = torch.sigmoid(0.6 + 1.2 * torch.randn(BATCH))
-    levels = torch.where(torch.rand(BATCH) < 0.15, 1 - 0.12 * torch.rand(BATCH), levels)
+    # Logit-normal noise levels, plus extra ones near 1, where the shape's look and path are decided.
+    levels = torch.sigmoid(0.6 + 1.2 * torch.randn(BATCH_SIZE))
+    levels = torch.where(torch.rand(BATCH_SIZE) < 0.15, 1 - 0.12 * torch.rand(BATCH_SIZE), levels)
     velocity = torch.randn_like(clean) - clean
     noisy = clean + levels.view(-1, 1, 1, 1, 1) * velocity
     timesteps = 1000 * levels
@@ -106,12 +108,12 @@ def flow_loss(model: WanTransformer3DModel, examples: Examples, frames: int, fir
     return error[:, :, int(first_given) :].square().mean()
 
 
-def train(examples: Examples, steps: int) -> WanTransformer3DModel:
+def train(examples: TrainingSet, steps: int) -> WanTransformer3DModel:
     model = build()
     model.set_attn_processor(TrainingAttention())
 
     def loss_at(step: int) -> Tensor:
-        return flow_loss(model, examples, *CYCLE[step % len(CYCLE)])
+        return flow_loss(model, examples, *BATCH_CYCLE[step % len(BATCH_CYCLE)])
 
-    optimise(model, loss_at, steps, RATE)
+    optimise(model, loss_at, steps, LEARNING_RATE)
     return model

@@ -1,4 +1,4 @@
-"""Trains the VAE to rebuild drawn clips from noisy latents."""
+"""Trains the demo's VAE to reconstruct clips, with noise added to the latents."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,24 +9,25 @@ from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanResample, patchify
 from torch import Tensor, nn
 
-from training.clips import FRAMES, SIZE, Scene, centres, draw, free_scene, lattice_scenes
+from training.clips import FRAMES, SIZE, Scene, centres, draw, grid_aligned_scenes, random_scene
 from training.optimise import optimise
 
 CHANNELS = 8
 PATCH = 2
 CELL = 8
 CROP = 32
-RATE = 3e-3
-# The normalised latents' deviation. At 1 a shape stands out of the noise within one sampling step,
-# before the prompt has had its say.
+LEARNING_RATE = 3e-3
+# The standard deviation of the normalised latents. At 1, a shape would emerge from the noise within one
+# denoising step, before the prompt could influence it.
 LATENT_SCALE = 0.5
 
 
 @torch.no_grad()
-def _start_transparent(name: str, conv: nn.Module) -> None:
-    """Starts a convolution as a rotation of the current pixel's channels.
+def _init_near_identity(name: str, conv: nn.Module) -> None:
+    """Initialises a convolution as an orthogonal map of the current pixel's channels.
 
-    A chain of narrow random layers passes little but brightness, and training then stalls on gray clips.
+    With the default initialisation, a chain of narrow layers passes little but brightness, and training
+    stalls on gray clips.
     """
     weight = nn.init.orthogonal_(conv.get_parameter("weight"), gain=0.1)
     nn.init.zeros_(conv.get_parameter("bias"))
@@ -54,12 +55,12 @@ def build() -> AutoencoderKLWan:
     )
     for name, conv in vae.named_modules():
         if isinstance(conv, nn.Conv2d | nn.Conv3d):
-            _start_transparent(name, conv)
-    # Attention would not carry over from crops to whole frames, so it stays zero.
+            _init_near_identity(name, conv)
+    # Attention learnt on crops would not generalise to whole frames, so freeze it at zero.
     for half in (vae.encoder, vae.decoder):
         for weight in half.mid_block.attentions.requires_grad_(False).parameters():
             nn.init.zeros_(weight)
-    # The 1x1 convolutions around the latents pass them through, with next to no variance.
+    # Freeze the 1x1 convolutions around the latents as identities, with a posterior variance near zero.
     for conv in (vae.quant_conv, vae.post_quant_conv):
         nn.init.dirac_(conv.requires_grad_(False).weight)
         nn.init.zeros_(conv.bias)
@@ -80,9 +81,10 @@ def _halve_frames(module: WanResample, inputs: tuple[Tensor], x: Tensor) -> Tens
 
 @contextmanager
 def whole_clips(vae: AutoencoderKLWan) -> Iterator[None]:
-    """Lets `vae.encoder` and `vae.decoder` take a clip in one pass, with the result of the per-frame cache.
+    """Lets `vae.encoder` and `vae.decoder` process a clip in one pass instead of frame by frame.
 
-    Without that cache they skip only their resampling in time, which these hooks put back.
+    Without their feature cache they skip only the temporal resampling. These hooks restore it, so the result
+    is the same.
     """
     with ExitStack() as hooks:
         for module in vae.modules():
@@ -107,34 +109,34 @@ def encode(vae: AutoencoderKLWan, scenes: Sequence[Scene]) -> Tensor:
 
 
 def _crop(scene: Scene, rng: np.random.Generator) -> np.ndarray:
-    """A window on whole latent cells that the shape passes through."""
+    """A crop, aligned to the latent grid, that the shape passes through."""
     corner = centres(scene)[rng.integers(FRAMES)] - CROP / 2 + rng.uniform(-CELL / 2, CELL / 2, 2)
     x, y = np.clip((corner / CELL).round().astype(int) * CELL, 0, SIZE - CROP)
     return draw(scene)[:, y : y + CROP, x : x + CROP]
 
 
 def train(steps: int, rng: np.random.Generator) -> AutoencoderKLWan:
-    vae, lattice = build(), lattice_scenes()
+    vae, grid_aligned = build(), grid_aligned_scenes()
 
     def scene() -> Scene:
-        return lattice[rng.integers(len(lattice))] if rng.random() < 0.65 else free_scene(rng)
+        return grid_aligned[rng.integers(len(grid_aligned))] if rng.random() < 0.65 else random_scene(rng)
 
     def loss_at(step: int) -> Tensor:
-        # Crops show more shape for the work; whole frames teach the cells far from any border.
+        # Crops show more shape per unit of compute. Whole frames train the cells far from any border.
         clips = as_input([draw(scene())] if step % 8 == 7 else [_crop(scene(), rng) for _ in range(2)])
         latents = vae.encoder(clips)[:, :CHANNELS].float()
-        # The noise teaches the decoder to draw a clean shape from the transformer's imperfect latents.
-        # It comes in slowly, so that colour finds its way into the latents first.
+        # Noise teaches the decoder to draw a clean shape from the transformer's imperfect latents. It ramps
+        # up slowly, so that the latents first learn to carry colour.
         ramp = min(1, 2 * step / steps)
         noise = torch.randn_like(latents) * torch.rand(len(clips), 1, 1, 1, 1) * 0.3 * ramp
         error = vae.decoder(latents + noise).float() - clips
-        # Until then, three channels are also pulled towards a thumbnail of the clip.
+        # During the ramp, three latent channels are also pulled towards a thumbnail of the clip.
         thumbnail = nn.functional.avg_pool3d(clips[:, :: PATCH**2, ::4], (1, CELL // PATCH, CELL // PATCH))
         hint = 0.5 * (1 - ramp) ** 4 * (latents[:, :3] - thumbnail).square().mean()
         return (error.square() + 0.2 * error.abs()).mean() + 4e-3 * ramp * latents.square().mean() + hint
 
     with whole_clips(vae):
-        optimise(vae, loss_at, steps, RATE)
+        optimise(vae, loss_at, steps, LEARNING_RATE)
     sample = encode(vae, [scene() for _ in range(min(steps, 256))])
     axes = (0, 2, 3, 4)
     std = sample.std(axes) / LATENT_SCALE

@@ -11,7 +11,7 @@ from deployments.generation.vlm_client import VlmClient, VlmClients
 from deployments.generation.writers import OutputFile
 from deployments.media.videos import sample_video
 from models.errors import Refused
-from models.vlm import tasks
+from models.vlm import assist_prompts
 from models.vlm.chat import FRAME_SIDE
 from models.wire import Span
 
@@ -53,8 +53,10 @@ class VlmAssistant:
 
 
 async def _enhance_prompt(vlm: VlmClient, request: ResolvedRequest) -> ResolvedRequest:
-    chat = tasks.rewriting(request.spec.prompt, request.picture, still=request.spec.num_frames == 1)
-    prompt = tasks.rewritten(await _ask(vlm, "enhance_prompt", "complete", chat))
+    chat = assist_prompts.rewrite_request(
+        request.spec.prompt, request.picture, still=request.spec.num_frames == 1
+    )
+    prompt = assist_prompts.rewritten_prompt(await _ask(vlm, "enhance_prompt", "complete", chat))
     if not prompt:
         warning = "the VLM's rewrite was blank, so the prompt is as sent"
         return replace(request, warnings=[*request.warnings, warning])
@@ -76,7 +78,7 @@ async def _best_of(
         video = await asyncio.to_thread(
             lambda: sample_video(output.path.read_bytes(), request.spec.fps, count, FRAME_SIDE["auto"])
         )
-        score = await _ask(vlm, "best_of", "judge", tasks.judging(prompt, video))
+        score = await _ask(vlm, "best_of", "judge", assist_prompts.judge_messages(prompt, video))
         output.report.add_span("best_of", start)
         return score, output
 

@@ -8,7 +8,7 @@ from deployments.generation.retries import Retrier
 from deployments.planning.served_vlms import ServedVlm
 from deployments.runtime.errors import ApiError
 from models.errors import SetupError
-from models.vlm.chat import Chat, Reply
+from models.vlm.chat import ChatOutput, ChatRequest
 
 T = TypeVar("T")
 
@@ -29,10 +29,10 @@ class VlmClient:
 
         return await self._with_retries(attempt)
 
-    async def stream(self, chat: Chat) -> tuple[Reply, Stream]:
+    async def stream(self, chat: ChatRequest) -> tuple[ChatOutput, Stream]:
         """Returns the first piece and the rest. Waiting for the first lets a refusal set the HTTP status."""
 
-        async def attempt() -> tuple[Reply, Stream]:
+        async def attempt() -> tuple[ChatOutput, Stream]:
             pieces = self._handle.stream("stream", chat)
             try:
                 return await anext(pieces), pieces

@@ -12,7 +12,15 @@ from deployments.media.sources import MediaFetcher
 from deployments.media.videos import sample_video
 from deployments.settings.vlm import VlmSettings
 from models.errors import Refused
-from models.vlm.chat import FRAME_SIDE, PICTURE_SIDE, Message, Part, Picture, Video, shrink
+from models.vlm.chat import (
+    FRAME_SIDE,
+    PICTURE_SIDE,
+    ChatMessage,
+    ContentPart,
+    ImagePart,
+    VideoPart,
+    downscale,
+)
 
 MAX_SHOWN = 256
 MAX_PIXELS_SHOWN = 64_000_000  # of all of a request's pictures and frames, once shrunk
@@ -31,10 +39,10 @@ class MessageReader:
         finally:
             await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
-    async def read(self, turns: list[MessageFields], settings: VlmSettings) -> list[Message]:
+    async def read(self, turns: list[MessageFields], settings: VlmSettings) -> list[ChatMessage]:
         messages, pixels, shown = [], 0, 0
         for t, turn in enumerate(turns):
-            parts: list[Part] = []
+            parts: list[ContentPart] = []
             for p, part in enumerate(turn.content):
                 if (link := part.image_url or part.video_url) is None:
                     parts.append(part.text or "")
@@ -44,7 +52,7 @@ class MessageReader:
                 except Refused as error:
                     raise Refused(f"messages.{t}.content.{p}.{part.type}: {error}", "messages") from None
                 parts.append(media)
-                images = media.frames if isinstance(media, Video) else [media.image]
+                images = media.frames if isinstance(media, VideoPart) else [media.image]
                 pixels += sum(image.width * image.height for image in images)
                 if (shown := shown + len(images)) > MAX_SHOWN:  # a processor may enlarge each to a whole tile
                     raise Refused(
@@ -53,17 +61,17 @@ class MessageReader:
                 if pixels > MAX_PIXELS_SHOWN:
                     limit = f"the pictures and frames have over {MAX_PIXELS_SHOWN:,} pixels in all"
                     raise Refused(f"{limit}; send fewer, or use detail: low", "messages")
-            messages.append(Message("system" if turn.role == "developer" else turn.role, parts))
+            messages.append(ChatMessage("system" if turn.role == "developer" else turn.role, parts))
         return messages
 
-    async def _load(self, link: ImageUrl, settings: VlmSettings) -> Picture | Video:
+    async def _load(self, link: ImageUrl, settings: VlmSettings) -> ImagePart | VideoPart:
         data, stop = await self._sources.read(link.url), threading.Event()
 
-        def decode() -> Picture | Video:
+        def decode() -> ImagePart | VideoPart:
             if isinstance(link, VideoUrl):
                 fps = link.fps or settings.video_fps
                 return sample_video(data, fps, settings.max_frames, FRAME_SIDE[link.detail], stop)
-            return Picture(shrink(load_picture(data), PICTURE_SIDE[link.detail]), link.detail)
+            return ImagePart(downscale(load_picture(data), PICTURE_SIDE[link.detail]), link.detail)
 
         try:
             return await asyncio.wrap_future(self._threads.submit(decode))

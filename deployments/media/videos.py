@@ -17,7 +17,7 @@ from PIL import Image
 
 from deployments.media.pictures import flatten
 from models.errors import Refused, Stopped
-from models.vlm.chat import Video
+from models.vlm.chat import VideoPart
 
 MAX_FRAME_PIXELS = 36_000_000  # 8K
 MAX_SECONDS = 3600
@@ -39,7 +39,7 @@ class _Extent:
 
 def sample_video(
     data: bytes, fps: float, max_frames: int, side: int, stop: threading.Event | None = None
-) -> Video:
+) -> VideoPart:
     """Evenly spaced frames, `fps` a second up to `max_frames`, each within `side` pixels a side.
 
     Every frame is decoded, so that damage is found, but only those chosen are kept.
@@ -67,7 +67,7 @@ def sample_video(
                 times.append(start)
     if not frames:
         raise Refused(f"{_TRUNCATED}: it has no frames")
-    return Video(frames, times, extent.seconds)
+    return VideoPart(frames, times, extent.seconds)
 
 
 @contextmanager

@@ -10,14 +10,14 @@ from models.check.cases import VlmCase
 from models.check.measuring import free_memory, gradient, now
 from models.check.report import Error, ModelResult, StageResult
 from models.loading.options import cores
-from models.vlm.chat import Chat, Message, Picture, Reply, Sampling
+from models.vlm.chat import ChatMessage, ChatOutput, ChatRequest, ImagePart, SamplingParams
 from models.vlm.engine import VlmEngine
+from models.vlm.input_processor import InputProcessor
 from models.vlm.loading import load
-from models.vlm.prompt import Prompter
 from models.vlm.vocabulary import Vocabulary
 
 TOKENS = 16
-MESSAGES = [Message("user", [Picture(gradient(224, 224)), "Which colours does this picture have?"])]
+MESSAGES = [ChatMessage("user", [ImagePart(gradient(224, 224)), "Which colours does this picture have?"])]
 # bf16 spaces logits near 20 by 0.125, so a few roundings give this much.
 FLOAT32_LIMIT, HALF_PRECISION_LIMIT = 1e-3, 0.3
 
@@ -51,11 +51,11 @@ def check_vlm(case: VlmCase, result: ModelResult) -> None:
     result.errors = [Error("log-probabilities", "generate", worst, limit=limit)]
 
 
-def _run_ours(case: VlmCase) -> tuple[Reply, float, torch.dtype]:
+def _run_ours(case: VlmCase) -> tuple[ChatOutput, float, torch.dtype]:
     model, processor = load(case.source, case.revision, case.dtype, case.trust_remote_code, case.on_gpu)
     engine = VlmEngine(model, processor, threads=cores())
-    greedy = Sampling(temperature=0, repetition_penalty=1)
-    chat = Chat(MESSAGES, greedy, TOKENS, top_logprobs=0, thinking=False)
+    greedy = SamplingParams(temperature=0, repetition_penalty=1)
+    chat = ChatRequest(MESSAGES, greedy, TOKENS, top_logprobs=0, thinking=False)
     try:
         for _ in range(2):  # the first warms up
             if case.on_gpu:
@@ -74,10 +74,12 @@ def _run_stock(case: VlmCase, device: str, dtype: torch.dtype) -> tuple[Tokens, 
         case.source, dtype=dtype, device_map=device, use_kernels=False, **options
     )
     vocabulary = Vocabulary(processor)
-    prompter = Prompter(model, processor, vocabulary)  # so that both see the picture in the same tiles
+    input_processor = InputProcessor(
+        model, processor, vocabulary
+    )  # so that both see the picture in the same tiles
     for _ in range(2):
         start = now()
-        prompt = prompter.build(MESSAGES, False)
+        prompt = input_processor.build(MESSAGES, False)
         inputs = {name: _to(value, device, dtype) for name, value in prompt.inputs.items()}
         output = model.generate(
             **inputs,

@@ -1,1 +1,6 @@
-"""Vision-language models. `chat` has the plain types and needs no torch; `engine` is the way in."""
+"""Serves vision-language models (VLMs) with continuous batching.
+
+Start at `engine`, which takes the request types of `chat`. `input_processor` turns messages into tensors,
+`scheduler` batches the `sequences`, `batch` runs the model, and `token_sampler` and `detokenizer` turn its
+logits into text.
+"""

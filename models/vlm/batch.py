@@ -1,6 +1,6 @@
-"""Forward passes: read one prompt, then step any number of sequences together.
+"""Runs a VLM's forward passes: the prefill of one prompt, then decode steps for many sequences at once.
 
-transformers' continuous batching takes token ids only, with no place for pictures.
+transformers' own continuous batching cannot be used: it takes only token ids, not images.
 """
 
 import inspect
@@ -12,53 +12,63 @@ import torch
 from transformers import BatchFeature, DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from models.vlm import cache
-from models.vlm.prompt import ModelInputs
+from models.vlm import kv_cache
+from models.vlm.input_processor import ModelInputs
 
 
 class RunningBatch:
-    """The state of some sequences. After a failed call it is half updated, and must be dropped."""
+    """The KV cache and positions of sequences that are decoded together, one row each.
+
+    A call that raises leaves the cache half updated, so the batch must then be discarded.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
         self._cache = DynamicCache(config=model.config)
-        # Remote code still has the older name.
-        older = "past_key_values" in inspect.signature(inspect.unwrap(type(model).forward)).parameters
-        self._cache_name = "past_key_values" if older else "cache"
-        self._positions = torch.empty(0)  # of each row's last token: [rows, 1], or [axes, rows, 1]
+        # Some `trust_remote_code` models take the cache under its other name.
+        has_past_key_values = (
+            "past_key_values" in inspect.signature(inspect.unwrap(type(model).forward)).parameters
+        )
+        self._cache_name = "past_key_values" if has_past_key_values else "cache"
+        # Position ids of each row's last token: [rows, 1], or [axes, rows, 1] with multimodal RoPE.
+        self._positions = torch.empty(0)
         self.lengths: list[int] = []
 
     @property
-    def size(self) -> int:
-        """Tokens held, padding included."""
+    def cached_tokens(self) -> int:
+        """Tokens in the KV cache, padding included."""
         return len(self.lengths) * max(self.lengths)
 
     @property
-    def can_join(self) -> bool:
-        return cache.can_join(self._cache)
+    def can_merge(self) -> bool:
+        return kv_cache.can_merge(self._cache)
 
-    def read(self, prompt: ModelInputs, check: Callable[[], None]) -> torch.Tensor:
-        """Start with one sequence; give its next token's logits. `check` runs before each layer."""
+    def prefill(self, prompt: ModelInputs, raise_if_cancelled: Callable[[], None]) -> torch.Tensor:
+        """Runs one prompt into this empty batch, and returns the logits of its next token.
+
+        `raise_if_cancelled` is called before each layer, so a long prefill can be stopped.
+        """
         model = self._model
         inputs = dict(BatchFeature(prompt.inputs).to(model.device))
         for name, value in inputs.items():
             if "pixel_values" in name and isinstance(value, torch.Tensor) and value.is_floating_point():
                 inputs[name] = value.to(model.dtype)
-        # What `generate` calls: Qwen's models place a picture's tokens on three axes.
+        # Computed as `generate` does, because Qwen's multimodal RoPE gives image tokens three axes.
         inputs["position_ids"] = model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
         with ExitStack() as hooks:
-            # Not every model has `logits_to_keep`, and a whole prompt's logits run to gigabytes.
+            # Compute logits for the last position only: those of a whole prompt can take gigabytes. A hook
+            # does it, because not every model has `logits_to_keep`.
             head = model.get_output_embeddings()
             hooks.enter_context(head.register_forward_pre_hook(lambda _, args: (args[0][:, -1:],)))
             for module in model.modules():
                 if isinstance(module, GradientCheckpointingLayer):
-                    hooks.enter_context(module.register_forward_pre_hook(lambda *_: check()))
+                    hooks.enter_context(module.register_forward_pre_hook(lambda *_: raise_if_cancelled()))
             logits = self._forward(inputs)
         self.lengths = [len(prompt.ids)]
         return logits[0, -1]
 
-    def step(self, tokens: list[list[int]]) -> torch.Tensor:
-        """Add equally many tokens to each row; give the logits after each: [rows, tokens, vocabulary]."""
+    def decode(self, tokens: list[list[int]]) -> torch.Tensor:
+        """Appends the same number of tokens to each row. Returns logits: [rows, tokens, vocabulary]."""
         device, count = self._model.device, len(tokens[0])
         self.lengths = [length + count for length in self.lengths]
         countdown = torch.arange(max(self.lengths), 0, -1, device=device)
@@ -71,15 +81,15 @@ class RunningBatch:
             }
         )
 
-    def join(self, other: "RunningBatch") -> None:
+    def merge(self, other: "RunningBatch") -> None:
         self.lengths += other.lengths
         self._positions = torch.cat([self._positions, other._positions], dim=-2)
-        cache.join(self._cache, other._cache, max(self.lengths))
+        kv_cache.merge(self._cache, other._cache, max(self.lengths))
 
-    def keep(self, rows: list[int]) -> None:
+    def keep_rows(self, rows: list[int]) -> None:
         self.lengths = [self.lengths[row] for row in rows]
         self._positions = self._positions[..., rows, :]
-        cache.keep(self._cache, rows, max(self.lengths))
+        kv_cache.keep_rows(self._cache, rows, max(self.lengths))
 
     def _forward(self, inputs: dict[str, Any]) -> torch.Tensor:
         self._positions = inputs["position_ids"][..., -1:]

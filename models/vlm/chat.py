@@ -1,4 +1,4 @@
-"""What is asked of a vision-language model, and what it answers. No torch: the ingress builds these."""
+"""The requests and outputs of a VLM. The ingress builds these, so this module must not import torch."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,13 +7,13 @@ from PIL import Image
 
 Detail = Literal["low", "high", "auto"]
 
-# The longest side that the model is shown, by `detail`.
+# Images and video frames are downscaled to this longest side, in pixels, by OpenAI's `detail` level.
 PICTURE_SIDE = {"low": 512, "high": 2048, "auto": 2048}
 FRAME_SIDE = {"low": 256, "high": 1024, "auto": 512}
 
 
-def shrink(image: Image.Image, side: int) -> Image.Image:
-    """Fit within a square, keeping the shape. Never enlarges."""
+def downscale(image: Image.Image, side: int) -> Image.Image:
+    """Limits the longest side to `side`, keeping the aspect ratio. Never enlarges."""
     scale = side / max(image.size)
     if scale >= 1:
         return image
@@ -22,30 +22,30 @@ def shrink(image: Image.Image, side: int) -> Image.Image:
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImagePart:
     image: Image.Image
     detail: Detail = "auto"
 
 
 @dataclass(frozen=True)
-class Video:
+class VideoPart:
     frames: list[Image.Image]  # all of one size
     times: list[float]  # seconds from the first frame
     duration: float
 
 
-Part = str | Picture | Video
+ContentPart = str | ImagePart | VideoPart
 
 
 @dataclass(frozen=True)
-class Message:
+class ChatMessage:
     role: str
-    parts: list[Part]
+    parts: list[ContentPart]
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """None takes the checkpoint's recommendation."""
+class SamplingParams:
+    """How tokens are sampled. None means the value in the checkpoint's generation config."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -59,49 +59,53 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Chat:
-    messages: list[Message]
-    sampling: Sampling = field(default_factory=Sampling)
-    max_tokens: int | None = None  # None: until the context is full
+class ChatRequest:
+    messages: list[ChatMessage]
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    max_tokens: int | None = None  # None: generate until the context is full
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
-    top_logprobs: int | None = None  # None: no log-probabilities; 0: the chosen tokens' only
-    thinking: bool | None = None  # None: as the chat template has it
+    top_logprobs: int | None = None  # None: no log-probabilities; 0: only those of the sampled tokens
+    thinking: bool | None = None  # None: the chat template's default
 
 
 @dataclass(frozen=True)
-class Token:
-    data: bytes  # may be part of a character
+class TokenLogprob:
+    data: bytes  # the token's UTF-8 bytes, which may be only part of a character
     logprob: float
-    rivals: tuple["Token", ...] = ()
+    top_logprobs: tuple["TokenLogprob", ...] = ()
 
 
 @dataclass(frozen=True)
-class Ending:
+class FinishInfo:
+    """Why a completion ended, its token usage, and the settings that it ran with."""
+
     reason: Literal["stop", "length"]
     prompt_tokens: int
     completion_tokens: int
-    sampling: Sampling  # as it ran
+    sampling: SamplingParams  # with the defaults filled in
     dtype: str
 
 
 @dataclass
-class Reply:
-    """An answer, or the next piece of one."""
+class ChatOutput:
+    """A whole completion, or one streamed chunk of it. Only the last chunk has `finish_info`."""
 
     content: str = ""
     reasoning: str = ""
-    tokens: list[Token] = field(default_factory=list)
-    ending: Ending | None = None
+    tokens: list[TokenLogprob] = field(default_factory=list)
+    finish_info: FinishInfo | None = None
 
-    def extend(self, piece: "Reply") -> None:
-        self.content += piece.content
-        self.reasoning += piece.reasoning
-        self.tokens += piece.tokens
-        self.ending = piece.ending
+    def extend(self, chunk: "ChatOutput") -> None:
+        self.content += chunk.content
+        self.reasoning += chunk.reasoning
+        self.tokens += chunk.tokens
+        self.finish_info = chunk.finish_info
 
 
 @dataclass(frozen=True)
-class Score:
-    tokens: list[Token]
+class ScoreOutput:
+    """The log-probability of each token of a given reply."""
+
+    tokens: list[TokenLogprob]
     prompt_tokens: int

@@ -1,4 +1,4 @@
-"""Load a checkpoint, and refuse one that would answer nonsense."""
+"""Loads a VLM and its processor, and refuses checkpoints that would load but generate nonsense."""
 
 import inspect
 import json
@@ -13,7 +13,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from models.errors import SetupError
 from models.loading.loader import device_for
 from models.loading.options import DTYPES, LoadOptions
-from models.vlm.packing import pack_linears
+from models.vlm.weight_prepack import pack_linears
 
 
 def load(
@@ -23,7 +23,7 @@ def load(
     trust_remote_code: bool = False,
     gpu: bool = False,
 ) -> tuple[Any, Any]:
-    """The model and its processor."""
+    """Returns the model and its processor."""
     if source.startswith(("/", ".")) and not Path(source).is_dir():
         raise SetupError(f"cannot load the VLM {source}: there is no such folder")
     device = device_for(LoadOptions(device="cuda" if gpu else "cpu"))
@@ -36,22 +36,27 @@ def load(
             dtype=dtype,
             device_map=device.type,
             output_loading_info=True,
-            # By default a GPU makes transformers fetch compiled kernels from the hub, and fail if it cannot.
+            # Otherwise, on a GPU, transformers downloads compiled kernels from the hub, and fails offline.
             use_kernels=False,
             **options,
         )
-    except Exception as error:  # the hub, the file formats and the allocator each have their own
+    # The hub, the file formats and the allocator each raise their own classes.
+    except Exception as error:
         raise SetupError(f"cannot load the VLM {source}: {str(error).strip()[:1000]}") from None
-    if problem := _bad_weights(report) or _unscaled(source, revision) or _unsupported(model, processor):
+    if (
+        problem := _bad_weights(report)
+        or _unscaled_fp8_weight(source, revision)
+        or _unsupported(model, processor)
+    ):
         raise SetupError(f"cannot serve the VLM {source}: {problem}")
     pack_linears(model)
-    # cuDNN plans its attention anew for each length, and here the length changes with every token.
+    # cuDNN builds a new attention plan for each sequence length, and decoding changes the length every step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return model.eval(), processor
 
 
 def _dtype_on(device: torch.device, setting: str) -> str:
-    """As transformers names it, whose `auto` is the checkpoint's own."""
+    """The `dtype` argument for `from_pretrained`, where "auto" means the checkpoint's dtype."""
     if device.type == "cpu":
         return DTYPES.get(setting, "float32")
     major, minor = torch.cuda.get_device_capability(device)
@@ -66,7 +71,7 @@ def _dtype_on(device: torch.device, setting: str) -> str:
 
 
 def _bad_weights(report: dict[str, Any]) -> str | None:
-    """transformers only logs these: it fills a missing weight at random, and drops an unused scale."""
+    """Finds what transformers only logs: it initialises missing weights at random, and drops unused scales."""
     if missing := sorted(report["missing_keys"]):
         return f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}"
     if scales := sorted(key for key in report["unexpected_keys"] if "scale" in key.rpartition(".")[2]):
@@ -77,8 +82,8 @@ def _bad_weights(report: dict[str, Any]) -> str | None:
     return None
 
 
-def _unscaled(source: str, revision: str | None) -> str | None:
-    """An FP8 weight with no scale is cast as it is, without a word."""
+def _unscaled_fp8_weight(source: str, revision: str | None) -> str | None:
+    """Finds an FP8 weight that has no scale. transformers would silently cast it unscaled."""
 
     def find(name: str) -> str | None:
         return cached_file(
@@ -112,5 +117,5 @@ def _unsupported(model: Any, processor: Any) -> str | None:
     if not processor.chat_template:
         return "it has no chat template; use the instruction-tuned checkpoint"
     if not hasattr(processor.tokenizer, "backend_tokenizer"):
-        return "its tokenizer has no `tokenizers` form (tokenizer.json)"
+        return "its tokenizer is not a fast tokenizer (tokenizer.json)"
     return None

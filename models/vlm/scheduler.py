@@ -1,4 +1,4 @@
-"""Continuous batching: requests join and leave between any two tokens."""
+"""Continuous batching for a VLM: requests can enter or leave a batch between any two decode steps."""
 
 import logging
 import queue
@@ -12,36 +12,40 @@ import torch
 from models.errors import GenerationError, OutOfMemory, Stopped
 from models.out_of_memory import RecoveringLimit, is_out_of_memory
 from models.vlm.batch import RunningBatch
-from models.vlm.jobs import Job
+from models.vlm.sequences import VlmSequence
 
 log = logging.getLogger(__name__)
 
-_READ_BETWEEN_STEPS = 512  # prompt tokens; then the running answers get their turn
-_PATIENCE = 32  # how many smaller requests may pass one that is waiting for room
-_FREE_PADDING = 4096  # tokens; past this, padding may at most double a batch
-RETRY_AFTER_S = (0.5, 2.0, 8.0)  # for a request that ran out of memory alone: a neighbour may free some
+_PREFILL_BUDGET = 512  # after prefilling this many tokens, give the running requests a decode step
+_MAX_OVERTAKES = 32  # how many shorter requests may be admitted ahead of one that waits for cache space
+# Tokens of padding that are always allowed; beyond them, padding may at most double a batch.
+_FREE_PADDING = 4096
+# The waits before retrying a request that ran out of memory alone. Another process on the GPU may free some
+# meanwhile..
+RETRY_AFTER_S = (0.5, 2.0, 8.0)
 
 
 @dataclass(eq=False)
-class _Group:
+class _BatchGroup:
     batch: RunningBatch
-    jobs: list[Job]
+    sequences: list[VlmSequence]
 
 
-class Scheduler:
-    """`max_batch` bounds the rows of a forward pass, and `max_tokens` the tokens cached in all.
+class BatchScheduler:
+    """Admits, batches and preempts sequences, on the model's thread.
 
-    Requests that do not fit one batch form another, and the batches take turns. One that must give up
-    its memory waits, and later reads its prompt and its answer so far again.
+    `max_batch` limits the rows of one forward pass, and `max_tokens` the KV cache of all batches. Sequences
+    that do not fit one batch form another, and the batches are stepped round-robin. A preempted sequence
+    loses its KV cache, and recomputes it when it is admitted again.
     """
 
     def __init__(self, model: Any, max_batch: int, max_tokens: int) -> None:
         self._model = model
         self._max_batch, self._max_tokens = RecoveringLimit(max_batch), RecoveringLimit(max_tokens)
         self.broken = False
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._waiting: deque[Job] = deque()
-        self._groups: list[_Group] = []
+        self._inbox: queue.SimpleQueue[VlmSequence | None] = queue.SimpleQueue()
+        self._waiting: deque[VlmSequence] = deque()
+        self._groups: list[_BatchGroup] = []
 
     @property
     def max_batch(self) -> int:
@@ -51,9 +55,9 @@ class Scheduler:
     def max_tokens(self) -> int:
         return self._max_tokens.value
 
-    def submit(self, job: Job | None) -> None:
-        """From any thread. None ends `run`."""
-        self._inbox.put(job)
+    def submit(self, sequence: VlmSequence | None) -> None:
+        """Queues a sequence, from any thread. None makes `run` return."""
+        self._inbox.put(sequence)
 
     @torch.inference_mode()
     def run(self) -> None:
@@ -61,158 +65,169 @@ class Scheduler:
             self._admit()
             self._merge()
             self._step_all()
-            self._shed()
+            self._preempt()
             if self._idle_s() != 0:
-                self._rest()
-        for job in [*self._waiting, *self._running]:
-            job.finish(Stopped("the VLM has shut down"))
+                self._release_memory_and_check_device()
+        for sequence in [*self._waiting, *self._running]:
+            sequence.finish(Stopped("the VLM has shut down"))
 
     @property
-    def _running(self) -> list[Job]:
-        return [job for group in self._groups for job in group.jobs]
+    def _running(self) -> list[VlmSequence]:
+        return [sequence for group in self._groups for sequence in group.sequences]
 
     @property
-    def _held(self) -> int:
-        return sum(group.batch.size for group in self._groups)
+    def _cached_tokens(self) -> int:
+        return sum(group.batch.cached_tokens for group in self._groups)
 
     def _idle_s(self) -> float | None:
-        """How long there is nothing to do. None is until a request arrives."""
+        """Seconds until there is work. None means until a request arrives."""
         if self._groups:
             return 0
-        due = min((job.not_before for job in self._waiting), default=None)
+        due = min((sequence.retry_at for sequence in self._waiting), default=None)
         return None if due is None else max(0, due - time.monotonic())
 
     def _receive(self) -> bool:
+        """Moves new requests to the waiting queue, blocking while idle. False means shut down."""
         try:
-            while (job := self._inbox.get(timeout=self._idle_s())) is not None:
-                self._waiting.append(job)
+            while (sequence := self._inbox.get(timeout=self._idle_s())) is not None:
+                self._waiting.append(sequence)
         except queue.Empty:
             return True
         return False
 
-    def _rest(self) -> None:
+    def _release_memory_and_check_device(self) -> None:
         try:
             torch.cuda.empty_cache()  # other stages may share this GPU
             torch.zeros(1, device=self._model.device).item()
-        except RuntimeError as error:  # after some CUDA errors, every call fails until the process ends
+        # After some CUDA errors every call fails, so the process must be replaced..
+        except RuntimeError as error:
             self.broken = not is_out_of_memory(error)
 
     def _admit(self) -> None:
-        read = 0
-        while read < _READ_BETWEEN_STEPS and (job := self._next()):
-            read += job.length
-            group = _Group(RunningBatch(self._model), [job])
+        prefilled = 0
+        while prefilled < _PREFILL_BUDGET and (sequence := self._next_to_admit()):
+            prefilled += sequence.length
+            group = _BatchGroup(RunningBatch(self._model), [sequence])
             try:
-                job.start(group.batch)
+                sequence.start(group.batch)
             except Exception as error:
-                self._recover([job], job.length, error)
+                self._recover([sequence], sequence.length, error)
                 return
-            if not job.done:
+            if not sequence.done:
                 self._groups.append(group)
 
-    def _next(self) -> Job | None:
-        self._waiting = deque(job for job in self._waiting if not job.done)
-        # With room to grow, so that what was just shed does not come straight back.
-        room = self.max_tokens * 7 // 8 - self._held
+    def _next_to_admit(self) -> VlmSequence | None:
+        self._waiting = deque(sequence for sequence in self._waiting if not sequence.done)
+        # Leave an eighth of the cache for growth, or a preempted sequence would be readmitted at once.
+        room = self.max_tokens * 7 // 8 - self._cached_tokens
         now = time.monotonic()
-        due = [job for job in self._waiting if job.not_before <= now]
-        for job in due:
-            if not self._groups or job.length <= room:
-                due[0].passed_over += job is not due[0]
-                self._waiting.remove(job)
-                return job
-            if job.passed_over >= _PATIENCE:
+        due = [sequence for sequence in self._waiting if sequence.retry_at <= now]
+        for sequence in due:
+            if not self._groups or sequence.length <= room:
+                due[0].times_overtaken += sequence is not due[0]
+                self._waiting.remove(sequence)
+                return sequence
+            if sequence.times_overtaken >= _MAX_OVERTAKES:
                 break
         return None
 
     def _merge(self) -> None:
         for group in self._groups[1:]:
             earlier = self._groups[: self._groups.index(group)]
-            if host := next((other for other in earlier if self._fit_together(other, group)), None):
+            if target := next((other for other in earlier if self._fit_together(other, group)), None):
                 self._groups.remove(group)
-                host.jobs += group.jobs
+                target.sequences += group.sequences
                 try:
-                    host.batch.join(group.batch)
+                    target.batch.merge(group.batch)
                 except Exception as error:
-                    self._drop(host, error)
+                    self._drop(target, error)
 
-    def _fit_together(self, one: _Group, other: _Group) -> bool:
+    def _fit_together(self, one: _BatchGroup, other: _BatchGroup) -> bool:
         lengths = one.batch.lengths + other.batch.lengths
         size = len(lengths) * max(lengths)
         return (
             len(lengths) <= self.max_batch
             and size <= 2 * sum(lengths) + _FREE_PADDING
-            and self._held - one.batch.size - other.batch.size + size <= self.max_tokens * 7 // 8
-            and not any(job.suspect for job in one.jobs + other.jobs)
-            and one.batch.can_join
+            and self._cached_tokens - one.batch.cached_tokens - other.batch.cached_tokens + size
+            <= self.max_tokens * 7 // 8
+            and not any(sequence.must_run_alone for sequence in one.sequences + other.sequences)
+            and one.batch.can_merge
         )
 
     def _step_all(self) -> None:
         for group in list(self._groups):
             self._step(group)
 
-    def _step(self, group: _Group) -> None:
+    def _step(self, group: _BatchGroup) -> None:
         try:
-            logits = group.batch.step([job.tokens[-1:] for job in group.jobs])
-            for job, row in zip(group.jobs, logits, strict=True):
+            logits = group.batch.decode([sequence.tokens[-1:] for sequence in group.sequences])
+            for sequence, row in zip(group.sequences, logits, strict=True):
                 try:
-                    job.advance(row[-1])
+                    sequence.advance(row[-1])
                 except Exception as error:
                     if is_out_of_memory(error):
                         raise
-                    _fail(job, error)
-            self._keep(group, [row for row, job in enumerate(group.jobs) if not job.done])
+                    _fail(sequence, error)
+            self._keep(group, [row for row, sequence in enumerate(group.sequences) if not sequence.done])
         except Exception as error:
             self._drop(group, error)
 
-    def _keep(self, group: _Group, rows: list[int]) -> None:
+    def _keep(self, group: _BatchGroup, rows: list[int]) -> None:
         if not rows:
             self._groups.remove(group)
-        elif len(rows) < len(group.jobs):
-            group.jobs = [group.jobs[row] for row in rows]
-            group.batch.keep(rows)
+        elif len(rows) < len(group.sequences):
+            group.sequences = [group.sequences[row] for row in rows]
+            group.batch.keep_rows(rows)
 
-    def _shed(self) -> None:
-        """Answers grow. Past the bound, the newest gives way."""
-        while self._held > self.max_tokens and len(self._running) > 1:
+    def _preempt(self) -> None:
+        """Preempts the newest sequences while the KV cache, which grows with each step, is over its limit."""
+        while self._cached_tokens > self.max_tokens and len(self._running) > 1:
             group = self._groups[-1]
-            self._waiting.appendleft(group.jobs[-1])
+            self._waiting.appendleft(group.sequences[-1])
             try:
-                self._keep(group, list(range(len(group.jobs) - 1)))
+                self._keep(group, list(range(len(group.sequences) - 1)))
             except Exception as error:
                 self._drop(group, error)
 
-    def _drop(self, group: _Group, error: Exception) -> None:
+    def _drop(self, group: _BatchGroup, error: Exception) -> None:
         self._groups.remove(group)
-        self._recover(group.jobs, group.batch.size, error)
+        self._recover(group.sequences, group.batch.cached_tokens, error)
 
-    def _recover(self, jobs: list[Job], size: int, error: Exception) -> None:
-        """Fail a request only once it is the one that can be at fault."""
-        full = is_out_of_memory(error)
-        if full and (len(jobs) > 1 or self._groups):
-            if len(jobs) > 1:
-                self._max_batch.lower_to(len(jobs) // 2)
-            self._max_tokens.lower_to((self._held + size) // 2)
+    def _recover(self, sequences: list[VlmSequence], size: int, error: Exception) -> None:
+        """Handles a failed forward pass, and fails a request only when no other can be the cause.
+
+        Out of memory, it lowers the batch limits, or retries a lone request after a wait. After any other
+        error, the batch's requests are run one by one.
+        """
+        out_of_memory = is_out_of_memory(error)
+        if out_of_memory and (len(sequences) > 1 or self._groups):
+            if len(sequences) > 1:
+                self._max_batch.lower_to(len(sequences) // 2)
+            self._max_tokens.lower_to((self._cached_tokens + size) // 2)
             log.warning(
-                "out of memory; for now %d rows a pass, %d tokens in all", self.max_batch, self.max_tokens
+                "out of memory; limits lowered for now to %d sequences per batch and %d cached tokens",
+                self.max_batch,
+                self.max_tokens,
             )
-        elif full and jobs[0].retries < len(RETRY_AFTER_S):
-            wait = RETRY_AFTER_S[jobs[0].retries]
-            jobs[0].retries += 1
-            jobs[0].not_before = time.monotonic() + wait
+        elif out_of_memory and sequences[0].oom_retries < len(RETRY_AFTER_S):
+            wait = RETRY_AFTER_S[sequences[0].oom_retries]
+            sequences[0].oom_retries += 1
+            sequences[0].retry_at = time.monotonic() + wait
             log.warning("out of memory with one request; trying it again in %g s", wait)
-        elif len(jobs) > 1:
+        elif len(sequences) > 1:
             log.warning("a batch failed, so its requests now run alone", exc_info=error)
-            for job in jobs:
-                job.suspect = True
+            for sequence in sequences:
+                sequence.must_run_alone = True
         else:
-            _fail(jobs[0], error)
-        self._waiting.extendleft(reversed(jobs))  # `_next` drops the finished
+            _fail(sequences[0], error)
+        self._waiting.extendleft(reversed(sequences))  # `_next_to_admit` discards those that have finished
 
 
-def _fail(job: Job, error: Exception) -> None:
+def _fail(sequence: VlmSequence, error: Exception) -> None:
     if is_out_of_memory(error):
-        job.finish(OutOfMemory(f"the VLM ran out of memory at {job.length} tokens; send less at a time"))
-    elif not job.done:
+        sequence.finish(
+            OutOfMemory(f"the VLM ran out of memory at {sequence.length} tokens; send less at a time")
+        )
+    elif not sequence.done:
         log.error("a request failed", exc_info=error)
-        job.finish(GenerationError(f"the VLM failed: {error}"))
+        sequence.finish(GenerationError(f"the VLM failed: {error}"))

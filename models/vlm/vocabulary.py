@@ -1,4 +1,4 @@
-"""Between text and tokens: users' text stays text, and every token has its bytes."""
+"""Wraps a VLM's tokenizer: escapes control tokens in users' text, and gives each token's bytes."""
 
 import copy
 import re
@@ -9,10 +9,11 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from models.errors import Refused
 
-# A Unicode noncharacter. Put inside a control token, it hides the token from the template, the
-# processor and the tokenizer's matcher; the pre-tokenizer then drops it, and what is left is spelt out.
-# transformers' own `sanitize_control_tokens` misses placeholders that are not tokens (SmolVLM's <video>).
-_BREAK = "\ufdd0"
+# A Unicode noncharacter, inserted into any control token that a user typed. The chat template, the processor
+# and the tokenizer then do not recognise the token. The pre-tokenizer removes this character, and the rest is
+# tokenized as plain text. transformers' `sanitize_control_tokens` is not enough: it misses placeholders that
+# are not tokens, such as SmolVLM's <video>.
+_ESCAPE = "\ufdd0"
 
 _THINKING_TAGS = (("<think>", "</think>"), ("<|channel>thought", "<channel|>"))
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -22,9 +23,9 @@ class Vocabulary:
     def __init__(self, processor: Any) -> None:
         tokenizer, template = processor.tokenizer, str(processor.chat_template)
         backend = tokenizer.backend_tokenizer
-        steps = [pre_tokenizers.Split(_BREAK, "removed"), backend.pre_tokenizer]
+        steps = [pre_tokenizers.Split(_ESCAPE, "removed"), backend.pre_tokenizer]
         backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
-        # A copy: the processor changes its tokenizer's settings on another thread.
+        # Use a copy, because the processor changes its tokenizer's settings on another thread.
         self._tokenizer = copy.deepcopy(backend)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
@@ -34,7 +35,9 @@ class Vocabulary:
         known = template + "".join(token.content for token in self._added.values())
         self.thinking_tags = next((tags for tags in _THINKING_TAGS if tags[1] in known), None)
         tags = "".join(self.thinking_tags or ())
-        self._silent = {i for i, token in self._added.items() if token.special and token.content not in tags}
+        self._skipped_ids = {
+            i for i, token in self._added.items() if token.special and token.content not in tags
+        }
 
         controls = {t.content for t in self._added.values() if t.special or t.content in template + tags}
         controls |= {v for k, v in vars(processor).items() if k.endswith("_token") and isinstance(v, str)}
@@ -43,24 +46,27 @@ class Vocabulary:
         self._control = re.compile(f"(?={'|'.join(map(re.escape, sorted(controls)))})(.)", re.DOTALL)
 
     def escape(self, text: str, before: str = "") -> str:
-        """`text` with no control token in it, nor one that begins in the escaped text `before` it."""
+        """Escapes the control tokens in `text`, and any that starts in the already escaped text `before` it."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise Refused("the text has half of a surrogate pair; send valid Unicode") from None
-        text = self._control.sub(rf"\1{_BREAK}", text)
-        joint = before[-self._longest :] + text[: self._longest]
-        return _BREAK + text if self._control.search(joint) else text
+        text = self._control.sub(rf"\1{_ESCAPE}", text)
+        boundary = before[-self._longest :] + text[: self._longest]
+        return _ESCAPE + text if self._control.search(boundary) else text
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(self.escape(text), add_special_tokens=False).ids
 
     def decode(self, ids: list[int]) -> str:
-        """Without special tokens, but for the thinking tags."""
-        return self._tokenizer.decode([i for i in ids if i not in self._silent], skip_special_tokens=False)
+        """Skips special tokens, except the thinking tags."""
+        return self._tokenizer.decode(
+            [i for i in ids if i not in self._skipped_ids], skip_special_tokens=False
+        )
 
     def bytes_of(self, token: int) -> bytes:
-        piece = self._tokenizer.id_to_token(token) or ""  # embedding tables have spare rows
+        # An embedding table may have more rows than the tokenizer has tokens.
+        piece = self._tokenizer.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
         if self._byte_level:

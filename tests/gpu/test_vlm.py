@@ -54,7 +54,7 @@ def test_bf16_is_as_accurate_as_transformers_and_batches(checkpoint, gpu, kind):
         replies = together(engine, requests)
         assert 0 < asyncio.run(engine.judge(messages)) < 1
     assert 0 < error <= 1.5 * baseline
-    assert [(len(reply.tokens), reply.ending.dtype) for reply in replies] == [
+    assert [(len(reply.tokens), reply.finish_info.dtype) for reply in replies] == [
         (n, "bfloat16") for n in (4, 6, 5)
     ]
 

@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import AutoTokenizer
 
 from deployments.planning.served_vlms import CPU_MODEL
-from models.vlm.chat import Message, Picture, Video
+from models.vlm.chat import ChatMessage, ImagePart, VideoPart
 from tests.deployments.media.samples import FILES, INPUTS, cause, read
 from tests.http.calls import SMALL, completed, make_clip, submit
 from tests.http.chatting import REAL, ask, body, logprobs, media, turn
@@ -60,7 +60,7 @@ def test_text_and_scores_equal_transformers(service, direct):
 
 
 def test_a_small_picture_is_one_tile_and_equals_transformers(service, direct):
-    picture = Picture(Image.open(io.BytesIO(read("reference.png"))).convert("RGB"))
+    picture = ImagePart(Image.open(io.BytesIO(read("reference.png"))).convert("RGB"))
     inputs = direct.inputs(user(picture, "Name the colours."), {"do_image_splitting": False})
     text, expected = direct.generate(inputs, 8)
     answer = ask(service, media("reference.png"), "Name the colours.", logprobs=True)
@@ -74,7 +74,7 @@ def test_a_video_reaches_the_processor_with_its_real_times(service):
     with Image.open(io.BytesIO(read("animated.gif"))) as gif:
         frames = [gif.seek(i) or gif.convert("RGB") for i in range(4)]
     metadata = {"total_num_frames": 4, "fps": 1, "duration": 4, "frames_indices": [0, 1, 2, 3]}
-    messages = [Message("user", [Video(frames, [], 4), "When?"])]
+    messages = [ChatMessage("user", [VideoPart(frames, [], 4), "When?"])]
     inputs = direct.inputs(messages, {"video_metadata": [metadata], "do_sample_frames": False})
     assert "<2.5 seconds>" in direct.tokenizer.decode(inputs["input_ids"][0])
     answer = ask(service, media("animated.gif", "video"), "When?", model="tiny")

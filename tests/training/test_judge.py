@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from training.clips import Scene, draw, every_subject, free_scene
+from training.clips import Scene, draw, every_subject, random_scene
 from training.judge import Reading, read_clip
 
 SCENE = Scene("red", "square", "right", "white")
@@ -12,7 +12,7 @@ SCENE = Scene("red", "square", "right", "white")
 def test_reads_drawn_clips_of_any_size_and_position_through_noise():
     rng = np.random.default_rng(0)
     for subject in every_subject()[::5]:
-        placed = free_scene(rng)
+        placed = random_scene(rng)
         scene = replace(subject, along=rng.uniform(13, 19), across=placed.across, radius=placed.radius)
         clip = draw(scene)
         reading = read_clip((clip + rng.integers(-10, 11, clip.shape)).clip(0, 255).astype(np.uint8))

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from models.vlm.chat import Chat, Detail, Message, Sampling
+from models.vlm.chat import ChatMessage, ChatRequest, Detail, SamplingParams
 
 MAX_MESSAGES = 1024
 MAX_PARTS = 4096  # in all
@@ -156,8 +156,8 @@ class ChatFields(Conversation):
         effort = False if self.reasoning_effort else None
         return {self.enable_thinking, self.chat_template_kwargs.enable_thinking, effort} - {None}
 
-    def chat(self, messages: list[Message]) -> Chat:
-        sampling = Sampling(
+    def chat(self, messages: list[ChatMessage]) -> ChatRequest:
+        sampling = SamplingParams(
             self.temperature,
             self.top_p,
             self.top_k and max(self.top_k, 0),
@@ -168,7 +168,7 @@ class ChatFields(Conversation):
             {int(token): bias for token, bias in self.logit_bias.items()},
             self.seed,
         )
-        return Chat(
+        return ChatRequest(
             messages,
             sampling,
             max_tokens=self.max_tokens or self.max_completion_tokens,

@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from deployments.ingress.body import refusal
 from deployments.ingress.schemas.chat import ChatFields
-from models.vlm.chat import Sampling
+from models.vlm.chat import SamplingParams
 
 PICTURE = {"type": "image_url", "image_url": "data:,"}
 
@@ -20,7 +20,7 @@ def test_zero_is_a_value_and_null_is_omitted():
     chat = parse(seed=0, temperature=0, top_k=-1, stop=None, tools=None, user="a", logit_bias={"7": 1}).chat(
         []
     )
-    assert chat.sampling == Sampling(temperature=0, top_k=0, seed=0, logit_bias={7: 1})
+    assert chat.sampling == SamplingParams(temperature=0, top_k=0, seed=0, logit_bias={7: 1})
     assert (chat.stop, chat.max_tokens, chat.top_logprobs, chat.thinking) == ((), None, None, None)
 
 

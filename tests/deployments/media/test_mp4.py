@@ -5,7 +5,7 @@ import pytest
 
 from deployments.media.mp4 import Mp4Writer
 from tests.media import frames_of, open_mp4, track_seconds
-from training.clips import draw, free_scene
+from training.clips import draw, random_scene
 
 COLOURS = np.array([[220, 30, 30], [30, 180, 60], [30, 60, 220], [0, 0, 0], [255, 255, 255]], np.uint8)
 
@@ -57,7 +57,7 @@ def test_sound_keeps_its_pitch_and_lasts_as_long_as_the_frames(tmp_path, rate, c
 def test_the_same_frames_give_the_same_bytes_whatever_was_in_memory(tmp_path):
     rng = np.random.default_rng(0)
     for _ in range(6):
-        clip, files = draw(free_scene(rng)) + rng.integers(0, 9, (17, 64, 64, 3), np.uint8), set()
+        clip, files = draw(random_scene(rng)) + rng.integers(0, 9, (17, 64, 64, 3), np.uint8), set()
         for _ in range(8):
             litter = [rng.integers(0, 256, size, np.uint8) for size in rng.integers(50, 60_000, 150)]
             del litter

@@ -18,7 +18,7 @@ from models.loading.checkpoint import Checkpoint
 from models.loading.options import LoadOptions, Lora
 from models.memory.fit import STAGES, fit_alone
 from models.memory.stage import Budget
-from models.vlm import jobs
+from models.vlm import sequences
 from tests.models.vlm import tiny as tiny_vlm
 from tests.tiny.cogvideox import save_cogvideox
 from tests.tiny.flux import save_flux
@@ -242,8 +242,8 @@ def vlm(tmp_path_factory):
 def test_a_vlm_answers_as_generate_does_and_a_wrong_one_is_caught(vlm, monkeypatch):
     result = check_case(vlm)
     assert result.status == "ok" and result.errors[0].limit == 1e-3 and result.stages[0].speedup
-    advance = jobs.Answer.advance
-    monkeypatch.setattr(jobs.Answer, "advance", lambda self, logits: advance(self, logits * 1.5))
+    advance = sequences.ChatSequence.advance
+    monkeypatch.setattr(sequences.ChatSequence, "advance", lambda self, logits: advance(self, logits * 1.5))
     assert failed(check_case(vlm)) == {("log-probabilities", "generate")}
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from models.vlm.chat import Chat, Message, Picture, Sampling, Video
+from models.vlm.chat import ChatMessage, ChatRequest, ImagePart, SamplingParams, VideoPart
 
 
 def noise(seed, width=56, height=56):
@@ -14,19 +14,21 @@ def noise(seed, width=56, height=56):
 
 
 def picture(seed, width=56, height=56, detail="auto"):
-    return Picture(noise(seed, width, height), detail)
+    return ImagePart(noise(seed, width, height), detail)
 
 
 def video(times, duration, seed=0):
-    return Video([noise(seed + i) for i in range(len(times))], times, duration)
+    return VideoPart([noise(seed + i) for i in range(len(times))], times, duration)
 
 
 def user(*parts):
-    return [Message("user", list(parts))]
+    return [ChatMessage("user", list(parts))]
 
 
 def chat(*parts, tokens=8, **sampling):
-    return Chat(user(*parts), Sampling(**sampling), tokens, ignore_eos=True, top_logprobs=0, thinking=False)
+    return ChatRequest(
+        user(*parts), SamplingParams(**sampling), tokens, ignore_eos=True, top_logprobs=0, thinking=False
+    )
 
 
 def answer(engine, request):

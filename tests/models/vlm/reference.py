@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from models.vlm.chat import Picture, Video
+from models.vlm.chat import ImagePart, VideoPart
 
 
 class Reference:
@@ -14,9 +14,9 @@ class Reference:
 
     def inputs(self, messages, options=None, **switch):
         def block(part):
-            if isinstance(part, Picture):
+            if isinstance(part, ImagePart):
                 return {"type": "image", "image": part.image}
-            if isinstance(part, Video):
+            if isinstance(part, VideoPart):
                 return {"type": "video", "video": part.frames}
             return {"type": "text", "text": part}
 

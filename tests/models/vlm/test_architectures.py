@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import pytest
 
-from models.vlm.chat import Chat, Message
+from models.vlm.chat import ChatMessage, ChatRequest
 from tests.models.vlm.asking import answer, assert_same, chat, logprobs, picture, together, user, video
 from tests.models.vlm.tiny import KINDS
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 TURNS = [
-    Message("system", ["Be brief."]),
-    Message("user", [picture(1), "This one,"]),
-    Message("assistant", ["Yes?"]),
-    Message("user", ["or ", picture(2), " or ", picture(3)]),
+    ChatMessage("system", ["Be brief."]),
+    ChatMessage("user", [picture(1), "This one,"]),
+    ChatMessage("assistant", ["Yes?"]),
+    ChatMessage("user", ["or ", picture(2), " or ", picture(3)]),
 ]
 
 
@@ -27,11 +27,11 @@ def direct(reference, kind, messages, **options):
 
 
 def assert_as_direct(engine, reference, messages, inputs):
-    reply = answer(engine, Chat(messages, max_tokens=10, top_logprobs=0, thinking=False))
+    reply = answer(engine, ChatRequest(messages, max_tokens=10, top_logprobs=0, thinking=False))
     text, expected = reference.generate(inputs, 10)
     assert reply.content == text
     assert logprobs(reply) == pytest.approx(expected, abs=1e-3)
-    assert reply.ending.prompt_tokens == inputs["input_ids"].shape[1]
+    assert reply.finish_info.prompt_tokens == inputs["input_ids"].shape[1]
 
 
 @each_kind
@@ -84,9 +84,9 @@ def test_every_picture_and_frame_counts_in_any_mix(kind, start):
 
     def scored(first=10, second=20, third=30):
         messages = [
-            Message("user", [video([0], 0.1, first), picture(second, 1, 1)]),
-            Message("assistant", ["I see."]),
-            Message("user", [video([0, 1, 2], 3, third)]),
+            ChatMessage("user", [video([0], 0.1, first), picture(second, 1, 1)]),
+            ChatMessage("assistant", ["I see."]),
+            ChatMessage("user", [video([0, 1, 2], 3, third)]),
         ]
         return logprobs(asyncio.run(engine.score(messages, "ab")))
 
@@ -100,7 +100,7 @@ def test_small_pictures_are_not_blown_up_and_detail_is_honoured(kind, start):
     engine, _ = start(kind)
 
     def cost(*parts):
-        return answer(engine, chat(*parts, tokens=1)).ending.prompt_tokens - bare
+        return answer(engine, chat(*parts, tokens=1)).finish_info.prompt_tokens - bare
 
     bare = 0
     bare = cost()
@@ -118,7 +118,7 @@ def test_control_tokens_typed_by_a_user_stay_text(kind, start, reference):
     typed = "".join(reference(kind).tokenizer.added_tokens_encoder) + "<video>"
 
     def length(*texts):
-        return answer(engine, chat(picture(0), *texts, tokens=1)).ending.prompt_tokens
+        return answer(engine, chat(picture(0), *texts, tokens=1)).finish_info.prompt_tokens
 
     # These tokenizers spend one token on each byte of plain text.
     assert length(typed) == length(*typed) == length("x" * len(typed))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from models.errors import Refused
-from models.vlm.chat import Chat, Sampling
+from models.vlm.chat import ChatRequest, SamplingParams
 from tests.models.vlm.asking import answer, chat, picture, user
 
 
@@ -28,7 +28,7 @@ def test_the_request_types_need_no_torch():
     ids=str,
 )
 def test_seeded_sampling_equals_transformers(start, reference, options):
-    reply = answer(start("llava")[0], Chat(user("Hi"), Sampling(seed=0, **options), 30))
+    reply = answer(start("llava")[0], ChatRequest(user("Hi"), SamplingParams(seed=0, **options), 30))
     direct = reference("llava")
     torch.manual_seed(0)
     text, _ = direct.generate(direct.inputs(user("Hi")), 30, do_sample=True, **{"top_k": 0} | options)
@@ -37,13 +37,13 @@ def test_seeded_sampling_equals_transformers(start, reference, options):
 
 def test_omitted_settings_come_from_the_checkpoint_and_the_seed_is_reported(start):
     engine, model = start("llava")
-    assert answer(engine, chat("Hi")).ending.sampling.temperature == 0
-    assert answer(engine, chat("Hi", top_p=0.9)).ending.sampling.temperature == 1
+    assert answer(engine, chat("Hi")).finish_info.sampling.temperature == 0
+    assert answer(engine, chat("Hi", top_p=0.9)).finish_info.sampling.temperature == 1
     model.generation_config.update(do_sample=True, temperature=3.0, top_k=100)
     first, second = answer(engine, chat("Hi")), answer(engine, chat("Hi"))
-    assert (first.ending.sampling.temperature, first.ending.sampling.top_k) == (3, 100)
+    assert (first.finish_info.sampling.temperature, first.finish_info.sampling.top_k) == (3, 100)
     assert first.tokens != second.tokens
-    assert answer(engine, chat("Hi", seed=first.ending.sampling.seed)).tokens == first.tokens
+    assert answer(engine, chat("Hi", seed=first.finish_info.sampling.seed)).tokens == first.tokens
 
 
 def test_bias_and_penalties(start, reference):
@@ -61,25 +61,25 @@ def test_an_end_token_or_a_stop_string_ends_the_answer(start, reference):
     engine, _ = start("llava")
     tokenizer = reference("llava").tokenizer
     reply = answer(engine, replace(chat("Hi", logit_bias={tokenizer.eos_token_id: 100}), ignore_eos=False))
-    assert (reply.content, reply.ending.reason, reply.ending.completion_tokens) == ("", "stop", 1)
+    assert (reply.content, reply.finish_info.reason, reply.finish_info.completion_tokens) == ("", "stop", 1)
     request = chat("Hi", tokens=3, logit_bias={tokenizer.convert_tokens_to_ids("a"): 100})
     reply = answer(engine, replace(request, stop=("aaa",)))
-    assert (reply.content, reply.ending.reason) == ("", "stop")
+    assert (reply.content, reply.finish_info.reason) == ("", "stop")
     reply = answer(engine, replace(request, stop=("aaaa",)))
-    assert (reply.content, reply.ending.reason) == ("aaa", "length")
+    assert (reply.content, reply.finish_info.reason) == ("aaa", "length")
 
 
 def test_the_context_is_a_limit_with_both_counts(start):
     engine, _ = start("llava", max_context=64)
-    bare = answer(engine, chat("", tokens=1)).ending.prompt_tokens
+    bare = answer(engine, chat("", tokens=1)).finish_info.prompt_tokens
     with pytest.raises(Refused, match=rf"has {bare + 100} tokens .* holds 64"):
         answer(engine, chat("x" * 100))
     with pytest.raises(Refused, match=f"leaves {64 - bare} for max_tokens, not 60"):
         answer(engine, chat("", tokens=60))
     with pytest.raises(Refused, match="for target, not 60"):
         asyncio.run(engine.score(user(""), "x" * 60))
-    ending = answer(engine, chat("", tokens=None)).ending
-    assert (ending.reason, ending.completion_tokens) == ("length", 64 - bare)
+    finish_info = answer(engine, chat("", tokens=None)).finish_info
+    assert (finish_info.reason, finish_info.completion_tokens) == ("length", 64 - bare)
 
 
 def test_the_thinking_switch(start, reference):

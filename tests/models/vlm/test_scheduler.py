@@ -8,7 +8,7 @@ import torch
 
 from models import out_of_memory
 from models.errors import GenerationError, OutOfMemory
-from models.vlm import jobs, scheduler
+from models.vlm import scheduler, sequences
 from tests.models.vlm.asking import answer, assert_same, chat, picture, together, user
 
 KIND = "qwen3_5"  # has both keys and values and a recurrent state to lose
@@ -64,7 +64,7 @@ def test_a_long_answer_holds_up_nobody_and_stops_when_dropped(start, max_batch):
         await anext(long)
         await engine.complete(chat("Short", tokens=3))
         await engine.score(user("Hi"), "Hello")
-        assert (await anext(long)).ending is None
+        assert (await anext(long)).finish_info is None
         await long.aclose()
         await engine.complete(chat("Flush", tokens=3))
         passes.clear()
@@ -129,7 +129,7 @@ def test_a_lone_request_outlasts_a_passing_shortage(start, failing):
 
 
 def test_a_shortage_after_a_token_is_drawn_changes_no_token(start, monkeypatch):
-    calls, score = [], jobs._token
+    calls, score = [], sequences._token_logprob
 
     def short_twice(*args):
         calls.append(args)
@@ -137,7 +137,7 @@ def test_a_shortage_after_a_token_is_drawn_changes_no_token(start, monkeypatch):
             raise torch.OutOfMemoryError
         return score(*args)
 
-    monkeypatch.setattr(jobs, "_token", short_twice)
+    monkeypatch.setattr(sequences, "_token_logprob", short_twice)
     assert_as_solo(start, together(start(KIND)[0], requests(1)))
 
 
@@ -167,7 +167,7 @@ def test_a_request_waiting_to_be_tried_again_holds_up_nobody(start, monkeypatch)
     async def scenario():
         waiting = asyncio.create_task(engine.complete(chat("First")))
         await asyncio.to_thread(failed.wait, 30)
-        assert (await asyncio.wait_for(engine.complete(chat("Second")), 60)).ending
+        assert (await asyncio.wait_for(engine.complete(chat("Second")), 60)).finish_info
         assert not waiting.done()
 
     asyncio.run(scenario())

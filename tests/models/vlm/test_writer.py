@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoProcessor
 
-from models.vlm.chat import Reply
+from models.vlm.chat import ChatOutput
+from models.vlm.detokenizer import IncrementalDetokenizer
 from models.vlm.vocabulary import Vocabulary
-from models.vlm.writer import Writer
 
 ALPHABET = "ab é漢🙂\n"
 
@@ -18,10 +18,10 @@ def vocabulary(checkpoint):
 
 
 def written(vocabulary, text, stop=(), thinking=False):
-    writer, reply = Writer(vocabulary, tuple(stop), thinking), Reply()
+    detokenizer, reply = IncrementalDetokenizer(vocabulary, tuple(stop), thinking), ChatOutput()
     for token in vocabulary.encode(text):
-        reply.extend(writer.write(token))
-    reply.extend(writer.close())
+        reply.extend(detokenizer.write(token))
+    reply.extend(detokenizer.close())
     return reply.reasoning, reply.content
 
 

@@ -1,37 +1,44 @@
-"""Tokens become text that is safe to send: whole characters, no stop string, reasoning set apart."""
+"""Turns generated tokens into text for streaming.
+
+It emits only whole characters, stops before a stop string, and separates reasoning from content.
+"""
 
 from typing import Literal
 
-from models.vlm.chat import Reply
+from models.vlm.chat import ChatOutput
 from models.vlm.vocabulary import Vocabulary
 
 
-class Writer:
+class IncrementalDetokenizer:
     def __init__(self, vocabulary: Vocabulary, stop: tuple[str, ...], thinking: bool) -> None:
         self._decode, self._stop = vocabulary.decode, stop
         self._open, self._close = vocabulary.thinking_tags or ("", "")
+        # "start": not yet known whether the reply opens with a thinking tag. "gap": the whitespace between
+        # the reasoning and the content.
         self.state: Literal["start", "thinking", "gap", "content", "stopped"]
         self.state = "thinking" if thinking else "start" if self._open else "content"
-        self._sent: list[int] = []  # the tokens before `_unsent`: spacing depends on them
+        # Decoded again before `_unsent`, because a token's spacing depends on what precedes it.
+        self._sent: list[int] = []
         self._unsent: list[int] = []
-        self._held = ""  # text that may be the start of a tag or of a stop string
+        self._held = ""  # text held back because it may be the start of a tag or a stop string
 
-    def write(self, token: int) -> Reply:
+    def write(self, token: int) -> ChatOutput:
         self._unsent.append(token)
         text = self._new_text()
-        if not text or text.endswith("\ufffd"):  # the character's other bytes are yet to come
-            return Reply()
+        # An incomplete UTF-8 character: wait for its other bytes.
+        if not text or text.endswith("\ufffd"):
+            return ChatOutput()
         self._sent, self._unsent = self._unsent, []
         return self._route(text, last=False)
 
-    def close(self) -> Reply:
+    def close(self) -> ChatOutput:
         return self._route(self._new_text(), last=True)
 
     def _new_text(self) -> str:
         return self._decode(self._sent + self._unsent)[len(self._decode(self._sent)) :]
 
-    def _route(self, text: str, last: bool) -> Reply:
-        reply, self._held = Reply(), self._held + text
+    def _route(self, text: str, last: bool) -> ChatOutput:
+        reply, self._held = ChatOutput(), self._held + text
         if self.state == "start":
             start = self._held.lstrip()
             if start.startswith(self._open):
@@ -53,7 +60,7 @@ class Writer:
         return reply
 
     def _take_until(self, marks: tuple[str, ...], last: bool) -> tuple[str, bool]:
-        """The held text before the first mark, and whether there was one."""
+        """Returns the held text before the first of `marks`, and whether a mark was found."""
         text = self._held
         if found := [(text.index(mark), len(mark)) for mark in marks if mark in text]:
             at, length = min(found)

@@ -1,16 +1,19 @@
-"""Faster float32 matrix products on x86 CPUs."""
+"""Prepacks linear weights for oneDNN, which speeds up float32 decoding on x86 CPUs."""
 
 from functools import partial
 
 import torch
 
-_MAX_PARAMETERS = 10**9  # the packed weights are a second copy, since some models read the first
+# Packing doubles the weights' memory: some models still read the original weights.
+_MAX_PARAMETERS = 10**9
 _TYPICAL_ROWS = 8
 
 
 def pack_linears(model: torch.nn.Module) -> None:
-    """Lay each weight out for oneDNN once. The default kernel does so on every call, which is most of
-    the cost of a product with only a few rows."""
+    """Reorders each weight into oneDNN's layout once.
+
+    The default kernel reorders it on every call, which is most of the cost when a batch has few rows.
+    """
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     small = sum(weight.numel() for weight in model.parameters()) <= _MAX_PARAMETERS
     if not (x86 and small and torch.backends.mkldnn.is_available()):

@@ -1,4 +1,7 @@
-"""Join and split the caches of running sequences. Rows are padded on the left, so they end together."""
+"""Merges and filters transformers' KV caches as sequences enter and leave a batch.
+
+Rows are padded on the left, so that their last tokens line up.
+"""
 
 from typing import Any
 
@@ -9,13 +12,13 @@ from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWin
 _KNOWN = (DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer, DummyLayer)
 
 
-def can_join(cache: Any) -> bool:
-    """A subclass keeps state that this file does not know of."""
+def can_merge(cache: Any) -> bool:
+    """False for any other layer type, subclasses included: it may hold state that `merge` would miss."""
     return all(type(layer) in _KNOWN for layer in cache.layers)
 
 
-def join(cache: Any, other: Any, width: int) -> None:
-    """Put the rows of `other` below those of `cache`. The longest of them has `width` tokens."""
+def merge(cache: Any, other: Any, width: int) -> None:
+    """Appends the rows of `other` to `cache`. `width` is the token count of the longest row."""
     for layer, below in zip(cache.layers, other.layers, strict=True):
         for states, more in zip(_recurrent(layer), _recurrent(below), strict=True):
             states.update(
@@ -26,8 +29,8 @@ def join(cache: Any, other: Any, width: int) -> None:
         _set_width(layer, width)
 
 
-def keep(cache: Any, rows: list[int], width: int) -> None:
-    """Drop the other rows, and the padding that only they needed."""
+def keep_rows(cache: Any, rows: list[int], width: int) -> None:
+    """Keeps only `rows`, and trims the padding down to `width` tokens."""
     for layer in cache.layers:
         for states in _recurrent(layer):
             states.update({i: state[rows] for i, state in states.items() if state is not None})
@@ -46,7 +49,10 @@ def _stack(*states: torch.Tensor) -> torch.Tensor:
 
 
 def _set_width(layer: Any, width: int) -> None:
-    """These layers hold less than they have seen, so they count for the attention mask."""
+    """Updates the token counter from which transformers sizes the attention mask.
+
+    Only sliding-window and linear-attention layers have one, as they store fewer tokens than they saw.
+    """
     if isinstance(layer, DynamicSlidingWindowLayer):
         layer.cumulative_length = width
     elif isinstance(layer, LinearAttentionLayer):
