@@ -8,7 +8,7 @@ from dataclasses import replace
 from deployments.planning.hardware import Node, smallest_gpu_bytes
 from deployments.planning.served_models import ServedModel
 from models.errors import Refused
-from models.memory.fit import DoesNotFit
+from models.memory.plan import DoesNotFit
 from models.memory.stage import GIB
 from models.spec import Spec
 
@@ -20,7 +20,7 @@ def check_memory(model: ServedModel, spec: Spec) -> None:
         budget = options.budget
         if budget is None or budget.fits(spec, options.offload, options.vae_tiling):
             continue
-        needed = budget.least(spec, options.offload, options.vae_tiling)
+        needed = budget.min_bytes(spec, options.offload, options.vae_tiling)
         remedies = ["ask for a smaller size or fewer frames"]
         if options.vae_tiling is False and budget.fits(spec, options.offload, None):
             remedies.append("configure vae_tiling: auto")

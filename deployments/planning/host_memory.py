@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from deployments.planning.hardware import Node
 from models.loading.options import LoadOptions
-from models.memory.fit import DoesNotFit
+from models.memory.plan import DoesNotFit
 from models.memory.stage import GIB, StageMemory
 
 MARGIN_SHARE = 0.15  # for the system, Ray and each process's libraries

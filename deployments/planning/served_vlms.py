@@ -10,7 +10,7 @@ from deployments.planning.placement import SharePlan, take_share
 from deployments.planning.served_models import deployment_suffix
 from deployments.settings.vlm import VlmSettings
 from models.errors import SetupError
-from models.memory.stage import Fixed, ModuleSize, StageMemory
+from models.memory.stage import FixedActivations, ModuleSize, StageMemory
 from models.memory.vlm import vlm_memory
 from models.spec import Spec
 
@@ -91,7 +91,9 @@ def _memory(source: str, revision: str | None, dtype: str, max_batch_tokens: int
     if (sizes := vlm_memory(source, revision, dtype, max_batch_tokens)) is None:
         return None
     weights, working = sizes
-    return StageMemory((ModuleSize("model", weights),), Fixed(working), state=Fixed(working))
+    return StageMemory(
+        (ModuleSize("model", weights),), FixedActivations(working), state=FixedActivations(working)
+    )
 
 
 def _choose(settings: VlmSettings, nodes: Sequence[Node] | None, gpus: float, small: bool) -> tuple[str, str]:

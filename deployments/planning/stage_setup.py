@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from models.loading.options import LoadOptions
-from models.memory.fit import Allowance, MemoryPlan, without_auto
+from models.memory.plan import Allowance, MemoryPlan, auto_offload_to_none
 from models.memory.stage import StageMemory
 
 
@@ -47,4 +47,4 @@ class StageSetup:
     def load_options(self, gpu_bytes: int | None = None, *, extra: bool = False) -> LoadOptions:
         """With `auto` resolved. An `extra` replica is one beyond those planned for its node."""
         allowance = self.allowance(gpu_bytes, extra=extra)
-        return allowance.apply(self.options) if allowance else without_auto(self.options)
+        return allowance.apply(self.options) if allowance else auto_offload_to_none(self.options)

@@ -15,7 +15,7 @@ from models.errors import SetupError
 from models.families import find_family
 from models.loading.checkpoint import Checkpoint
 from models.loading.options import DTYPES, LoadOptions
-from models.memory.fit import FASTEST_FIRST, STAGES, fit_alone, without_auto
+from models.memory.plan import OFFLOAD_MODES, STAGES, auto_offload_to_none, plan_single_gpu
 from models.out_of_memory import use_expandable_segments
 
 FAILED, BAD_INPUT = 1, 2
@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", type=int)
     add("--family", default="auto")
     add("--dtype", choices=["auto", *DTYPES], default="auto")
-    add("--offload", choices=["auto", *FASTEST_FIRST], default="auto")
+    add("--offload", choices=["auto", *OFFLOAD_MODES], default="auto")
     add("--quant", choices=["fp8", "int8"])
     add("--attention", default="auto")
     add("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU, if it works")
@@ -99,9 +99,9 @@ def _model(source: str, given: argparse.Namespace, overrides: Overrides, scratch
     )
     spec = request_for(family, default_request(family), options.device, overrides)
     if not on_gpu:
-        return ModelCase(name, family, dict.fromkeys(STAGES, without_auto(options)), spec)
+        return ModelCase(name, family, dict.fromkeys(STAGES, auto_offload_to_none(options)), spec)
     gpu_bytes = torch.cuda.get_device_properties(0).total_memory
-    return ModelCase(name, family, fit_alone(family, options, gpu_bytes), spec)
+    return ModelCase(name, family, plan_single_gpu(family, options, gpu_bytes), spec)
 
 
 def _vlm(source: str, given: argparse.Namespace) -> VlmCase:

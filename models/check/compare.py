@@ -13,7 +13,7 @@ from models.check.ours import Ours, run_ours
 from models.check.report import ModelResult, StageResult, describe
 from models.check.stock import Stock, run_stock
 from models.check.stock_call import stock_class
-from models.memory.fit import STAGES
+from models.memory.plan import STAGES
 from models.memory.stage import GIB
 from models.spec import Spec
 

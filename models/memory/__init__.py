@@ -1,1 +1,5 @@
-"""Estimates each stage's memory from config files, and fits stages onto GPUs. Torch-free."""
+"""Estimates each stage's GPU memory without loading it, and plans offload and VAE tiling to fit.
+
+`estimate` gives a stage's `StageMemory`, `plan` fits the stages onto GPUs, and `gpu_semaphore` keeps them
+within that plan as they run. Importing these modules does not import torch.
+"""

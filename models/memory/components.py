@@ -1,4 +1,7 @@
-"""A checkpoint's components with their tensors' shapes: from safetensors headers, or else from configs."""
+"""Reads the tensor shapes of a checkpoint's components, without loading any weights.
+
+The shapes come from the safetensors headers or, failing that, from a model built on the meta device.
+"""
 
 import json
 import math
@@ -12,32 +15,34 @@ from typing import Any
 from models.errors import SetupError
 from models.loading.checkpoint import Checkpoint
 from models.loading.weight_sizes import TensorInfo, component_tensors, has_weights, is_reachable
-from models.memory import outline
+from models.memory import meta_model
 
 _CHILD_TIMEOUT_S = 300
-_outlines: dict[str, dict[str, Any] | None] = {}  # by library, class and config
+_meta_models: dict[str, dict[str, Any] | None] = {}  # a cache, keyed by library, class and config
 
 
 @dataclass(frozen=True)
 class Component:
+    """One model of a pipeline, such as its transformer or its VAE."""
+
     name: str
     class_name: str
     config: Mapping[str, Any]
     tensors: Mapping[str, TensorInfo]
 
     def linear_layers(self) -> list[tuple[int, ...]]:
-        """The outputs and inputs of each linear layer in a repeated block."""
+        """The weight shape, (out_features, in_features), of each linear layer inside a repeated block."""
         return [t.shape for name, t in self.tensors.items() if is_linear(name, t) and block_of(name)]
 
     def widths(self) -> tuple[int, int]:
-        """The hidden size, which most weights read, and the feed-forward size, the widest input."""
+        """The hidden size (the input width that most weights have) and the feed-forward size (the widest)."""
         weights: Counter[int] = Counter()
         for outputs, inputs in self.linear_layers():
             weights[inputs] += outputs * inputs
         return (weights.most_common(1)[0][0], max(weights)) if weights else (0, 0)
 
     def depth(self) -> int:
-        """The blocks in the list that holds the most weights."""
+        """The number of blocks in the module list that holds the most weights."""
         lists: dict[str, Counter[str]] = {}
         for name, tensor in self.tensors.items():
             if block := block_of(name):
@@ -46,7 +51,7 @@ class Component:
 
 
 def block_of(name: str) -> str | None:
-    """A parameter's name up to its first numeric part, such as "encoder.block.7"."""
+    """The repeated block that a parameter is in: its name up to the first number, as in "encoder.block.7"."""
     parts = name.split(".")
     return next((".".join(parts[: at + 1]) for at, part in enumerate(parts) if part.isdigit()), None)
 
@@ -58,7 +63,7 @@ def is_linear(name: str, tensor: TensorInfo) -> bool:
 def read_components(
     checkpoint: Checkpoint, classes: Mapping[str, tuple[str, str]], wanted: list[str]
 ) -> dict[str, Component] | None:
-    """`classes` has each component's library and class. None if one of the `wanted` is unknown."""
+    """`classes` maps each component to its library and class. None if a `wanted` one cannot be read."""
     configs = {name: read_config(checkpoint, name) for name in classes if has_weights(name)}
     keys = {name: json.dumps([*classes[name], config]) for name, config in configs.items()}
     found = {}
@@ -67,9 +72,11 @@ def read_components(
             return None
         tensors = component_tensors(checkpoint, name)
         if tensors is None:
-            if keys[name] not in _outlines:  # the other stages will be asked for next: one child serves all
-                _build([key for other, key in keys.items() if configs[other] is not None])
-            if (built := _outlines[keys[name]]) is None:
+            # Describe all components at once: the other stages are estimated next, and a subprocess is slow
+            # to start..
+            if keys[name] not in _meta_models:
+                _describe_on_meta_device([key for other, key in keys.items() if configs[other] is not None])
+            if (built := _meta_models[keys[name]]) is None:
                 return None
             config = built["config"]
             tensors = {
@@ -80,7 +87,7 @@ def read_components(
 
 
 def read_config(checkpoint: Checkpoint, component: str) -> dict[str, Any] | None:
-    """With "", that of a transformers model. None if it cannot be had."""
+    """A component's config, or None if unavailable. The component "" is a plain transformers model."""
     name = f"{component}/config.json".lstrip("/")
     try:
         return checkpoint.json(name) if is_reachable(checkpoint, name) else None
@@ -96,14 +103,14 @@ def _without_tied(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) 
     return {name: tensor for name, tensor in tensors.items() if name not in copies}
 
 
-def _build(keys: list[str]) -> None:
-    keys = [key for key in dict.fromkeys(keys) if key not in _outlines]
-    if "torch" in sys.modules:  # a child would only spend seconds on importing it again
-        built = [outline.outline(*json.loads(key)) for key in keys]
+def _describe_on_meta_device(keys: list[str]) -> None:
+    keys = [key for key in dict.fromkeys(keys) if key not in _meta_models]
+    if "torch" in sys.modules:  # a subprocess would only spend seconds importing torch again
+        built = [meta_model.describe_model(*json.loads(key)) for key in keys]
     else:
         try:
             child = subprocess.run(
-                [sys.executable, "-P", outline.__file__],
+                [sys.executable, "-P", meta_model.__file__],
                 input=f"[{','.join(keys)}]",
                 capture_output=True,
                 text=True,
@@ -113,4 +120,4 @@ def _build(keys: list[str]) -> None:
             built = json.loads(child.stdout)
         except (subprocess.SubprocessError, OSError, ValueError):
             built = [None] * len(keys)
-    _outlines.update(zip(keys, built, strict=True))
+    _meta_models.update(zip(keys, built, strict=True))

@@ -1,6 +1,6 @@
-"""A stage's memory: the components that it loads, and the rule for its activations.
+"""Estimates a stage's memory: finds the components that it loads, and the rule for its activations.
 
-A family without a rule of its own gets the general ones, which read widths from the tensors' shapes.
+A family without its own rule gets the general ones, which read layer widths from the tensor shapes.
 """
 
 import math
@@ -21,7 +21,7 @@ from models.loading.options import LoadOptions
 from models.loading.weight_sizes import FLOAT_BYTES, has_weights, is_reachable
 from models.memory import denoisers, text_encoders
 from models.memory.components import Component, block_of, read_components, read_config
-from models.memory.sizes import DENOISERS, is_quantised, module_size
+from models.memory.loaded_sizes import DENOISERS, is_quantised, module_size
 from models.memory.stage import Activations, ModuleSize, StageMemory
 from models.memory.vaes import FLOAT32, RGB, VaeActivations, vae_activations
 from models.spec import Spec
@@ -38,8 +38,8 @@ _USUAL_TEXT_LENGTH = 512
 
 
 @dataclass(frozen=True)
-class InTurn:
-    """Parts that run one after another, so that only the largest counts."""
+class PeakOfParts:
+    """The peak of parts that run one after another: only the largest counts."""
 
     parts: tuple[Activations, ...] = ()
 
@@ -60,13 +60,16 @@ def with_stated_weights(
     sequence: int,
     dtype: str,
 ) -> StageMemory | None:
-    """A plug-in that overrides `weight_bytes` may shard its weights, or have a layout of its own."""
+    """Rescales an estimate to the family's `weight_bytes`, if it overrides the `inherited` method.
+
+    Such a plug-in may shard its weights, or have its own checkpoint layout.
+    """
     if type(family).weight_bytes is inherited:
         return memory
     if (stated := family.weight_bytes(stage, sequence, dtype)) is None:
         return memory
     if memory is None or not memory.weights:
-        return StageMemory((ModuleSize(stage, stated),), InTurn())
+        return StageMemory((ModuleSize(stage, stated),), PeakOfParts())
     share = stated / (inherited(family, stage, sequence, dtype) or memory.weights)
     modules = (
         ModuleSize(
@@ -88,11 +91,11 @@ def _from_components(
     if not is_reachable(checkpoint, INDEX) or checkpoint.file(INDEX) is None:
         return None
     whole = isinstance(family, Generic) and not family.blocks
-    if (
-        whole and stage != "denoiser"
-    ):  # they pass things on; the VAE stage turns 16 frames at a time to floats
+    if whole and stage != "denoiser":
+        # The denoiser runs the whole pipeline, so the other stages only forward data. The VAE stage
+        # converts 16 frames at a time to floats.
         passing = VaeActivations(FLOAT32, 3 * RGB, frames=16, streams=True)
-        return StageMemory((), passing if stage == "vae_decoder" else InTurn())
+        return StageMemory((), passing if stage == "vae_decoder" else PeakOfParts())
     classes = {name: entry for name, entry in checkpoint.components().items() if _is_loaded(family, name)}
     names = [name for name in classes if family.stage_of(name) == stage]
     parts = read_components(checkpoint, classes, names)
@@ -112,7 +115,7 @@ def _from_components(
     if (denoiser := _denoiser(family, parts, options, cfg, sequence)) is None:
         return None
     others = filter(None, (_text(family, parts, options), _vae(family, parts, dtypes))) if whole else ()
-    return StageMemory(modules, InTurn((denoiser, *others)), denoiser.state)
+    return StageMemory(modules, PeakOfParts((denoiser, *others)), denoiser.state)
 
 
 def _is_loaded(family: Family, component: str) -> bool:

@@ -1,4 +1,4 @@
-"""MAGI-2's memory. Its checkpoint has no model index, so the sizes come from its own config files."""
+"""Estimates MAGI-2's memory. Its checkpoint has no model_index.json, so the general rules do not apply."""
 
 import math
 from collections.abc import Mapping
@@ -13,13 +13,13 @@ from models.loading.options import LoadOptions
 from models.loading.weight_sizes import FLOAT_BYTES
 from models.memory.components import read_config
 from models.memory.denoisers import DenoiserActivations
-from models.memory.estimate import InTurn
+from models.memory.estimate import PeakOfParts
 from models.memory.stage import ModuleSize, StageMemory
 from models.memory.text_encoders import TextActivations
 from models.memory.vaes import FLOAT32, VaeActivations
 from models.spec import Spec
 
-# The release's values, so that planning it needs no download. The text encoder is Qwen3.5-27B.
+# The released model's dimensions, so that planning needs no download. The text encoder is Qwen3.5-27B.
 RELEASED_TEXT = {
     "vocab_size": 248320,
     "hidden_size": 5120,
@@ -41,23 +41,29 @@ RELEASED_VIDEO: dict[str, Any] = {
 }
 _SOUND_DECODER_BYTES, _PICTURE_ENCODER_BYTES = 79 * 10**6 * FLOAT32, 150 * 10**6 * FLOAT32
 _UNUSED_TEXT_LAYERS = 2
-_EXPERT_BLOCK = 2**28  # hidden numbers that the experts work on at a time on a GPU, as in moe.py
+# Hidden activations that the experts process at a time on a GPU; a copy of the value in moe.py.
+_EXPERT_BLOCK = 2**28
 
 
 @dataclass(frozen=True)
 class ExpertActivations:
-    """While a rank's experts run. They answer for every rank's tokens, one head at a time."""
+    """The peak while a rank's experts run. They process the tokens of all ranks, one head at a time."""
 
-    around: DenoiserActivations
+    outside_experts: DenoiserActivations
     arch: Arch
     itemsize: int
 
     def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
-        around, arch, itemsize = self.around, self.arch, self.itemsize
-        slots = around.own_branches(spec) * (around.tokens(spec) + around.joint_tokens) * arch.top_k
+        outside_experts, arch, itemsize = self.outside_experts, self.arch, self.itemsize
+        slots = (
+            outside_experts.branches_on_rank(spec)
+            * (outside_experts.tokens(spec) + outside_experts.joint_tokens)
+            * arch.top_k
+        )
         hidden = min(slots * arch.expert_size, _EXPERT_BLOCK) * (_swiglu_bytes(itemsize) + itemsize)
-        answers = 2 * slots * arch.hidden_size // arch.moe_heads * itemsize  # this head's and the last one's
-        return around(spec, batch, tiled) + hidden + answers
+        # The expert outputs of this head and the previous one.
+        expert_outputs = 2 * slots * arch.hidden_size // arch.moe_heads * itemsize
+        return outside_experts(spec, batch, tiled) + hidden + expert_outputs
 
 
 def magi2_memory(family: Magi2, stage: str, options: LoadOptions, cfg: int, sequence: int) -> StageMemory:
@@ -110,17 +116,17 @@ def _denoiser(family: Magi2, itemsize: int, cfg: int, sequence: int) -> StageMem
         per_token=max(streams + dense, arch.width * (itemsize + 2 * FLOAT32)),
         joint_tokens=config.audio_latents + config.text_length,
         text=config.text_length * arch.text_in_channels * itemsize,
-        batches_up_to=math.inf,
+        max_tokens_to_batch_cfg=math.inf,
     )
     experts = ExpertActivations(
         replace(activations, per_token=streams + 6 * width * itemsize), arch, itemsize
     )
     size = ModuleSize("transformer", total, total - outside, largest, mapped=True)
-    return StageMemory((size,), InTurn((activations, experts)), activations.state)
+    return StageMemory((size,), PeakOfParts((activations, experts)), activations.state)
 
 
 def _swiglu_bytes(itemsize: int) -> int:
-    """For each hidden number: the gate and the value, one of them clamped, and three tensors in float32."""
+    """Bytes per hidden activation: the gate, the value, a clamped copy, and three float32 temporaries."""
     return 3 * itemsize + 3 * FLOAT32
 
 
@@ -136,11 +142,11 @@ def _vae(family: Magi2, itemsize: int) -> StageMemory:
         ModuleSize("picture_encoder", at_most(_PICTURE_ENCODER_BYTES, files.IMAGE_VAE)),
     )
     upsampled = video["decoder_block_out_channels"][1]
-    # A window is a core and a neighbour on each side. The last maps have a position for 2 x 2 pixels.
-    # The most of them are alive as the last upsampling ends, which takes two in float32.
-    maps = (2 + 2 * FLOAT32 / itemsize) * upsampled / 4
+    # A decode window is a chunk plus one latent frame on each side. The last feature maps have one position
+    # per 2 x 2 pixels. The peak is at the end of the last upsampling, which holds two of them in float32.
+    feature_maps = (2 + 2 * FLOAT32 / itemsize) * upsampled / 4
     frames = files.TIME * (max(video["first_chunk_size"], video["step_size"]) + 2)
-    return StageMemory(modules, VaeActivations(itemsize, maps, frames=frames, streams=True))
+    return StageMemory(modules, VaeActivations(itemsize, feature_maps, frames=frames, streams=True))
 
 
 def _decoder_parameters(config: Mapping[str, Any]) -> int:

@@ -1,4 +1,4 @@
-"""The memory that one process of a stage needs: its weights, and the activations of a request."""
+"""The types of a memory estimate: a stage's weights and activations, and its budget on a GPU."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -16,21 +16,22 @@ class ModuleSize:
     total: int
     in_blocks: int = 0  # the part in repeated blocks, which sequential offload streams to the GPU
     largest_block: int = 0
-    mapped: bool = False  # in host memory they stay mapped from their files, so they can be paged out
+    # On the host, the weights stay memory-mapped from their files, so the kernel can page them out.
+    mapped: bool = False
 
     @property
-    def streaming(self) -> int:
-        """On the GPU under sequential offload: all that is not in a block, the running block and the next."""
+    def sequential_offload_bytes(self) -> int:
+        """GPU memory under sequential offload: weights outside the blocks, the running block and the next."""
         return self.total - self.in_blocks + min(self.in_blocks, 2 * self.largest_block)
 
 
 class Activations(Protocol):
     def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
-        """Bytes of live tensors besides the weights, at the worst moment of a request."""
+        """Bytes of live tensors other than the weights, at the peak of a request."""
 
 
 @dataclass(frozen=True)
-class Fixed:
+class FixedActivations:
     """Activations that do not depend on the request."""
 
     bytes: int
@@ -41,11 +42,11 @@ class Fixed:
 
 @dataclass(frozen=True)
 class StageMemory:
-    """It is pickled and sent to other processes, and reads no file once it is made."""
+    """One process's weights and activations. It is pickled for other processes, so it must read no files."""
 
     modules: tuple[ModuleSize, ...]
     activations: Activations
-    # The part of a denoiser's activations that lasts from one step to the next: latents, cached keys.
+    # The part of a denoiser's activations that stays between steps: latents, cached keys and values.
     state: Activations | None = None
     can_tile: bool = False
 
@@ -53,44 +54,48 @@ class StageMemory:
     def weights(self) -> int:
         return sum(module.total for module in self.modules)
 
-    def weights_at_work(self, offload: str) -> int:
-        """The least that is on the device during a request. Offload holds one module at a time."""
+    def weights_on_device(self, offload: str) -> int:
+        """The fewest bytes of weights on the device during a request. Offload loads one module at a time."""
         if offload == "none":
             return self.weights
-        return max((m.total if offload == "model" else m.streaming for m in self.modules), default=0)
+        return max(
+            (m.total if offload == "model" else m.sequential_offload_bytes for m in self.modules), default=0
+        )
 
     def peak(self, spec: Spec, offload: str = "none", *, batch: int = 1, tiled: bool = False) -> int:
-        return self.weights_at_work(offload) + self.activations(spec, batch, tiled and self.can_tile)
+        return self.weights_on_device(offload) + self.activations(spec, batch, tiled and self.can_tile)
 
 
 @dataclass(frozen=True)
 class Budget:
-    """What a stage's live tensors may take of its device. The margin has been taken off already."""
+    """The GPU memory that a stage's tensors may use. The safety margin is already subtracted."""
 
     bytes: int
     memory: StageMemory
 
-    def needs_tiles(self, spec: Spec, offload: str, batch: int = 1) -> bool:
+    def needs_tiling(self, spec: Spec, offload: str, batch: int = 1) -> bool:
         return self.memory.can_tile and self.memory.peak(spec, offload, batch=batch) > self.bytes
 
-    def spare(self, spec: Spec, batch: int = 1) -> int:
-        """Under sequential offload, the room for blocks that stay on the GPU throughout the request."""
+    def spare_bytes(self, spec: Spec, batch: int = 1) -> int:
+        """Under sequential offload, the bytes left for blocks that stay on the GPU for the whole request."""
         return max(0, self.bytes - self.memory.peak(spec, "sequential", batch=batch))
 
-    def tiles(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> bool:
-        """`tiling` is the setting `vae_tiling`, with None for `auto`."""
-        return self.needs_tiles(spec, offload, batch) if tiling is None else tiling
+    def uses_tiling(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> bool:
+        """Whether the VAE will tile. `tiling` is the `vae_tiling` setting, with None for `auto`."""
+        return self.needs_tiling(spec, offload, batch) if tiling is None else tiling
 
-    def least(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> int:
-        """What the request cannot do without."""
-        return self.memory.peak(spec, offload, batch=batch, tiled=self.tiles(spec, offload, tiling, batch))
+    def min_bytes(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> int:
+        """The least memory that the request can run in."""
+        return self.memory.peak(
+            spec, offload, batch=batch, tiled=self.uses_tiling(spec, offload, tiling, batch)
+        )
 
     def fits(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> bool:
-        return self.least(spec, offload, tiling, batch) <= self.bytes
+        return self.min_bytes(spec, offload, tiling, batch) <= self.bytes
 
     def peak(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> int:
-        """What the request will take. Sequential offload fills the spare room with resident blocks."""
-        least = self.least(spec, offload, tiling, batch)
+        """The memory that the request will use. Sequential offload fills spare memory with resident blocks."""
+        least = self.min_bytes(spec, offload, tiling, batch)
         if offload != "sequential":
             return least
-        return max(least, min(self.bytes, self.least(spec, "model", tiling, batch)))
+        return max(least, min(self.bytes, self.min_bytes(spec, "model", tiling, batch)))

@@ -1,4 +1,4 @@
-"""The activations of text encoders, at the longest prompt that they take."""
+"""Estimates a text encoder's activations, for the longest prompt that it accepts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,8 @@ CLIP_TOKENS = 77
 class TextActivations:
     card: Card
     per_prompt: int
-    shared: int = 0  # by all prompts, or taken by one prompt at a time
+    # Bytes that do not grow with the batch: shared by all prompts, or used by one at a time.
+    shared: int = 0
 
     def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
         return self.shared + self.per_prompt * batch * (2 if self.card.guided(spec) else 1)
@@ -26,17 +27,17 @@ def text_config(component: Component) -> Mapping[str, Any]:
 
 
 def encoder_bytes(encoder: Component, tokens: int, itemsize: int) -> int:
-    """For one prompt."""
+    """The activations for one prompt."""
     width, inner = encoder.widths()
     if "T5" in encoder.class_name:
-        # Its GELU takes several steps, and its position bias has a number for each pair of tokens.
+        # T5's GELU makes several temporaries, and its position bias has a value per head and pair of tokens.
         pairs = encoder.config.get("num_heads", 8) * tokens**2
         return (tokens * 4 * (width + inner) + 2 * pairs) * itemsize
     tokens = CLIP_TOKENS if "CLIP" in encoder.class_name else tokens
-    # Pipelines read inner layers, so every layer's output is kept. A gated MLP has three wide tensors.
+    # Pipelines read intermediate layers, so all hidden states are kept. A gated MLP has three wide tensors.
     return tokens * ((encoder.depth() + 5) * width + 3 * inner) * itemsize
 
 
 def ltx2_bytes(encoder: Component, tokens: int, itemsize: int) -> int:
-    """Every layer's output, as a list and side by side, and the copies that normalising them takes."""
+    """All hidden states, both as a list and stacked, and the temporaries of normalising them."""
     return 8 * tokens * (encoder.depth() + 1) * encoder.widths()[0] * itemsize

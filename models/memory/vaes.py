@@ -1,4 +1,4 @@
-"""The activations of VAEs. The worst moment is in the decoder's last block, at full size."""
+"""Estimates a VAE's activations. The peak is in the decoder's last block, at full resolution."""
 
 import itertools
 import math
@@ -11,8 +11,8 @@ from models.spec import Spec
 
 FLOAT32 = 4
 RGB = 3
-STILL_PIXELS_PER_CALL = 2**20  # as in models/families/common/images.py
-# The side of a tile and the step to the next, in pixels, of the diffusers classes that decode in tiles.
+STILL_PIXELS_PER_CALL = 2**20  # copied from models/families/common/images.py
+# The tile size and stride, in pixels, of the diffusers VAEs that support tiled decoding.
 _TILES = {
     "AutoencoderDC": (512, 448),
     "AutoencoderKLHunyuanVideo": (256, 192),
@@ -29,88 +29,92 @@ _TILED_AT_SAMPLE_SIZE = ("AutoencoderKL", "AutoencoderKLFlux2", "AutoencoderKLHu
 
 
 @dataclass(frozen=True)
-class Tile:
+class TileLayout:
     width: int
     height: int
-    step_across: int
-    step_down: int
+    stride_x: int
+    stride_y: int
 
     def areas(self, spec: Spec) -> list[int]:
-        """Of each tile, in the order of decoding. They overlap, and those at the edges are cut short."""
-        widths = [min(self.width, spec.width - x) for x in range(0, spec.width, self.step_across)]
-        heights = [min(self.height, spec.height - y) for y in range(0, spec.height, self.step_down)]
+        """Each tile's pixel count, in decoding order. Tiles overlap, and those at the edges are smaller."""
+        widths = [min(self.width, spec.width - x) for x in range(0, spec.width, self.stride_x)]
+        heights = [min(self.height, spec.height - y) for y in range(0, spec.height, self.stride_y)]
         return [width * height for height in heights for width in widths]
 
 
 @dataclass(frozen=True)
 class VaeActivations:
+    """A VAE's activations, as counts of tensor elements. A pass is one forward call of the decoder."""
+
     itemsize: int
-    maps: float  # numbers in the live feature maps, for each pixel of each frame in a pass
-    cache: float = 0  # numbers that causal convolutions keep between passes, for each pixel
-    frames: float = math.inf  # in a pass
-    pixels_per_call: float = math.inf  # items of a batch share a pass up to this; one always does
-    streams: bool = False  # untiled, each pass's frames leave the device before the next
-    tile: Tile | None = None
-    encoder: float = 0  # numbers for each pixel while a picture is encoded
-    encoder_frames: bool = False  # the picture is padded to the clip's length first
+    feature_maps: float  # elements in the live feature maps, per pixel of each frame in a pass
+    cache: float = 0  # elements per pixel that causal convolutions cache between passes
+    frames: float = math.inf  # frames decoded per pass
+    # Batch items share a pass up to this many pixels; a pass has at least one item.
+    pixels_per_call: float = math.inf
+    streams: bool = False  # without tiling, each pass's frames leave the device before the next pass
+    tile: TileLayout | None = None
+    encoder: float = 0  # elements per pixel while an input image is encoded
+    encoder_frames: bool = False  # the input image is padded to the clip's length before encoding
 
     def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
         area, tile = spec.width * spec.height, self.tile
         items = max(1, int(min(batch, self.pixels_per_call / area)))
         frames = min(spec.num_frames, self.frames)
-        per_pixel = items * (self.maps * frames + (self.cache if spec.num_frames > 1 else 0))
+        per_pixel = items * (self.feature_maps * frames + (self.cache if spec.num_frames > 1 else 0))
         clip = batch * area * spec.num_frames * RGB
         if tiled and tile and (spec.width > tile.width or spec.height > tile.height):
             areas = tile.areas(spec)
-            kept = [done * clip / area for done in itertools.accumulate(areas)]  # every tile so far
+            # All tiles decoded so far stay in memory.
+            kept = [done * clip / area for done in itertools.accumulate(areas)]
             decoding = max(pixels + per_pixel * own for pixels, own in zip(kept, areas, strict=True))
-            numbers = max(
-                decoding, kept[-1] + 3 * clip
-            )  # then they are blended into rows, joined and clamped
+            # Afterwards the tiles are blended into rows, concatenated and clamped: three more copies.
+            elements = max(decoding, kept[-1] + 3 * clip)
             area = areas[0]
         elif self.streams and not tiled:
-            numbers = per_pixel * area
+            elements = per_pixel * area
         else:
-            numbers = max(per_pixel * area + (clip if frames < spec.num_frames else 0), 3 * clip)
+            elements = max(per_pixel * area + (clip if frames < spec.num_frames else 0), 3 * clip)
         if spec.task == "i2v":
-            numbers = max(numbers, self.encoder * area + (clip / batch if self.encoder_frames else 0))
-        return int(numbers * self.itemsize)
+            elements = max(elements, self.encoder * area + (clip / batch if self.encoder_frames else 0))
+        return int(elements * self.itemsize)
 
 
 def vae_activations(vae: Component, itemsize: int) -> VaeActivations:
-    """Each rule counts the maps of the last block's input width, and those of its output width."""
+    """Each rule counts feature maps in multiples of the last block's input and output channels."""
     inputs, outputs = _last_block(vae)
     base = VaeActivations(itemsize, 0, tile=_tile(vae.class_name, vae.config))
     if "temperal_downsample" in vae.config or vae.class_name == "AutoencoderKLWan":
         return _wan(base, vae, inputs, outputs)
     if vae.class_name == "AutoencoderKLCogVideoX":
-        # A spatial norm has five temporaries. The last pass's cache lives until this one's is complete.
-        return replace(base, maps=7 * inputs, cache=2 * _cache(vae), frames=9, encoder=10 * outputs)
+        # A spatial norm has five temporaries. The previous pass's cache is freed only after this pass.
+        return replace(base, feature_maps=7 * inputs, cache=2 * _cache(vae), frames=9, encoder=10 * outputs)
     if any(len(tensor.shape) == 5 for tensor in vae.tensors.values()):
-        # The whole clip at once: the block's input before and after upsampling, and a resnet's input. Beside
-        # them are an activation, its padded copy and the result, or LTX-Video's norm, taken in float32.
+        # These decode the whole clip at once. Alive are the block's input before and after upsampling, a
+        # resnet's input, and either an activation with its padded copy and result, or LTX-Video's float32
+        # norm.
         norm = 2 * FLOAT32 / itemsize if vae.class_name == "AutoencoderKLLTXVideo" else 0
-        maps = 2 * inputs + (0.5 + max(norm, 3.25)) * outputs
-        return replace(base, maps=maps, pixels_per_call=0, encoder=10 * outputs)
-    # A resnet's input, normalised and activated. Upsampling takes more where torch goes by way of float32.
-    maps = max(3, upsampling(itemsize)) * inputs
-    return replace(base, maps=maps, pixels_per_call=STILL_PIXELS_PER_CALL)
+        feature_maps = 2 * inputs + (0.5 + max(norm, 3.25)) * outputs
+        return replace(base, feature_maps=feature_maps, pixels_per_call=0, encoder=10 * outputs)
+    # A resnet's input, its norm and its activation. Upsampling takes more if torch upcasts it to float32.
+    feature_maps = max(3, upsampling(itemsize)) * inputs
+    return replace(base, feature_maps=feature_maps, pixels_per_call=STILL_PIXELS_PER_CALL)
 
 
 def upsampling(itemsize: int) -> float:
-    """Maps of the result's size: the input, which is a quarter of it, the result, and both in float32."""
+    """Upsampling's memory in multiples of its output: the input (a quarter), the output, and float32 copies."""
     return 1.25 * (1 + FLOAT32 / itemsize)
 
 
 def _wan(base: VaeActivations, vae: Component, inputs: float, outputs: float) -> VaeActivations:
-    """It decodes one latent frame a pass. Each convolution joins its input to the two frames before."""
+    """Wan decodes one latent frame per pass. Each convolution prepends two cached frames to its input."""
     frames = vae.config.get("scale_factor_temporal") or 4
     first = vae.config.get("base_dim", 96) / (vae.config.get("patch_size") or 1) ** 2
-    # Wan 2.2's blocks keep a copy of their input, and its picture is encoded alone, not padded to a clip.
+    # Wan 2.2's blocks keep a copy of their input, and it encodes an image without padding it to a clip.
     residual = bool(vae.config.get("is_residual"))
     return replace(
         base,
-        maps=(6 if residual else 5) * inputs + 2 * outputs,
+        feature_maps=(6 if residual else 5) * inputs + 2 * outputs,
         cache=_cache(vae),
         frames=frames,
         encoder=(10 if residual else 7 * frames + 14) * first,
@@ -131,7 +135,7 @@ def _level(name: str) -> int | None:
 
 
 def _last_block(vae: Component) -> tuple[float, float]:
-    """The widest input of its resnets and its output width, in channels for each pixel of the frame."""
+    """The last up block's widest resnet input and its output, in channels per output pixel."""
     convolutions = _decoder_convolutions(vae)
     final = next((shape for name, shape in convolutions.items() if name.startswith("decoder.conv_out")), None)
     if final is None:  # an unknown layout: Stable Diffusion's widths
@@ -140,12 +144,15 @@ def _last_block(vae: Component) -> tuple[float, float]:
     widths = [
         s[1] for name, s in convolutions.items() if name.startswith(f"decoder.up_blocks.{last}.resnets")
     ]
-    patch = max(1, final[0] // RGB)  # the pixels that one position of the last map becomes
+    patch = max(1, final[0] // RGB)  # output pixels per position of the last feature map
     return max([final[1], *widths]) / patch, final[1] / patch
 
 
 def _cache(vae: Component) -> float:
-    """Two frames of every causal convolution's input. Each up block but the last doubles the sides."""
+    """Elements per pixel in the causal cache, which keeps two frames of every causal convolution's input.
+
+    Each up block but the last doubles the width and the height.
+    """
     convolutions = _decoder_convolutions(vae)
     last = max((level for name in convolutions if (level := _level(name)) is not None), default=0)
     total, patch = 0.0, 1
@@ -157,14 +164,14 @@ def _cache(vae: Component) -> float:
     return total / patch
 
 
-def _tile(class_name: str, config: Mapping[str, Any]) -> Tile | None:
+def _tile(class_name: str, config: Mapping[str, Any]) -> TileLayout | None:
     if class_name in _TILES:
         side, step = _TILES[class_name]
-        return Tile(side, side, step, step)
+        return TileLayout(side, side, step, step)
     if class_name == "AutoencoderKLCogVideoX":
         width, height = config.get("sample_width", 720) // 2, config.get("sample_height", 480) // 2
-        return Tile(width, height, max(1, width * 4 // 5), max(1, height * 5 // 6))
+        return TileLayout(width, height, max(1, width * 4 // 5), max(1, height * 5 // 6))
     if class_name in _TILED_AT_SAMPLE_SIZE and (size := config.get("sample_size")):
         side = size[0] if isinstance(size, list) else size
-        return Tile(side, side, max(1, side * 3 // 4), max(1, side * 3 // 4))
+        return TileLayout(side, side, max(1, side * 3 // 4), max(1, side * 3 // 4))
     return None

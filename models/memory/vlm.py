@@ -1,4 +1,4 @@
-"""A vision-language model's memory: its weights, its key-value cache, and room to read a prompt."""
+"""Estimates a VLM's memory: its weights, its KV cache, and the activations of a prefill."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,8 @@ from models.loading.weight_sizes import FLOAT_BYTES
 from models.memory.components import read_components, read_config
 
 FLOAT32 = 4
-_PREFILL_TOKENS = 4096  # an allowance for one piece of a prompt, or for the patches of its pictures
+# Assumed length of one prefill: a part of a prompt, or the patches of its images.
+_PREFILL_TOKENS = 4096
 _ROWS = 16  # the default `max_batch`
 _QWEN = {
     "head_dim": 256,
@@ -18,7 +19,8 @@ _QWEN = {
     "linear_value_head_dim": 128,
 }
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_key_value_heads")
-# The models that `auto` chooses from, so that they need no network: parameters, stored dtype, sizes.
+# The models that `auto` chooses from, listed so that planning needs no network: parameter count, stored dtype
+# and dimensions.
 _KNOWN: dict[str, tuple[int, str, dict[str, int]]] = {
     "HuggingFaceTB/SmolVLM2-256M-Video-Instruct": (
         257 * 10**6,
@@ -42,9 +44,9 @@ _DTYPES = {"bfloat16": "bf16", "float16": "fp16"}
 def vlm_memory(
     source: str, revision: str | None, dtype: str, max_batch_tokens: int
 ) -> tuple[int, int] | None:
-    """Bytes of weights, and of working memory with a full cache. None if its files cannot be had.
+    """Returns the bytes of weights, and of working memory with a full KV cache.
 
-    `dtype` "auto" is the checkpoint's own.
+    None if the checkpoint's files are unavailable. The `dtype` "auto" means the checkpoint's dtype.
     """
     if source in _KNOWN and not Path(source).is_dir():
         parameters, stored, text = _KNOWN[source]
@@ -77,7 +79,7 @@ def _working_bytes(text: Mapping[str, Any], itemsize: int, tokens: int) -> int:
         recurrent = kinds.count("linear_attention")
     else:
         recurrent = layers - layers // text.get("full_attention_interval", 1)
-    # One layer more, because a cache grows by copying a layer at a time.
+    # Count one extra layer, because the cache grows by copying one layer at a time.
     cache = tokens * 2 * (layers - recurrent + 1) * keys * itemsize
     state = text.get("linear_num_value_heads", 0) * text.get("linear_key_head_dim", 0)
     states = _ROWS * recurrent * state * text.get("linear_value_head_dim", 0) * FLOAT32

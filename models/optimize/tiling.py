@@ -39,7 +39,7 @@ class VaeTiling:
 
     def _too_large(self, spec: Spec, batch: int) -> bool:
         if self.budget:
-            return self.budget.needs_tiles(spec, self._offload, batch)
+            return self.budget.needs_tiling(spec, self._offload, batch)
         # A GPU reports running out of memory, but a host kills the process, so there it takes a guess.
         config = dict(getattr(self._vae, "config", {}))
         channels = config.get("base_dim") or min(config.get("block_out_channels") or [128])

@@ -108,7 +108,7 @@ def test_copies_go_one_way_on_a_second_stream_within_the_planned_peak(
         # Each later pass copies the streamed blocks again, and the last has prefetched for one more.
         again = (moved - size.total) / size.largest_block - 2 * (BLOCKS - resident)
         assert again in (1, 2)
-        assert standin.peak == size.streaming + resident * size.largest_block + activations
+        assert standin.peak == size.sequential_offload_bytes + resident * size.largest_block + activations
 
 
 def test_the_next_streamed_block_is_on_its_way_before_a_block_computes(standin, family, text, size):
@@ -127,7 +127,9 @@ def test_resident_blocks_follow_each_request_and_stay_unless_the_gpu_is_shared(s
     first, second = denoise(engine, text)[1], denoise(engine, text)[1]
     assert (first["resident_blocks"], second["offload_bytes_per_step"]) == (5, 3 * size.largest_block)
     engine.start([replace(SPEC, num_frames=9)], text, None)
-    assert standin.live < size.streaming + 1.5 * size.largest_block  # before the activations need the room
+    assert (
+        standin.live < size.sequential_offload_bytes + 1.5 * size.largest_block
+    )  # before the activations need the room
     assert denoise(engine, text, replace(SPEC, num_frames=9))[1]["resident_blocks"] == 1
     engine.release()
     assert standin.emptied_at[-1] == 0

@@ -10,7 +10,7 @@ from models.families import find_family
 from models.loading.checkpoint import Checkpoint
 from models.loading.loader import Loader
 from models.loading.options import LoadOptions
-from models.memory.fit import usable_bytes
+from models.memory.plan import usable_bytes
 from models.memory.stage import GIB, Budget
 from models.optimize.offload import pinning
 from models.spec import Spec

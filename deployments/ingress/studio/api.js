@@ -1,4 +1,4 @@
-// Calls to the service. Media is fetched too, because a src attribute cannot carry the key.
+// HTTP calls to the service. Media is fetched here too, because a src attribute cannot send the API key.
 
 const KEY = "reelserve-key";
 
@@ -21,7 +21,7 @@ export async function call(path, { body, method = body ? "POST" : "GET", signal 
 export const json = async (path, options) => (await call(path, options)).json();
 export const blob = async (path, options) => (await call(path, options)).blob();
 
-// The JSON of each server-sent event.
+// Yields the parsed JSON of each server-sent event.
 export async function* events(path, options) {
   const reader = (await call(path, options)).body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
@@ -41,7 +41,7 @@ function lost(error) {
 export function asCurl(path, body) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const header = key.get() ? ' -H "Authorization: Bearer $REELSERVE_API_KEY"' : "";
-  // On standard input, since a picture would be too long for an argument.
+  // Send the body on standard input: with an image it would exceed the length limit of an argument.
   const curl = `curl ${quoted(new URL(path, location).href)}${header} --json @-`;
   return `printf %s ${quoted(JSON.stringify(body))} |\n  ${curl}`;
 }

@@ -1,4 +1,4 @@
-// Questions to the VLM about the clip or image on show.
+// The form that asks the VLM a question about the displayed clip or image.
 
 import { events } from "./api.js";
 import { $, dataUrl, reporting, say } from "./dom.js";

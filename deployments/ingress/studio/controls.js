@@ -1,4 +1,4 @@
-// The controls for one entry of /v1/models: only what the model accepts.
+// Builds the form controls for one entry of /v1/models, showing only the settings that the model accepts.
 
 import { element } from "./dom.js";
 
@@ -20,7 +20,7 @@ export function controlsFor(model, withVlm) {
   const { defaults, grid, limits } = model;
   const field = (name, label, tag, properties = {}, ...children) =>
     element("label", {}, label, element(tag, { name, ...properties }, ...children));
-  // A default is a placeholder, so that only what the user chose is sent.
+  // Show a default as a placeholder, so that only values that the user entered are sent.
   const number = (name, label, min, max, step = "any", placeholder = defaults[name] ?? "auto") =>
     field(name, label, "input", { type: "number", min, max, step, placeholder });
   const choice = (name, label, values, usual = defaults[name] ?? values[0]) =>
@@ -74,7 +74,7 @@ export function changedFields(form, defaults) {
     } else if (control.options ? control.selectedOptions[0].defaultSelected : value === control.defaultValue) {
       continue;
     } else if (name in SCHEDULES) {
-      // A word stays text, so that the service's refusal can quote it.
+      // An item that is not a number is sent as text, so that the service's error can quote it.
       const items = value.split(/[\s,[\]]+/).filter(Boolean);
       if (items.length) fields[name] = items.map((item) => (Number.isFinite(Number(item)) ? Number(item) : item));
     } else if (name.startsWith("lora:")) {

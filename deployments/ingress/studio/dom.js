@@ -1,4 +1,4 @@
-// Everything reaches the page through these, as text and never as markup.
+// DOM helpers. All content reaches the page through these, as text and never as HTML.
 
 export const $ = (id) => document.getElementById(id);
 
@@ -9,7 +9,8 @@ export function element(tag, properties = {}, ...children) {
 }
 
 export function say(id, text) {
-  if ($(id).textContent !== (text ?? "")) $(id).textContent = text ?? ""; // or screen readers repeat it
+  // Screen readers would repeat unchanged text.
+  if ($(id).textContent !== (text ?? "")) $(id).textContent = text ?? "";
   $(id).hidden = !text;
 }
 

@@ -1,10 +1,10 @@
-// The request: model, prompt, picture and settings.
+// The request form: model, prompt, input image and settings.
 
 import { asCurl } from "./api.js";
 import { changedFields, controlsFor, makesStills } from "./controls.js";
 import { $, dataUrl, element, reporting, say } from "./dom.js";
 
-const MAX_PICTURE_MIB = 47; // the body's limit, less what base64 adds
+const MAX_PICTURE_MIB = 47; // the request body's limit, less the overhead of base64
 
 let models = [];
 let withVlm = false;
@@ -38,7 +38,7 @@ function body() {
 
 function usePicture(file) {
   return reporting("request-error", async () => {
-    if (!model()) return; // dropped while the page was loading, or asking for a key
+    if (!model()) return; // the file was dropped while the page was loading or asking for an API key
     if (file && !takesPicture()) throw new Error(`${model().id} takes no picture.`);
     if (file?.size > MAX_PICTURE_MIB * 2 ** 20) throw new Error(`A picture can have at most ${MAX_PICTURE_MIB} MiB.`);
     picture = file ? await dataUrl(file) : null;
@@ -64,7 +64,8 @@ export function startForm(generate) {
   $("curl").onclick = copyCurl;
   $("picture").onchange = () => usePicture($("picture").files[0]);
   $("picture-remove").onclick = () => usePicture(null);
-  $("picture-preview").onerror = () => ($("picture-preview").hidden = true); // the service reads more formats
+  // The service accepts formats that browsers cannot show.
+  $("picture-preview").onerror = () => ($("picture-preview").hidden = true);
   document.ondragover = (event) => event.dataTransfer.types.includes("Files") && event.preventDefault();
   document.ondrop = (event) => {
     if (!event.dataTransfer.files.length) return;

@@ -1,4 +1,4 @@
-// The queue and past jobs, newest first.
+// The job list: queued, running and past jobs, newest first.
 
 import { blob, json } from "./api.js";
 import { $, element, reporting, say } from "./dom.js";

@@ -1,4 +1,4 @@
-// Starts the page, and keeps the stages and the job list up to date.
+// The studio's entry point: signs in, then keeps the stages' health and the job list up to date.
 
 import { json, key } from "./api.js";
 import { useVlm } from "./ask.js";
@@ -17,7 +17,7 @@ function show(signedIn) {
   $("request").hidden = $("output").hidden = !signedIn;
 }
 
-// Returns what is wrong with the service, if anything.
+// Shows each stage's health. Returns the service's error or warning, if it has one.
 async function showStages() {
   const health = await fetch("health").then((response) => response.json()).catch(() => ({}));
   const stage = ([name, { status, replicas }]) =>

@@ -1,4 +1,4 @@
-// A finished run's timings, settings and warnings.
+// Shows a finished request's timings, effective settings and warnings.
 
 import { $, element } from "./dom.js";
 
@@ -15,7 +15,7 @@ export function showReport({ stage_ms, effective, warnings, cache }) {
   );
 }
 
-// The stages never count a moment twice, so laid end to end they are the whole request.
+// Stage timings never overlap, so laid end to end they add up to the whole request.
 function waterfall({ denoise_steps: steps, ...stages }) {
   const total = Object.values(stages).reduce((sum, ms) => sum + ms, 0);
   let start = 0;

@@ -17,7 +17,7 @@ export function describe(job) {
   return { completed: "Done", failed: "Failed", deleted: "Removed" }[job.status];
 }
 
-// Clears the panel, and stops whatever was filling it.
+// Clears the panel, and aborts the requests that were filling it.
 function open(title, status) {
   showing.abort();
   showing = new AbortController();

@@ -55,7 +55,7 @@ class Offloader:
         """Chooses the blocks that stay on the GPU, and frees those that this request has no room for."""
         budget = self._options.budget
         if budget and self._options.offload == "sequential":
-            spare = budget.spare(spec, batch)
+            spare = budget.spare_bytes(spec, batch)
             for module in self._modules:
                 module.keep_resident(spare)
 

@@ -16,7 +16,7 @@ from deployments.planning.memory import default_spec
 from deployments.planning.service_plan import plan_service
 from deployments.settings.service import read_settings
 from models.errors import Refused, SetupError
-from models.memory.fit import usable_bytes
+from models.memory.plan import usable_bytes
 from reelserve.launch import serve_config
 from reelserve.plan import lay_out
 from tests.released import released
@@ -139,7 +139,7 @@ def test_any_stages_that_ray_may_put_together_fit_together(source):
     given = plan.allowances(24 * 2**30)
     for names in itertools.combinations([*(setup.name for setup in setups), vlms[0].deployment], 3):
         working = [
-            given[n].budget.least(plan.demands[n].spec, given[n].choice.offload, None) - given[n].idle
+            given[n].budget.min_bytes(plan.demands[n].spec, given[n].choice.offload, None) - given[n].idle
             for n in names
         ]
         assert max(working) + sum(given[n].idle for n in names) <= usable_bytes(24 * 2**30, 3), names

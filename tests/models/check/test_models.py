@@ -16,7 +16,7 @@ from models.families import find_family
 from models.families.wan import Wan
 from models.loading.checkpoint import Checkpoint
 from models.loading.options import LoadOptions, Lora
-from models.memory.fit import STAGES, fit_alone
+from models.memory.plan import STAGES, plan_single_gpu
 from models.memory.stage import Budget
 from models.vlm import sequences
 from tests.models.vlm import tiny as tiny_vlm
@@ -165,7 +165,7 @@ def planned(case, device_bytes, **options):
     size = {name: getattr(case.spec, name) for name in ("width", "height", "num_frames")}
     family.card = replace(family.card, defaults={**family.card.defaults, **size})
     options = LoadOptions("cuda", "bf16", threads=1, offload="auto", **options)
-    return replace(case, stage_options=fit_alone(family, options, device_bytes))
+    return replace(case, stage_options=plan_single_gpu(family, options, device_bytes))
 
 
 def test_on_a_gpu_each_peak_is_the_stages_own_and_nothing_stays(gpu, case):

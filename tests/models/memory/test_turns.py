@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from models.memory.turns import GpuTurns
+from models.memory.gpu_semaphore import GpuMemorySemaphore
 
 
 @pytest.fixture
@@ -19,54 +19,55 @@ def threads():
 
 def until_someone_waits(turns):
     deadline = time.monotonic() + 60
-    while not turns.someone_waits():
+    while not turns.has_waiters():
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
 
 def test_claims_that_add_up_do_not_wait_and_others_do(tmp_path, threads):
-    denoiser, text, vae = (GpuTurns(tmp_path, 10) for _ in range(3))
-    denoiser.take(6)
-    threads.submit(text.take, 4).result(60)
-    assert not denoiser.someone_waits()
-    decode = threads.submit(vae.take, 5)
+    denoiser, text, vae = (GpuMemorySemaphore(tmp_path, 10) for _ in range(3))
+    denoiser.acquire(6)
+    threads.submit(text.acquire, 4).result(60)
+    assert not denoiser.has_waiters()
+    decode = threads.submit(vae.acquire, 5)
     until_someone_waits(denoiser)
-    text.leave()
-    assert not decode.done() and denoiser.someone_waits()
-    denoiser.leave()
+    text.release()
+    assert not decode.done() and denoiser.has_waiters()
+    denoiser.release()
     decode.result(60)
 
 
 def test_a_stage_that_gives_way_does_not_get_back_in_first(tmp_path, threads):
-    denoiser, vae = GpuTurns(tmp_path, 10), GpuTurns(tmp_path, 10)
-    denoiser.take(8)
-    decode = threads.submit(vae.take, 8)
+    denoiser, vae = GpuMemorySemaphore(tmp_path, 10), GpuMemorySemaphore(tmp_path, 10)
+    denoiser.acquire(8)
+    decode = threads.submit(vae.acquire, 8)
     until_someone_waits(denoiser)
-    next_step = threads.submit(denoiser.take, 8)
+    next_step = threads.submit(denoiser.acquire, 8)
     decode.result(60)
     until_someone_waits(vae)
     assert not next_step.done()
-    vae.leave()
+    vae.release()
     next_step.result(60)
 
 
 def test_a_claim_over_the_pool_runs_alone_instead_of_waiting_for_ever(tmp_path, threads):
-    large, small = GpuTurns(tmp_path, 10), GpuTurns(tmp_path, 10)
-    threads.submit(large.take, 11).result(60)
-    waiting = threads.submit(small.take, 1)
+    large, small = GpuMemorySemaphore(tmp_path, 10), GpuMemorySemaphore(tmp_path, 10)
+    threads.submit(large.acquire, 11).result(60)
+    waiting = threads.submit(small.acquire, 1)
     until_someone_waits(large)
-    large.leave()
+    large.release()
     waiting.result(60)
 
 
 def test_a_killed_process_loses_its_turn(tmp_path, threads):
-    script = "import sys, pathlib; from models.memory.turns import GpuTurns\n"
-    script += "turns = GpuTurns(pathlib.Path(sys.argv[1]), 10); turns.take(10); print(flush=True); input()"
+    script = "import sys, pathlib; from models.memory.gpu_semaphore import GpuMemorySemaphore\n"
+    script += "gpu = GpuMemorySemaphore(pathlib.Path(sys.argv[1]), 10); gpu.acquire(10); "
+    script += "print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script, tmp_path], **pipes) as holder:
         holder.stdout.readline()
-        ours, observer = GpuTurns(tmp_path, 10), GpuTurns(tmp_path, 10)
-        waiting = threads.submit(ours.take, 1)
+        ours, observer = GpuMemorySemaphore(tmp_path, 10), GpuMemorySemaphore(tmp_path, 10)
+        waiting = threads.submit(ours.acquire, 1)
         until_someone_waits(observer)
         holder.kill()
     waiting.result(60)

@@ -1,4 +1,4 @@
-"""A component's weights as they are loaded: cast, quantised, and with its LoRAs."""
+"""Computes the size of a component's weights once loaded: cast, quantised, and with its LoRAs."""
 
 import math
 from collections import Counter
@@ -15,17 +15,19 @@ DENOISERS = ("transformer", "unet")
 
 
 def module_size(component: Component, dtype: str, options: LoadOptions, *, whole: bool = False) -> ModuleSize:
-    """A module that moves `whole` is never streamed block by block."""
+    """`whole` marks a module that offload moves in one piece, never block by block."""
     blocks: Counter[str | None] = Counter()
     for name, tensor in component.tensors.items():
         if is_quantised(component, name, options):
-            size = math.prod(tensor.shape) + 4 * tensor.shape[0]  # a byte a weight, and a scale a row
+            # One byte per weight, and a float32 scale per row.
+            size = math.prod(tensor.shape) + 4 * tensor.shape[0]
         else:
             size = tensor.bytes("fp32" if _kept_in_float32(component, name, dtype) else dtype)
         blocks[None if whole else block_of(name)] += size
     outside, inside = blocks.pop(None, 0), blocks.total()
     adapters = sum(_lora_bytes(lora, component.name, dtype) for lora in options.loras.values())
-    growth = 1 + adapters / inside if inside else 0  # a LoRA is spread over the blocks
+    # Assume that a LoRA is spread evenly over the blocks.
+    growth = 1 + adapters / inside if inside else 0
     largest = max(blocks.values(), default=0)
     return ModuleSize(
         component.name, outside + inside + adapters, int(inside * growth), int(largest * growth)
@@ -33,7 +35,7 @@ def module_size(component: Component, dtype: str, options: LoadOptions, *, whole
 
 
 def is_quantised(component: Component, name: str, options: LoadOptions) -> bool:
-    """The layers that models/optimize/quant.py chooses."""
+    """Whether `quant` applies to this tensor. It must agree with models/optimize/quant.py."""
     if not (options.quant and component.name.startswith(DENOISERS)):
         return False
     in_block = any(part.isdigit() for part in name.split(".")[:2]) or name.startswith("mid_block")
@@ -41,7 +43,7 @@ def is_quantised(component: Component, name: str, options: LoadOptions) -> bool:
 
 
 def _kept_in_float32(component: Component, name: str, dtype: str) -> bool:
-    """The `_keep_in_fp32_modules` that are large enough to matter."""
+    """Whether the tensor is in its class's `_keep_in_fp32_modules`. Only the large cases are listed."""
     if "T5" in component.class_name:
         return dtype == "fp16" and ".wo." in name
     return component.class_name.startswith("Wan") and "time_embedder" in name

@@ -1,7 +1,7 @@
-"""Lets the processes on one GPU work at the same time only while their memory adds up.
+"""A semaphore across the processes on one GPU: they run together only while their memory fits.
 
-Each keeps its claim in a file of a shared folder and holds a lock on that file. The kernel drops the lock
-when the process dies, so a dead process never keeps the GPU.
+Each process writes its claim, in bytes, to its own file in a shared folder, and holds a lock on that file.
+The kernel releases the lock when the process dies, so a dead process never blocks the GPU.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ POLL_S = 0.02
 _CLAIM = struct.Struct("q?")  # the bytes claimed, and whether the process is waiting for more
 
 
-class GpuTurns:
-    """`pool` is the memory that is left when every process on the GPU is idle. For use by one thread."""
+class GpuMemorySemaphore:
+    """`pool` is the memory that is free when every process on the GPU is idle. Not thread-safe."""
 
     def __init__(self, folder: Path, pool: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -26,13 +26,13 @@ class GpuTurns:
         unlisted = folder / uuid.uuid4().hex
         self._file = unlisted.open("wb")
         fcntl.flock(self._file, fcntl.LOCK_EX)
-        self.leave()
-        # Listed only once it is locked, or another process could take it for a dead one's.
+        self.release()
+        # Add the suffix only after locking, or another process could delete the file as a dead process's.
         self._path = unlisted.rename(unlisted.with_suffix(".claim"))
 
-    def take(self, size: int) -> None:
-        """Waits until `size` fits beside the others' claims. Later arrivals wait behind it."""
-        self.leave()
+    def acquire(self, size: int) -> None:
+        """Waits until `size` bytes fit next to the other claims, or there are none. Later callers queue."""
+        self.release()
         with (self._folder / "queue").open("wb") as queue:
             fcntl.flock(queue, fcntl.LOCK_EX)
             while (claimed := sum(claim for claim, _ in self._others())) and claimed + size > self.pool:
@@ -40,10 +40,10 @@ class GpuTurns:
                 time.sleep(POLL_S)
             self._write(max(1, size), waiting=False)
 
-    def leave(self) -> None:
+    def release(self) -> None:
         self._write(0, waiting=False)
 
-    def someone_waits(self) -> bool:
+    def has_waiters(self) -> bool:
         return any(waiting for _, waiting in self._others())
 
     def close(self) -> None:
@@ -57,7 +57,7 @@ class GpuTurns:
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 try:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:  # its owner lives
+                except BlockingIOError:  # the file is locked, so its process is alive
                     yield _CLAIM.unpack(file.read())
                 else:
                     path.unlink()

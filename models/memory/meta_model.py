@@ -1,6 +1,7 @@
-"""Builds models on the meta device, to learn their tensors from config files alone.
+"""Builds a model on the meta device, to find its tensor shapes from its config alone.
 
-This needs torch, so a process without it runs this file as a child: JSON in, JSON out.
+This needs torch. A process that has not imported torch runs this file as a subprocess, with JSON on standard
+input and output.
 """
 
 import contextlib
@@ -10,11 +11,12 @@ import sys
 from typing import Any
 
 
-def outline(library: str, class_name: str, config: dict[str, Any]) -> dict[str, Any] | None:
-    """The config with the class's defaults, and each tensor's shape, bytes and whether it is cast."""
+def describe_model(library: str, class_name: str, config: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the config with defaults filled in, and each tensor's shape, bytes and whether it is a float."""
     import torch
 
-    # As in `Loader`, any other library is one of diffusers' pipeline packages, never a checkpoint's code.
+    # As in `Loader`, any other library name means a diffusers pipeline package. A checkpoint's own code is
+    # never imported.
     package = library if library in ("diffusers", "transformers") else f"diffusers.pipelines.{library}"
     try:
         cls = getattr(importlib.import_module(package), class_name)
@@ -26,12 +28,12 @@ def outline(library: str, class_name: str, config: dict[str, Any]) -> dict[str, 
     except Exception:  # loading the model will report what is wrong with it
         return None
     stored = model.state_dict().keys()
-    named = *model.named_parameters(), *model.named_buffers()  # these name a tied weight once
+    named = *model.named_parameters(), *model.named_buffers()  # these list a tied weight only once
     tensors = {name: (tuple(t.shape), t.nbytes, t.is_floating_point()) for name, t in named if name in stored}
     return {"config": json.loads(json.dumps(full, default=str)), "tensors": tensors}
 
 
 if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
-        outlines = [outline(*request) for request in json.load(sys.stdin)]
+        outlines = [describe_model(*request) for request in json.load(sys.stdin)]
     json.dump(outlines, sys.stdout)
