@@ -9,7 +9,7 @@ import numpy as np
 from diffusers import FirstBlockCacheConfig, TaylorSeerCacheConfig, WanPipeline
 
 from models import demo
-from models.check.timed_pipeline import TimedStock
+from models.check.timed_pipeline import TimedPipeline
 from models.loading.checkpoint import Checkpoint
 from models.loading.options import LoadOptions
 from models.local import LocalPipeline
@@ -32,7 +32,7 @@ def ours(pipeline: LocalPipeline, acceleration: str = "exact", steps: int = STEP
 
 
 def stock(cache: object = None) -> Way:
-    timed = TimedStock(WanPipeline.from_pretrained(demo.FOLDER))
+    timed = TimedPipeline(WanPipeline.from_pretrained(demo.FOLDER))
     if cache:
         timed.pipeline.transformer.enable_cache(cache)
 

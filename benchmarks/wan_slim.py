@@ -15,12 +15,12 @@ from diffusers import WanPipeline
 from benchmarks.random_wan import SLIM_REQUEST, save_wan_slim
 from benchmarks.serving import serving, timed
 from deployments.media.mp4 import Mp4Writer
-from models.check.timed_pipeline import TimedStock
+from models.check.timed_pipeline import TimedPipeline
 
 STAGES = ("text_encode", "denoise", "vae_decode", "mux")
 
 
-def run_stock(stock: TimedStock, request: dict[str, Any], seed: int, path: Path) -> dict[str, float]:
+def run_stock(stock: TimedPipeline, request: dict[str, Any], seed: int, path: Path) -> dict[str, float]:
     start = time.perf_counter()
     frames = stock.generate(request, seed)
     decoded = time.perf_counter()
@@ -31,7 +31,7 @@ def run_stock(stock: TimedStock, request: dict[str, Any], seed: int, path: Path)
     return {**stock.seconds, "mux": end - decoded, "total": end - start}
 
 
-def compare(client: httpx.Client, stock: TimedStock, side: int, rounds: int, folder: Path) -> None:
+def compare(client: httpx.Client, stock: TimedPipeline, side: int, rounds: int, folder: Path) -> None:
     request = SLIM_REQUEST | {"width": side, "height": side}
     run_stock(stock, request, 0, folder / "stock.mp4")  # warms both up, and shows that they agree
     _, clip = timed(client, **request, seed=0, step_dump=True)
@@ -73,7 +73,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         source = save_wan_slim(Path(name))
-        stock = TimedStock(WanPipeline.from_pretrained(source))
+        stock = TimedPipeline(WanPipeline.from_pretrained(source))
         with serving(Path(name), [{"source": str(source)}]) as (_, client):
             vae_memory(client)
             for side in options.sides:

@@ -9,8 +9,8 @@ from pathlib import Path, PurePath
 
 from models import demo
 from models.check import released_wan
-from models.check.cases import ModelCase, Overrides, VlmCase, default_request, request_for
-from models.check.report import ModelResult, Report, describe
+from models.check.cases import ModelCase, RequestOverrides, VlmCase, default_request, request_for
+from models.check.report import CheckReport, ModelResult, describe_error
 from models.errors import SetupError
 from models.families import find_family
 from models.loading.checkpoint import Checkpoint
@@ -24,26 +24,26 @@ FAILED, BAD_INPUT = 1, 2
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        overrides = Overrides(options.size, options.frames, options.steps)
+        overrides = RequestOverrides(options.size, options.frames, options.steps)
     except SetupError as error:
-        _say(f"error: {error}")
+        _log(f"error: {error}")
         return BAD_INPUT
     use_expandable_segments()  # as the service does, and before CUDA starts
     from models.check.machine import check_machine
     from models.check.run import check_case
 
-    report = Report(check_machine())
+    report = CheckReport(check_machine())
     with tempfile.TemporaryDirectory() as folder:
         for source, is_vlm in [(options.source, False), *((vlm, True) for vlm in options.vlm)]:
             try:
                 case = _vlm(source, options) if is_vlm else _model(source, options, overrides, Path(folder))
             except Exception as error:
-                report.models.append(ModelResult(source, failures=[describe(error)]))
+                report.models.append(ModelResult(source, failures=[describe_error(error)]))
             else:
-                report.models.append(check_case(case, random_weights=options.random_weights, say=_say))
+                report.models.append(check_case(case, random_weights=options.random_weights, log=_log))
     print(json.dumps(report.to_json()) if options.json else report.to_text())
     if report.failed:
-        _say(f"error: failed: {', '.join(report.failed)}")
+        _log(f"error: failed: {', '.join(report.failed)}")
     return FAILED if report.failed else 0
 
 
@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _model(source: str, given: argparse.Namespace, overrides: Overrides, scratch: Path) -> ModelCase:
+def _model(source: str, given: argparse.Namespace, overrides: RequestOverrides, scratch: Path) -> ModelCase:
     import torch
 
     on_gpu = torch.cuda.is_available()
@@ -110,7 +110,7 @@ def _vlm(source: str, given: argparse.Namespace) -> VlmCase:
     return VlmCase(PurePath(source).name, source, torch.cuda.is_available(), dtype=given.dtype)
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""What is to be checked, and the request that a model is checked with. Torch-free."""
+"""Describes the models to check, and builds the request that each is checked with. Imports no torch."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,8 @@ from models.spec import Spec
 
 PROMPT = "a red circle moving left on a white background"
 FEW_STEPS = 4
-MOST_DISTILLED_STEPS = 8  # a model with no more than these keeps its own, which its schedule may need
+# A model with at most this many steps keeps them all, since a distilled schedule may need them.
+MAX_DISTILLED_STEPS = 8
 MAX_STEPS = 1000
 SMALL_SIDE = {"cpu": 128, "cuda": 256}
 SMALL_FRAMES = 9
@@ -38,11 +39,12 @@ class VlmCase:
     revision: str | None = None
     dtype: str = "auto"
     trust_remote_code: bool = False
-    optional: bool = False  # `auto` chose it, so a check without downloads may go on without it
+    # Chosen by `auto`, so it is only a warning if a check without downloads cannot run it.
+    optional: bool = False
 
 
 @dataclass(frozen=True)
-class Overrides:
+class RequestOverrides:
     """The command line's changes to a model's default request."""
 
     size: str | None = None
@@ -63,17 +65,17 @@ def default_request(family: Family) -> Spec:
     return Spec(PROMPT, task=card.tasks[0], audio=card.sample_rate is not None, **card.defaults)
 
 
-def request_for(family: Family, default: Spec, device: str, overrides: Overrides) -> Spec:
-    """The default size on a GPU and a small one on a CPU, with few steps. Raises `Refused`."""
-    # Skipped steps are lossy by design, so they would hide a fault.
+def request_for(family: Family, default: Spec, device: str, overrides: RequestOverrides) -> Spec:
+    """Uses few steps, at the default size on a GPU and a small size on a CPU. Raises `Refused`."""
+    # Turn acceleration off: skipping steps changes the output by design, which would hide a fault.
     spec = replace(default, prompt=PROMPT, seed=0, noise_seed=0, acceleration="exact", step_dump=False)
     if device == "cpu":
-        spec = shrink(family, spec, device)
+        spec = small_request(family, spec, device)
     if overrides.size:
         width, height = map(int, overrides.size.split("x"))
         spec = replace(spec, width=width, height=height)
     spec = replace(spec, num_frames=overrides.frames or spec.num_frames)
-    keeps_steps = spec.steps <= MOST_DISTILLED_STEPS or spec.timesteps or spec.sigmas
+    keeps_steps = spec.steps <= MAX_DISTILLED_STEPS or spec.timesteps or spec.sigmas
     steps = overrides.steps or (spec.steps if keeps_steps else FEW_STEPS)
     if steps != spec.steps:
         spec = replace(spec, steps=steps, timesteps=None, sigmas=None)
@@ -85,7 +87,7 @@ def request_for(family: Family, default: Spec, device: str, overrides: Overrides
     return spec
 
 
-def shrink(family: Family, spec: Spec, device: str) -> Spec:
+def small_request(family: Family, spec: Spec, device: str) -> Spec:
     card, side = family.card, SMALL_SIDE[device]
     size = card.grid.nearest(
         width=min(spec.width, side),

@@ -1,4 +1,4 @@
-"""Tests the link between ranks: one process a GPU on 127.0.0.1, joined as a denoiser's ranks are."""
+"""Tests NCCL or gloo with an all-to-all. It starts one process per rank, joined as a denoiser's ranks are."""
 
 import os
 import socket
@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from models.check.report import Finding
+from models.check.report import MachineResult
 from models.parallel.mesh import join
 
 TIMEOUT_S = 120
-ELEMENTS = {"cuda": 2**22, "cpu": 2**14}  # from each rank to each other
+ELEMENTS = {"cuda": 2**22, "cpu": 2**14}  # sent by each rank to each other rank
 
 
-def check_collectives(device: str, ranks: int, timeout_s: float = TIMEOUT_S) -> Finding:
+def check_collectives(device: str, ranks: int, timeout_s: float = TIMEOUT_S) -> MachineResult:
     """NCCL on "cuda" and gloo on "cpu"."""
     name = "nccl" if device == "cuda" else "gloo"
     root = str(Path(__file__).parents[2])
@@ -47,20 +47,20 @@ def check_collectives(device: str, ranks: int, timeout_s: float = TIMEOUT_S) -> 
         lines = [log.read_text(errors="replace").strip().splitlines() for log in logs]
     for rank, code in enumerate(codes):
         if code:
-            return Finding(
+            return MachineResult(
                 name, "failed", f"rank {rank} exited with {code}: {' '.join(lines[rank][-2:])[:600]}"
             )
     if None in codes:
         advice = "; try NCCL_P2P_DISABLE=1, and see NCCL_DEBUG=INFO" if device == "cuda" else ""
-        return Finding(
+        return MachineResult(
             name, "failed", f"{ranks} ranks did not finish an all-to-all in {timeout_s:g} s{advice}"
         )
     speed = next(line for line in lines[0] if line.endswith("GB/s"))
-    return Finding(name, "ok", f"an all-to-all among {ranks} ranks arrived intact; each sent {speed}")
+    return MachineResult(name, "ok", f"an all-to-all among {ranks} ranks arrived intact; each sent {speed}")
 
 
 def _wait(processes: list[subprocess.Popen[bytes]], timeout_s: float) -> list[int | None]:
-    """Until all have ended or one has failed, since the others would wait for it."""
+    """Waits until all have exited, or one has failed, since the others would then hang."""
     deadline = time.monotonic() + timeout_s
     while True:
         codes = [process.poll() for process in processes]
@@ -80,11 +80,11 @@ def _run_rank(device: str, rank: int, ranks: int, port: int, listener_fd: int) -
 
     sent = torch.stack([message(rank, other) for other in range(ranks)])
     expected = torch.stack([message(other, rank) for other in range(ranks)])
-    for _ in range(3):  # the first sets the connections up, and the last is timed
+    for _ in range(3):  # the first round opens the connections, and the last is timed
         received = torch.zeros_like(sent)
         start = time.perf_counter()
         dist.all_to_all_single(received, sent, group=group)
-        if not torch.equal(received, expected):  # which also waits for the device
+        if not torch.equal(received, expected):  # the comparison also synchronises the device
             sys.exit("the all-to-all delivered wrong values; try NCCL_P2P_DISABLE=1")
         seconds = time.perf_counter() - start
     print(f"{sent[1:].nbytes / seconds / 1e9:.1f} GB/s", flush=True)

@@ -1,4 +1,7 @@
-"""Checks one diffusion model: our stages, then its stock pipeline, never both in memory."""
+"""Checks one diffusion model: runs our engines, then the stock pipeline, and compares their outputs.
+
+The two are never in memory together.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -6,63 +9,65 @@ from dataclasses import replace
 
 import torch
 
-from models.check import errors
-from models.check.cases import ModelCase, shrink
+from models.check import tolerances
+from models.check.cases import ModelCase, small_request
 from models.check.measuring import free_host_bytes
-from models.check.ours import Ours, run_ours
-from models.check.report import ModelResult, StageResult, describe
-from models.check.stock import Stock, run_stock
-from models.check.stock_call import stock_class
+from models.check.report import ModelResult, StageResult, describe_error
+from models.check.run_engines import EngineRuns, run_engines
+from models.check.run_stock import StockRuns, run_stock
+from models.check.stock_arguments import stock_class
 from models.memory.plan import STAGES
 from models.memory.stage import GIB
 from models.spec import Spec
 
-# The estimates are good to a fifth, and do not count cuBLAS's and cuDNN's workspaces.
+# The estimates are accurate to 20%, and leave out the workspaces of cuBLAS and cuDNN.
 PLAN_TOLERANCE, WORKSPACE_BYTES = 1.2, GIB // 4
-SHOWN = ("device", "dtype", "vae_dtype", "attention", "compile", "quant", "vae_tiling")
+REPORTED_SETTINGS = ("device", "dtype", "vae_dtype", "attention", "compile", "quant", "vae_tiling")
 
 
-def check_model(case: ModelCase, result: ModelResult, say: Callable[[str], None]) -> None:
-    """Fills `result` in as it goes, so that what was measured outlasts a failure."""
+def check_model(case: ModelCase, result: ModelResult, log: Callable[[str], None]) -> None:
+    """Fills in `result` as it goes, so that earlier measurements survive a failure."""
     spec, has_stock = case.spec, stock_class(case.family, case.spec.task) is not None
     result.settings |= {"size": _size(spec), "steps": spec.steps}
     exact = all(options.dtype == "fp32" for options in case.stage_options.values())
     exact = exact and case.stage_options["vae_decoder"].vae_dtype in (None, "fp32")
-    small = shrink(case.family, spec, case.options.device)
+    small = small_request(case.family, spec, case.options.device)
     specs = [spec] if exact or small == spec or not has_stock else [spec, small]
     with _without_tf32() if exact else contextlib.nullcontext():
-        say(f"{case.name}: running our stages at {_size(spec)}")
-        ours = run_ours(case, specs)
-        result.settings |= {key: ours.effective[0].get(key) for key in SHOWN}
+        log(f"{case.name}: running our stages at {_size(spec)}")
+        ours = run_engines(case, specs)
+        result.settings |= {key: ours.effective[0].get(key) for key in REPORTED_SETTINGS}
         result.stages = [_stage_result(case, ours, stage, result) for stage in STAGES]
         if not has_stock:
             result.notes.append("diffusers has no pipeline for this model, so it ran alone")
             return
-        say(f"{case.name}: running the stock pipeline")
+        log(f"{case.name}: running the stock pipeline")
         if (stock := _try_stock(case, specs, ours, result, float32=False)) is None:
             return
     _add_stock_times(ours, stock, result)
     if exact:
-        result.errors = errors.float32_errors(ours.runs[0], stock.runs[0], same_tiles=not stock.forced_tiles)
+        result.errors = tolerances.float32_errors(
+            ours.runs[0], stock.runs[0], same_tiles=not stock.forced_tiles
+        )
         return
-    result.errors = errors.direct_errors(ours.runs[0], stock.runs[0])
-    say(f"{case.name}: running the stock pipeline in float32 at {_size(small)}")
+    result.errors = tolerances.direct_errors(ours.runs[0], stock.runs[0])
+    log(f"{case.name}: running the stock pipeline in float32 at {_size(small)}")
     with _without_tf32():
         truth = _try_stock(case, [small], replace(ours, effective=ours.effective[-1:]), result, float32=True)
     if truth:
         runs = ours.runs[-1], stock.runs[-1], truth.runs[0]
-        result.errors += errors.half_precision_errors(*runs, f"float32, {_size(small)}")
+        result.errors += tolerances.half_precision_errors(*runs, f"float32, {_size(small)}")
 
 
 def _try_stock(
-    case: ModelCase, specs: list[Spec], ours: Ours, result: ModelResult, float32: bool
-) -> Stock | None:
-    """A stock pipeline that cannot run here is no fault of the service."""
+    case: ModelCase, specs: list[Spec], ours: EngineRuns, result: ModelResult, float32: bool
+) -> StockRuns | None:
+    """Returns None, with a warning, if the stock pipeline cannot run here: that is not the service's fault."""
     name = "the float32 reference" if float32 else "the stock pipeline"
     needed = sum(
         case.family.weight_bytes(s, 1, "fp32" if float32 else case.options.dtype) or 0 for s in STAGES
     )
-    if needed > (free := free_host_bytes()):  # the kernel would kill the process
+    if needed > (free := free_host_bytes()):  # loading it would get this process killed
         result.warnings.append(
             f"not compared with {name}: it needs {needed / GIB:.1f} GiB of host memory, "
             f"and {free / GIB:.1f} is free"
@@ -71,11 +76,11 @@ def _try_stock(
     try:
         return run_stock(case, specs, ours.effective, float32=float32)
     except Exception as error:
-        result.warnings.append(f"not compared with {name}, which failed: {describe(error)}")
+        result.warnings.append(f"not compared with {name}, which failed: {describe_error(error)}")
         return None
 
 
-def _stage_result(case: ModelCase, ours: Ours, stage: str, result: ModelResult) -> StageResult:
+def _stage_result(case: ModelCase, ours: EngineRuns, stage: str, result: ModelResult) -> StageResult:
     options, peak = case.stage_options[stage], ours.peak_bytes[stage]
     budget, planned = options.budget, None
     if budget and options.device == "cuda":
@@ -89,7 +94,7 @@ def _stage_result(case: ModelCase, ours: Ours, stage: str, result: ModelResult) 
     return StageResult(stage, ours.seconds[stage], None, peak, planned, options.offload)
 
 
-def _add_stock_times(ours: Ours, stock: Stock, result: ModelResult) -> None:
+def _add_stock_times(ours: EngineRuns, stock: StockRuns, result: ModelResult) -> None:
     seconds = stock.runs[0].seconds
     if ours.effective[0].get("split") == "whole":  # our denoiser runs the whole pipeline
         seconds = {"denoiser": sum(seconds.values())}
@@ -101,7 +106,7 @@ def _add_stock_times(ours: Ours, stock: Stock, result: ModelResult) -> None:
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
-    """By default cuDNN rounds float32 convolutions to 10 bits, which is more error than is allowed here."""
+    """Disables TF32, whose 10-bit mantissa in cuDNN's convolutions would exceed the float32 tolerances."""
     before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     try:
         yield

@@ -1,4 +1,4 @@
-"""Time and memory on either device, and the outputs that the two sides of a check are compared by."""
+"""What both sides of a comparison share: timing, memory readings, a test image and the output type."""
 
 import contextlib
 import gc
@@ -17,23 +17,23 @@ CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 
 @dataclass
-class Run:
+class RunOutput:
     """One request's outputs, in host memory."""
 
     pixels: np.ndarray  # uint8 [frames, height, width, 3]
-    latents: torch.Tensor | None  # after the last step; None if the pipeline does not show them
+    latents: torch.Tensor | None  # after the last step; None if the pipeline does not expose them
     sound: np.ndarray | None = None  # [channels, samples]
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
 
 
-def now() -> float:
+def synchronized_time() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def free_memory(device: str) -> int:
-    """Frees what is unreachable, and returns the bytes still in use: live tensors, or resident memory."""
+def release_memory(device: str) -> int:
+    """Frees unreachable objects, and returns the bytes still in use: CUDA tensors, or the RSS on a CPU."""
     gc.collect()
     if device == "cpu":
         return psutil.Process().memory_info().rss
@@ -49,11 +49,11 @@ def free_host_bytes() -> int:
     return free
 
 
-def gradient(width: int, height: int) -> Image.Image:
-    """A picture for models that need one."""
+def gradient_image(width: int, height: int) -> Image.Image:
+    """A test image, for models that need an input image."""
     x, y = np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height))
     return Image.fromarray(np.stack([x, y, 255 - x], axis=-1).astype(np.uint8))
 
 
 def pictures_for(spec: Spec) -> list[Image.Image]:
-    return [gradient(spec.width, spec.height)] if spec.task == "i2v" else []
+    return [gradient_image(spec.width, spec.height)] if spec.task == "i2v" else []

@@ -45,7 +45,7 @@ def write_checkpoint(source: str, folder: Path, dtype: str = "bf16", revision: s
 
 
 def add_weights(folder: Path, dtype: str) -> Path:
-    """Completes a folder of config files. VAEs are stored in float32, as most released ones are."""
+    """Adds random weights to a folder of config files. VAEs are stored in float32, as most released ones are."""
     checkpoint = Checkpoint(str(folder.resolve()))
     if checkpoint.file(INDEX):
         _add_missing_tokenizers(checkpoint)
@@ -87,14 +87,14 @@ def _copy_configs(source: str, revision: str | None, folder: Path) -> None:
             f"neither {INDEX} nor config.json; check it with its own weights"
         )
     for path in [path for pattern in CONFIG_PATTERNS for path in root.rglob(pattern)]:
-        if ".index." not in path.name:  # it lists the original's shards
+        if ".index." not in path.name:  # an index would list the original checkpoint's shards
             copy = folder / path.relative_to(root)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
 
 
 def _add_missing_tokenizers(checkpoint: Checkpoint) -> None:
-    """The demo's tokenizer takes their place. Its few token ids are valid in every vocabulary."""
+    """Copies in the demo's tokenizer where one is missing. Its few token ids are valid in every vocabulary."""
     folder, index = Path(checkpoint.source), checkpoint.json(INDEX)
     for name in checkpoint.components():
         vocabularies = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
@@ -112,7 +112,7 @@ def _add_missing_tokenizers(checkpoint: Checkpoint) -> None:
 
 
 def _empty_module(folder: Path, library: str, class_name: str) -> Any:
-    """With real buffers, and parameters on the meta device. None for a component that has no weights."""
+    """Builds a module with real buffers and meta parameters. None for a component that has no weights."""
     package = library if library in ("diffusers", "transformers") else f"diffusers.pipelines.{library}"
     try:
         cls = getattr(importlib.import_module(package), class_name)
@@ -159,7 +159,7 @@ def _write_shards(folder: Path, stem: str, tensors: dict[str, torch.Tensor], bit
 
 
 def _filled(name: str, like: torch.Tensor, bits: np.random.SFC64) -> torch.Tensor:
-    """Scaled like torch's own initialisation, so that activations stay near 1 through any depth."""
+    """Random values scaled like torch's default initialisation, so activations stay near 1 at any depth."""
     if not like.is_meta:
         return like.contiguous().clone()
     if name.endswith("bias"):
@@ -168,11 +168,12 @@ def _filled(name: str, like: torch.Tensor, bits: np.random.SFC64) -> torch.Tenso
         return torch.ones(like.shape, dtype=like.dtype)  # the scale of a norm
     else:
         bound = (like.numel() / max(1, len(like))) ** -0.5
-        if name.endswith("SelfAttention.q.weight"):  # T5 leaves attention's 1/sqrt(64) to its weights
+        # T5 does not scale attention by 1/sqrt(64), so its weights must.
+        if name.endswith("SelfAttention.q.weight"):
             bound /= 8
     tensor = torch.empty(like.shape, dtype=like.dtype)
     for chunk in tensor.view(-1).split(CHUNK):
-        # Raw 16-bit integers come several times faster than torch.rand's floats.
+        # Raw 16-bit integers are several times faster to draw than torch.rand's floats.
         integers = bits.random_raw(len(chunk) // 4 + 1).view(np.int16)[: len(chunk)]
         chunk.copy_(torch.from_numpy(integers) * (bound / 2**15))
     return tensor

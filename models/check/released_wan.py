@@ -12,7 +12,10 @@ HUB_ID = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 
 
 def offline_source(source: str, scratch: Path) -> str:
-    """For this model a folder of its config files, made in `scratch`. Any other source stays as it is."""
+    """If `source` is this model, writes its config files under `scratch` and returns that folder.
+
+    Any other source is returned unchanged.
+    """
     if source.lower() != HUB_ID.lower():
         return source
     folder = scratch / HUB_ID
@@ -30,7 +33,7 @@ def config_files() -> dict[str, dict[str, Any]]:
     """Each file's content, by its path in the checkpoint."""
     from diffusers import AutoencoderKLWan
 
-    # diffusers' defaults are this VAE's statistics.
+    # The defaults of diffusers' class are this VAE's latent statistics.
     vae_defaults = inspect.signature(AutoencoderKLWan.__init__).parameters
     return {
         INDEX: {

@@ -1,4 +1,4 @@
-"""What a check found, and how it is printed. Torch-free."""
+"""The results of a check, and their text and JSON forms. Imports no torch."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,21 +11,23 @@ Status = Literal["ok", "skipped", "warning", "failed"]
 
 
 @dataclass(frozen=True)
-class Finding:
+class MachineResult:
+    """The result of checking one part of the machine."""
+
     name: str
     status: Status
     detail: str
 
 
 @dataclass(frozen=True)
-class Error:
-    """How far our output is from a reference. `stock` is the stock pipeline's distance from the same one."""
+class OutputError:
+    """Our output's error against a reference. `stock` is the stock pipeline's error against the same one."""
 
     output: str
     against: str
     ours: float
     stock: float | None = None
-    limit: float | None = None  # None if it is only reported
+    limit: float | None = None  # None: reported, but cannot fail
 
     @property
     def passed(self) -> bool:
@@ -49,9 +51,9 @@ class StageResult:
 @dataclass
 class ModelResult:
     name: str
-    settings: dict[str, Any] = field(default_factory=dict)  # as it ran
+    settings: dict[str, Any] = field(default_factory=dict)  # the effective settings
     stages: list[StageResult] = field(default_factory=list)
-    errors: list[Error] = field(default_factory=list)
+    errors: list[OutputError] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
@@ -64,13 +66,13 @@ class ModelResult:
 
 
 @dataclass
-class Report:
-    machine: list[Finding] = field(default_factory=list)
+class CheckReport:
+    machine: list[MachineResult] = field(default_factory=list)
     models: list[ModelResult] = field(default_factory=list)
 
     @property
     def failed(self) -> list[str]:
-        parts: list[Finding | ModelResult] = [*self.machine, *self.models]
+        parts: list[MachineResult | ModelResult] = [*self.machine, *self.models]
         return [part.name for part in parts if part.status == "failed"]
 
     def to_json(self) -> dict[str, Any]:
@@ -90,8 +92,8 @@ class Report:
         return "\n\n".join([machine, *map(_model_text, self.models)])
 
 
-def describe(error: BaseException) -> str:
-    """In one line. Our own errors are written for users; others need their class."""
+def describe_error(error: BaseException) -> str:
+    """Formats an exception on one line. Ours are written for users; others are prefixed with their class."""
     text = " ".join(str(error).split())[:600]
     return text if type(error).__module__.startswith("models.") else f"{type(error).__name__}: {text}"
 
@@ -118,7 +120,7 @@ def _stage_row(stage: StageResult) -> list[str]:
     return [stage.stage, *times, _size(stage.peak_bytes), _size(stage.planned_bytes), stage.offload or ""]
 
 
-def _error_row(error: Error) -> list[str]:
+def _error_row(error: OutputError) -> list[str]:
     verdict = "" if error.limit is None else "ok" if error.passed else "failed"
     figures = (_number(value, ".2g") for value in (error.ours, error.stock, error.limit))
     return [error.output, error.against, *figures, verdict]
@@ -135,7 +137,7 @@ def _size(size: int | None) -> str:
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """A heading that starts with ">" is that of a column of figures."""
+    """A heading that starts with ">" marks a right-aligned column."""
     lines = [[heading.lstrip(">") for heading in headings], *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     aligns = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]

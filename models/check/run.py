@@ -1,4 +1,4 @@
-"""Checks models one after another. One that fails does not stop the rest."""
+"""Checks one model or VLM. A failure is recorded, not raised, so that the other models are still checked."""
 
 import contextlib
 import copy
@@ -15,7 +15,7 @@ import transformers
 from models.check.cases import ModelCase, VlmCase
 from models.check.compare import check_model
 from models.check.random_weights import write_checkpoint
-from models.check.report import ModelResult, describe
+from models.check.report import ModelResult, describe_error
 from models.check.vlm import check_vlm
 from models.errors import SetupError
 from models.loading.checkpoint import Checkpoint
@@ -23,28 +23,30 @@ from models.loading.options import DTYPES
 
 
 def check_case(
-    case: ModelCase | VlmCase, *, random_weights: bool = False, say: Callable[[str], None] = lambda _: None
+    case: ModelCase | VlmCase, *, random_weights: bool = False, log: Callable[[str], None] = lambda _: None
 ) -> ModelResult:
-    """`say` is told of progress. Random weights are written to a temporary folder."""
+    """`log` receives progress messages. Random weights are written to a temporary folder."""
     result = ModelResult(case.name, {"weights": "random" if random_weights else None})
     try:
         with tempfile.TemporaryDirectory(prefix="reelserve-check-") as folder, _quiet():
             if random_weights:
-                say(f"{case.name}: writing random weights")
+                log(f"{case.name}: writing random weights")
                 try:
                     case = _with_random_weights(case, Path(folder))
                 except SetupError as error:
                     optional = isinstance(case, VlmCase) and case.optional
-                    (result.warnings if optional else result.failures).append(f"not run: {describe(error)}")
+                    (result.warnings if optional else result.failures).append(
+                        f"not run: {describe_error(error)}"
+                    )
                     return result
             if isinstance(case, VlmCase):
-                say(f"{case.name}: asking about a picture")
+                log(f"{case.name}: asking about a picture")
                 check_vlm(case, result)
             else:
                 result.notes += case.notes
-                check_model(case, result, say)
+                check_model(case, result, log)
     except Exception as error:
-        result.failures.append(describe(error))
+        result.failures.append(describe_error(error))
     return result
 
 
@@ -60,10 +62,10 @@ def _with_random_weights(case: ModelCase | VlmCase, folder: Path) -> ModelCase |
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Keeps standard output for the report, and hides the bars of loading, but not those of downloads."""
+    """Keeps standard output for the report, and hides progress bars except those of downloads."""
     downloads_shown = not hub.are_progress_bars_disabled()
     diffusers.utils.logging.disable_progress_bar()
-    transformers.utils.logging.disable_progress_bar()  # which turns the hub's off too
+    transformers.utils.logging.disable_progress_bar()  # this also disables the hub's bars
     if downloads_shown:
         hub.enable_progress_bars()
     with contextlib.redirect_stdout(sys.stderr):

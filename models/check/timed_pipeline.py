@@ -1,4 +1,4 @@
-"""A stock diffusers pipeline, timed by stage."""
+"""Wraps a stock diffusers pipeline to time each of its stages."""
 
 import inspect
 from collections import defaultdict
@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from models.check.measuring import now
+from models.check.measuring import synchronized_time
 
 
-class TimedStock:
-    """After a call, `seconds` has each stage's time, and `latents` those of the last step."""
+class TimedPipeline:
+    """After a call, `seconds` has each stage's time, and `latents` has the last step's latents."""
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline
@@ -37,13 +37,17 @@ class TimedStock:
                 module.register_forward_hook(lambda *_, stage=stage: self._stop(stage))
 
     def call(self, arguments: Mapping[str, Any], seed: int) -> Any:
-        """The pipeline's output. What is no other stage's time, up to the last step, counts as denoising."""
+        """Calls the pipeline. Time up to the last step that no other stage used counts as denoising."""
         self.seconds.clear()
-        self.latents, known, start = None, inspect.signature(self.pipeline.__call__).parameters, now()
+        self.latents, known, start = (
+            None,
+            inspect.signature(self.pipeline.__call__).parameters,
+            synchronized_time(),
+        )
 
         def stepped(latents: torch.Tensor | None) -> dict[str, Any]:
             self.latents = latents
-            self.seconds["denoise"] += now() - start - sum(self.seconds.values())
+            self.seconds["denoise"] += synchronized_time() - start - sum(self.seconds.values())
             return {}
 
         callback: dict[str, Any] = {}
@@ -58,15 +62,15 @@ class TimedStock:
         return output
 
     def generate(self, request: Mapping[str, Any], seed: int) -> np.ndarray:
-        """uint8 frames, for fields of `/v1/clips` that the pipeline names alike."""
+        """Returns uint8 frames. `request` has `steps`, and `/v1/clips` fields that the pipeline also takes."""
         arguments = {"num_inference_steps" if k == "steps" else k: value for k, value in request.items()}
-        return to_bytes(self.call(arguments, seed)[0][0])
+        return to_uint8(self.call(arguments, seed)[0][0])
 
     def _start(self) -> None:
-        self._mark = now()
+        self._mark = synchronized_time()
 
     def _stop(self, stage: str) -> None:
-        self.seconds[stage] += now() - self._mark
+        self.seconds[stage] += synchronized_time() - self._mark
 
     def _timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any, **keywords: Any) -> Any:
@@ -78,7 +82,7 @@ class TimedStock:
         return timed
 
 
-def to_bytes(frames: np.ndarray) -> np.ndarray:
-    if not np.isfinite(frames.sum()):  # the cast would hide it
+def to_uint8(frames: np.ndarray) -> np.ndarray:
+    if not np.isfinite(frames.sum()):  # casting to uint8 would hide a NaN
         raise ValueError("its pixels are not finite")
     return (frames * 255).round().astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Checks a VLM: a short greedy answer from our engine, then one from transformers' `generate`."""
+"""Checks a VLM: compares a short greedy completion from our engine with transformers' `generate`."""
 
 import asyncio
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from models.check.cases import VlmCase
-from models.check.measuring import free_memory, gradient, now
-from models.check.report import Error, ModelResult, StageResult
+from models.check.measuring import gradient_image, release_memory, synchronized_time
+from models.check.report import ModelResult, OutputError, StageResult
 from models.loading.options import cores
 from models.vlm.chat import ChatMessage, ChatOutput, ChatRequest, ImagePart, SamplingParams
 from models.vlm.engine import VlmEngine
@@ -17,8 +17,10 @@ from models.vlm.loading import load
 from models.vlm.vocabulary import Vocabulary
 
 TOKENS = 16
-MESSAGES = [ChatMessage("user", [ImagePart(gradient(224, 224)), "Which colours does this picture have?"])]
-# bf16 spaces logits near 20 by 0.125, so a few roundings give this much.
+MESSAGES = [
+    ChatMessage("user", [ImagePart(gradient_image(224, 224)), "Which colours does this picture have?"])
+]
+# Near a logit of 20, bf16 values are 0.125 apart, so a few roundings can add up to the second limit.
 FLOAT32_LIMIT, HALF_PRECISION_LIMIT = 1e-3, 0.3
 
 Tokens = list[tuple[bytes, float]]  # each token's bytes and log-probability
@@ -26,13 +28,13 @@ Tokens = list[tuple[bytes, float]]  # each token's bytes and log-probability
 
 def check_vlm(case: VlmCase, result: ModelResult) -> None:
     device = "cuda" if case.on_gpu else "cpu"
-    before = free_memory(device)
+    before = release_memory(device)
     reply, seconds, dtype = _run_ours(case)
     peak = torch.cuda.max_memory_allocated() - before if case.on_gpu else None
     result.settings |= {"device": device, "dtype": str(dtype).removeprefix("torch.")}
     result.stages = [StageResult("vlm", seconds, None, peak)]
     result.notes.append(f"it answered {reply.content!r}")
-    free_memory(device)
+    release_memory(device)
     theirs, stock_seconds = _run_stock(case, device, dtype)
     result.stages = [StageResult("vlm", seconds, stock_seconds, peak)]
 
@@ -40,7 +42,7 @@ def check_vlm(case: VlmCase, result: ModelResult) -> None:
     worst = 0.0
     for index, ((our_token, our_logprob), (token, logprob)) in enumerate(zip(ours, theirs, strict=False)):
         worst = max(worst, abs(our_logprob - logprob))
-        if our_token != token:  # from here on the two continue different texts
+        if our_token != token:  # after this the two continue different texts, so stop comparing
             lines = result.failures if dtype == torch.float32 else result.notes
             lines.append(f"the answer differs from that of `generate` from token {index + 1} on")
             break
@@ -48,7 +50,7 @@ def check_vlm(case: VlmCase, result: ModelResult) -> None:
         result.warnings.append("not compared with `generate`: the answer is empty")
         return
     limit = FLOAT32_LIMIT if dtype == torch.float32 else HALF_PRECISION_LIMIT
-    result.errors = [Error("log-probabilities", "generate", worst, limit=limit)]
+    result.errors = [OutputError("log-probabilities", "generate", worst, limit=limit)]
 
 
 def _run_ours(case: VlmCase) -> tuple[ChatOutput, float, torch.dtype]:
@@ -60,9 +62,9 @@ def _run_ours(case: VlmCase) -> tuple[ChatOutput, float, torch.dtype]:
         for _ in range(2):  # the first warms up
             if case.on_gpu:
                 torch.cuda.reset_peak_memory_stats()
-            start = now()
+            start = synchronized_time()
             reply = asyncio.run(engine.complete(chat))
-        return reply, now() - start, model.dtype
+        return reply, synchronized_time() - start, model.dtype
     finally:
         engine.close()
 
@@ -78,7 +80,7 @@ def _run_stock(case: VlmCase, device: str, dtype: torch.dtype) -> tuple[Tokens, 
         model, processor, vocabulary
     )  # so that both see the picture in the same tiles
     for _ in range(2):
-        start = now()
+        start = synchronized_time()
         prompt = input_processor.build(MESSAGES, False)
         inputs = {name: _to(value, device, dtype) for name, value in prompt.inputs.items()}
         output = model.generate(
@@ -89,7 +91,7 @@ def _run_stock(case: VlmCase, device: str, dtype: torch.dtype) -> tuple[Tokens, 
             output_logits=True,
             return_dict_in_generate=True,
         )
-    seconds, ids = now() - start, output.sequences[0, len(prompt.ids) :].tolist()
+    seconds, ids = synchronized_time() - start, output.sequences[0, len(prompt.ids) :].tolist()
     steps = zip(ids, output.logits, strict=True)
     return [(vocabulary.bytes_of(i), float(row[0].float().log_softmax(-1)[i])) for i, row in steps], seconds
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from deployments.planning.served_vlms import ServedVlm
     from deployments.settings.model import ModelSettings
     from deployments.settings.service import Settings
-    from models.check.cases import ModelCase, Overrides, VlmCase
+    from models.check.cases import ModelCase, RequestOverrides, VlmCase
     from models.check.report import ModelResult
 
 
@@ -35,13 +35,13 @@ def check(
 ) -> None:
     """Test this machine, and run each model beside its stock pipeline."""
     from deployments.planning.cluster import cluster_nodes
-    from models.check.cases import Overrides
+    from models.check.cases import RequestOverrides
     from models.out_of_memory import use_expandable_segments
     from reelserve.config import read_config, settings_of
 
     use_expandable_segments()  # as the service does, and before CUDA starts
     overrides, settings, nodes = (
-        Overrides(size, frames, steps),
+        RequestOverrides(size, frames, steps),
         settings_of(read_config(config)),
         cluster_nodes(),
     )
@@ -55,17 +55,17 @@ def check(
             raise BadInput(f"--model: the config has no {unknown[0]}; valid: {', '.join(names)}")
 
         from models.check.machine import check_machine
-        from models.check.report import Finding, ModelResult, Report
+        from models.check.report import CheckReport, MachineResult, ModelResult
         from models.check.run import check_case
 
-        report = Report(check_machine())
+        report = CheckReport(check_machine())
         if refusal:
-            report.machine.append(Finding("config", "failed", refusal))
+            report.machine.append(MachineResult("config", "failed", refusal))
         for case in (case for case in cases if not model or case.name in model):
             if isinstance(case, ModelResult):
                 report.models.append(case)
             else:
-                report.models.append(check_case(case, random_weights=random_weights, say=say))
+                report.models.append(check_case(case, random_weights=random_weights, log=say))
     if as_json:
         show_json(report.to_json())
     else:
@@ -86,11 +86,11 @@ def _offline(entry: ModelSettings, nodes: Sequence[Node], scratch: Path) -> Mode
 
 
 def _cases(
-    settings: Settings, nodes: Sequence[Node], overrides: Overrides
+    settings: Settings, nodes: Sequence[Node], overrides: RequestOverrides
 ) -> tuple[str | None, list[ModelCase | VlmCase | ModelResult]]:
     """Why the service would not start here, if so, and the cases. A model that fails to open is a result."""
     from deployments.planning.service_plan import plan_service
-    from models.check.report import ModelResult, describe
+    from models.check.report import ModelResult, describe_error
     from models.errors import Refused, SetupError
 
     refusal, planned, vlms = None, None, None
@@ -99,7 +99,7 @@ def _cases(
             served, vlms = plan_service(settings, nodes)
             planned = [model for model, _ in served]
         except SetupError as error:
-            refusal = f"the service would not start here: {describe(error)}"
+            refusal = f"the service would not start here: {describe_error(error)}"
     cases: list[ModelCase | VlmCase | ModelResult] = []
     for index, entry in enumerate(settings.models):
         name = planned[index].name if planned else entry.name or Path(entry.source).name
@@ -108,7 +108,7 @@ def _cases(
             model = planned[index] if planned and whole else _alone(settings, entry, nodes)
             cases.append(_model_case(model, entry, overrides))
         except (SetupError, Refused) as error:
-            cases.append(ModelResult(name, failures=[describe(error)]))
+            cases.append(ModelResult(name, failures=[describe_error(error)]))
     return refusal, [*cases, *_vlm_cases(settings, vlms, nodes)]
 
 
@@ -127,7 +127,7 @@ def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> S
     return model
 
 
-def _model_case(model: ServedModel, entry: ModelSettings, overrides: Overrides) -> ModelCase:
+def _model_case(model: ServedModel, entry: ModelSettings, overrides: RequestOverrides) -> ModelCase:
     from deployments.generation.resolve import resolve
     from models.check.cases import PROMPT, ModelCase, request_for
 

@@ -8,7 +8,7 @@ import torch
 
 from models import demo
 from models.check import compare, released_wan
-from models.check.cases import ModelCase, Overrides, VlmCase, default_request, request_for
+from models.check.cases import ModelCase, RequestOverrides, VlmCase, default_request, request_for
 from models.check.random_weights import add_weights
 from models.check.run import check_case
 from models.errors import Refused
@@ -62,7 +62,9 @@ def case(folder):
         _, _, family_options, fields = MODELS[name]
         family = find_family(Checkpoint.open(str(folder(name))), options=family_options)
         frames = family.card.grid.nearest(num_frames=5)["num_frames"]
-        spec = request_for(family, replace(default_request(family), **fields), "cpu", Overrides(size, frames))
+        spec = request_for(
+            family, replace(default_request(family), **fields), "cpu", RequestOverrides(size, frames)
+        )
         return ModelCase(name, family, dict.fromkeys(STAGES, LoadOptions(threads=1, **options)), spec)
 
     return make
@@ -92,7 +94,7 @@ def test_a_wrong_sampler_is_caught(monkeypatch, dtype, against):
     from models.families.wan import denoise
 
     family = demo.open_family(Checkpoint.open(str(demo.FOLDER)), {})
-    spec = request_for(family, default_request(family), "cpu", Overrides("32x32", 5, 3))
+    spec = request_for(family, default_request(family), "cpu", RequestOverrides("32x32", 5, 3))
     case = ModelCase("demo", family, dict.fromkeys(STAGES, LoadOptions(dtype=dtype)), spec)
     assert_compared_and_passed(check_case(case))
     guide = denoise.guide
@@ -133,13 +135,13 @@ def test_a_model_with_no_stock_pipeline_runs_alone(case, tmp_path):
 
     wan = case("wan")
     magi2 = find_family(Checkpoint.open(str(save_magi2(tmp_path))))
-    spec = request_for(magi2, default_request(magi2), "cpu", Overrides())
+    spec = request_for(magi2, default_request(magi2), "cpu", RequestOverrides())
     for alone in (replace(wan, family=Own(**vars(wan.family))), replace(wan, family=magi2, spec=spec)):
         result = check_case(alone)
         assert (result.status, result.errors) == ("ok", []) and "ran alone" in result.notes[0]
         assert all(stage.seconds and not stage.stock_seconds for stage in result.stages)
     with pytest.raises(Refused, match="96x64, 64x32"):
-        request_for(magi2, spec, "cpu", Overrides("96x32"))
+        request_for(magi2, spec, "cpu", RequestOverrides("96x32"))
 
 
 def test_a_reference_too_large_for_the_host_is_left_out_with_a_warning(case, monkeypatch):
@@ -153,7 +155,9 @@ def test_a_reference_too_large_for_the_host_is_left_out_with_a_warning(case, mon
 
 def test_the_default_request_is_small_on_a_cpu_and_whole_on_a_gpu(folder):
     family = find_family(Checkpoint.open(str(folder("wan"))))
-    specs = [request_for(family, default_request(family), device, Overrides()) for device in ("cpu", "cuda")]
+    specs = [
+        request_for(family, default_request(family), device, RequestOverrides()) for device in ("cpu", "cuda")
+    ]
     assert [(s.width, s.height, s.num_frames, s.steps) for s in specs] == [
         (128, 128, 9, 4),
         (832, 480, 81, 4),
@@ -200,7 +204,7 @@ def test_stock_is_offloaded_until_it_fits(standin, tmp_path, spare, offload):
     files["vae/config.json"] |= {"base_dim": 4, "num_res_blocks": 1}
     released_wan.write_configs(files, tmp_path)
     family = find_family(Checkpoint(str(add_weights(tmp_path, "fp32"))))
-    spec = request_for(family, default_request(family), "cpu", Overrides("16x16", 1, 1))
+    spec = request_for(family, default_request(family), "cpu", RequestOverrides("16x16", 1, 1))
     options = LoadOptions("cuda", threads=1)
     ours = compare.run_ours(case := ModelCase("demo", family, dict.fromkeys(STAGES, options), spec), [spec])
     weights = [family.weight_bytes(stage, 1, "fp32") for stage in STAGES]

@@ -1,40 +1,48 @@
-"""How far two runs are apart, and how far they may be."""
+"""Measures the difference between two runs' outputs, and sets the tolerance for each precision."""
 
 import numpy as np
 import torch
 
-from models.check.measuring import Run
-from models.check.report import Error
+from models.check.measuring import RunOutput
+from models.check.report import OutputError
 
-# Latents and sound are relative errors. Pixels are a root mean square, in levels of 255.
+# Latents and sound use the relative L2 error. Pixels use the root mean square error on a 0-255 scale.
 FLOAT32_LIMITS = {"latents": 1e-4, "pixels": 0.5, "sound": 1e-3}
 HALF_PRECISION_FACTOR = 1.5
-# Rounding alone keeps two half-precision runs well below this. Unrelated latents are about 1.4 apart.
+# Rounding alone keeps two half-precision runs well below this relative error. Unrelated latents give about
+# 1.4.
 UNRELATED = 0.5
 
 
-def float32_errors(ours: Run, stock: Run, *, same_tiles: bool) -> list[Error]:
+def float32_errors(ours: RunOutput, stock: RunOutput, *, same_tiles: bool) -> list[OutputError]:
     limits = {name: limit for name, limit in FLOAT32_LIMITS.items() if same_tiles or name != "pixels"}
-    return [Error(name, "stock", d, limit=limits.get(name)) for name, d in distances(ours, stock).items()]
-
-
-def direct_errors(ours: Run, stock: Run) -> list[Error]:
-    """In half precision both sides have rounding error, so this finds only a gross fault."""
     return [
-        Error(name, "stock", distance, limit=UNRELATED if name == "latents" else None)
+        OutputError(name, "stock", d, limit=limits.get(name)) for name, d in distances(ours, stock).items()
+    ]
+
+
+def direct_errors(ours: RunOutput, stock: RunOutput) -> list[OutputError]:
+    """Compares two half-precision runs. Both have rounding error, so this finds only gross faults."""
+    return [
+        OutputError(name, "stock", distance, limit=UNRELATED if name == "latents" else None)
         for name, distance in distances(ours, stock).items()
     ]
 
 
-def half_precision_errors(ours: Run, stock: Run, exact: Run, against: str) -> list[Error]:
+def half_precision_errors(
+    ours: RunOutput, stock: RunOutput, exact: RunOutput, against: str
+) -> list[OutputError]:
+    """Our error against the float32 run `exact` may be only somewhat larger than the stock pipeline's."""
     theirs = distances(stock, exact)
     return [
-        Error(name, against, d, theirs[name], max(HALF_PRECISION_FACTOR * theirs[name], FLOAT32_LIMITS[name]))
+        OutputError(
+            name, against, d, theirs[name], max(HALF_PRECISION_FACTOR * theirs[name], FLOAT32_LIMITS[name])
+        )
         for name, d in distances(ours, exact).items()
     ]
 
 
-def distances(got: Run, want: Run) -> dict[str, float]:
+def distances(got: RunOutput, want: RunOutput) -> dict[str, float]:
     found = {}
     if got.latents is not None and want.latents is not None:
         found["latents"] = relative_error(got.latents, want.latents)
@@ -44,7 +52,8 @@ def distances(got: Run, want: Run) -> dict[str, float]:
     ]
     found["pixels"] = float(np.sqrt(np.mean(squares)))
     if got.sound is not None and want.sound is not None:
-        length = min(got.sound.shape[-1], want.sound.shape[-1])  # ours is cut or padded to the clip's length
+        # Our audio is cut or padded to the clip's length.
+        length = min(got.sound.shape[-1], want.sound.shape[-1])
         found["sound"] = relative_error(*(torch.tensor(s[..., :length]) for s in (got.sound, want.sound)))
     return found
 

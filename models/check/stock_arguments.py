@@ -1,4 +1,4 @@
-"""Which stock pipeline a family follows, and the call that asks it for the same thing as a request."""
+"""Translates a family and a request into a stock diffusers pipeline's class, scheduler and arguments."""
 
 import functools
 import inspect
@@ -24,7 +24,7 @@ from models.spec.scheduler_names import default_shift, read_scheduler_config
 
 
 def stock_class(family: Family, task: str) -> Any:
-    """None for a model that diffusers lacks, and for a plug-in that brings stages of its own."""
+    """The pipeline class. None if diffusers lacks the model, or a plug-in loads its own stages."""
     loaders = family.load_text, family.load_denoiser, family.load_vae
     built_in = all(load.__module__.startswith("models.families.") for load in loaders)
     if not built_in or family.checkpoint.file(INDEX) is None:
@@ -34,14 +34,15 @@ def stock_class(family: Family, task: str) -> Any:
     name = str(family.checkpoint.json(INDEX).get("_class_name"))
     if isinstance(family, Ltx) and family.conditioned:
         name = "LTXConditionPipeline"
-    elif not isinstance(family, Generic):  # one checkpoint may serve both tasks, whichever its index names
+    # One checkpoint may serve both t2v and i2v, whichever class its index names.
+    elif not isinstance(family, Generic):
         name = name.replace("ImageToVideo", "").replace("LTXCondition", "LTX")
         name = name.replace("Pipeline", "ImageToVideoPipeline") if task == "i2v" else name
     return getattr(diffusers, name, None)
 
 
 def set_scheduler(pipeline: Any, family: Family, spec: Spec) -> None:
-    """The checkpoint's own stays, unless the request or the family changes it."""
+    """Keeps the checkpoint's scheduler, unless the request or the family changes it."""
     config = own = read_scheduler_config(family.checkpoint)
     if isinstance(family, Ltx) and family.conditioned:
         config = without_size_shift(own)
@@ -76,7 +77,7 @@ def stock_arguments(pipeline: Any, family: Family, spec: Spec) -> dict[str, Any]
         values |= {name: list(given) for name, given in schedule.items()}
     if isinstance(family, Klein) and spec.negative_prompt and family.card.guided(spec):
         text = {name: values[name] for name in ("max_sequence_length", "text_encoder_out_layers")}
-        with torch.no_grad():  # its call has no negative_prompt
+        with torch.no_grad():  # this pipeline's call has no negative_prompt argument
             values["negative_prompt_embeds"] = pipeline.encode_prompt(spec.negative_prompt, **text)[0]
     return {name: value for name, value in values.items() if name in known and value is not None}
 
@@ -90,13 +91,14 @@ def _family_arguments(family: Family, spec: Spec) -> dict[str, Any]:
         values["max_sequence_length"] = family.text_length
     if isinstance(family, Klein):
         values["text_encoder_out_layers"] = family.text_layers
-    if isinstance(family, Ltx2) and not values.get(STG_BLOCKS):  # stock would spend a useless pass on it
+    # With no STG blocks, stock would still run a pass that changes nothing.
+    if isinstance(family, Ltx2) and not values.get(STG_BLOCKS):
         values |= {"stg_scale": 0.0, "audio_stg_scale": 0.0}
     return values
 
 
 def _schedule(family: Family, spec: Spec) -> dict[str, Any]:
-    """The request's `timesteps` or `sigmas`, or those of a distilled LTX. Empty for the usual ones."""
+    """The request's `timesteps` or `sigmas`, or those of a distilled LTX. Empty for the default schedule."""
     schedule = custom_schedule(spec)
     if schedule or not (isinstance(family, Ltx | Ltx2) and on_distilled_schedule(family.options, spec)):
         return schedule
@@ -112,6 +114,7 @@ def _schedule(family: Family, spec: Spec) -> dict[str, Any]:
 
 
 def _call_takes(pipeline: Any, family: Family, schedule: dict[str, Any]) -> bool:
-    if isinstance(family, Ltx) and not family.conditioned:  # it has `timesteps`, but fails if they are given
+    # LTXPipeline accepts `timesteps`, but fails if they are given.
+    if isinstance(family, Ltx) and not family.conditioned:
         return False
     return set(schedule) <= set(inspect.signature(pipeline.__call__).parameters)

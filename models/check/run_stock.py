@@ -1,4 +1,4 @@
-"""Loads and runs a model's stock pipeline, with as little offload as fits."""
+"""Loads and runs a model's stock diffusers pipeline, with the least CPU offload that fits."""
 
 import contextlib
 import inspect
@@ -12,9 +12,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from models.check.cases import ModelCase
-from models.check.measuring import Run, free_memory
-from models.check.stock_call import set_scheduler, stock_arguments, stock_class
-from models.check.timed_pipeline import TimedStock, to_bytes
+from models.check.measuring import RunOutput, release_memory
+from models.check.stock_arguments import set_scheduler, stock_arguments, stock_class
+from models.check.timed_pipeline import TimedPipeline, to_uint8
 from models.loading.checkpoint import INDEX
 from models.loading.loader import Loader
 from models.loading.options import DTYPES
@@ -23,37 +23,41 @@ from models.out_of_memory import clear_frames, is_out_of_memory
 from models.parallel.mesh import Mesh
 from models.spec import Spec
 
-# Each is an offload form and whether the VAE must tile. A run that is out of memory tries the next.
+# Each is an offload mode and whether to force VAE tiling. After running out of memory, the next is tried.
 ATTEMPTS = (("none", False), ("model", False), ("sequential", False), ("sequential", True))
-STAGE_OF = {"text_encode": "text_encoder", "denoise": "denoiser"}  # the other spans are the VAE's
+# All other timings belong to the VAE stage.
+STAGE_OF = {"text_encode": "text_encoder", "denoise": "denoiser"}
 
 
 @dataclass(frozen=True)
-class Stock:
-    runs: list[Run]
+class StockRuns:
+    runs: list[RunOutput]
     offload: str
     forced_tiles: bool
 
 
 def run_stock(
     case: ModelCase, specs: Sequence[Spec], effective: Sequence[Mapping[str, Any]], *, float32: bool = False
-) -> Stock:
-    """`effective` says how our stages ran each request. The `float32` run is neither quantised nor timed."""
+) -> StockRuns:
+    """`effective` has the settings that our engines used for each request.
+
+    The `float32` reference run is neither quantised nor timed.
+    """
     device = case.options.device
     attempts = list(ATTEMPTS)
 
-    def attempt() -> Stock:
+    def attempt() -> StockRuns:
         pipeline = _load(case, specs[0], effective[0], float32)
         while not _weights_fit(pipeline, device, attempts[0][0]):
             attempts.pop(0)
         offload, tiles = attempts[0]
         _place(pipeline, device, offload)
-        timed, runs = TimedStock(pipeline), []
+        timed, runs = TimedPipeline(pipeline), []
         for index in [*([] if float32 else [0]), *range(len(specs))]:  # the extra first run warms up
             if hasattr(getattr(pipeline, "vae", None), "use_tiling"):
                 pipeline.vae.use_tiling = bool(effective[index].get("vae_tiling") or (tiles and index == 0))
             runs.append(_run(timed, case, specs[index]))
-        return Stock(runs[-len(specs) :], offload, tiles)
+        return StockRuns(runs[-len(specs) :], offload, tiles)
 
     while True:
         try:
@@ -64,7 +68,7 @@ def run_stock(
                 raise
             clear_frames(error)
         finally:
-            free_memory(device)
+            release_memory(device)
 
 
 def _load(case: ModelCase, spec: Spec, effective: Mapping[str, Any], float32: bool) -> Any:
@@ -102,7 +106,7 @@ def _modules(pipeline: Any) -> dict[str, torch.nn.Module]:
 
 
 def _cast_inputs(vae: Any) -> None:
-    """Most pipelines take it that their VAE has the denoiser's dtype, which `vae_dtype` may change."""
+    """Casts latents to the VAE's dtype. Most pipelines assume the denoiser's, but `vae_dtype` may differ."""
 
     def casting(method: Any) -> Any:
         def cast(tensor: torch.Tensor) -> torch.Tensor:
@@ -144,7 +148,7 @@ def _place(pipeline: Any, device: str, offload: str) -> None:
         pipeline.enable_sequential_cpu_offload(device=device)
 
 
-def _run(timed: TimedStock, case: ModelCase, spec: Spec) -> Run:
+def _run(timed: TimedPipeline, case: ModelCase, spec: Spec) -> RunOutput:
     arguments = stock_arguments(timed.pipeline, case.family, spec)
     torch.manual_seed(spec.noise_seed)  # for a decoder that draws from the global generator
     with _float32_noise():
@@ -155,8 +159,8 @@ def _run(timed: TimedStock, case: ModelCase, spec: Spec) -> Run:
         stage = STAGE_OF.get(span, "vae_decoder")
         seconds[stage] = seconds.get(stage, 0) + taken
     sound = getattr(output, "audio", None)
-    return Run(
-        to_bytes(frames[-spec.num_frames :]),  # CogVideoX pads some lengths at the front
+    return RunOutput(
+        to_uint8(frames[-spec.num_frames :]),  # CogVideoX pads some lengths at the front
         None if timed.latents is None else timed.latents.float().cpu(),
         None if sound is None else torch.as_tensor(sound[0]).float().cpu().clamp(-1, 1).numpy(),
         seconds,
@@ -165,7 +169,7 @@ def _run(timed: TimedStock, case: ModelCase, spec: Spec) -> Run:
 
 @contextlib.contextmanager
 def _float32_noise() -> Iterator[None]:
-    """We draw noise in float32. Many pipelines draw it in their own dtype, which gives other numbers."""
+    """Makes the pipeline draw its noise in float32, as we do. Another dtype would give different noise."""
     randn = torch.randn
 
     def draw(*size: Any, dtype: torch.dtype | None = None, **keywords: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Runs our engines one stage at a time, so that a stage's peak memory is its own, as in the service."""
+"""Runs our engines for a check, one stage at a time, so that each stage's peak memory is measured alone."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from models.check.cases import ModelCase
-from models.check.measuring import Run, free_memory, now, pictures_for
+from models.check.measuring import RunOutput, pictures_for, release_memory, synchronized_time
 from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine
 from models.engines.vae import VaeEngine
@@ -21,26 +21,26 @@ T = TypeVar("T")
 
 
 @dataclass
-class Ours:
-    """`runs` and `effective` have an entry for each request. Time and memory are of the first."""
+class EngineRuns:
+    """`runs` and `effective` have one entry per request. Time and memory are those of the first request."""
 
-    runs: list[Run] = field(default_factory=list)
+    runs: list[RunOutput] = field(default_factory=list)
     effective: list[Mapping[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     peak_bytes: dict[str, int] = field(default_factory=dict)
 
 
-def run_ours(case: ModelCase, specs: Sequence[Spec]) -> Ours:
-    ours, specs = Ours(), [_with_step_dump(case, spec) for spec in specs]
+def run_engines(case: ModelCase, specs: Sequence[Spec]) -> EngineRuns:
+    ours, specs = EngineRuns(), [_with_step_dump(case, spec) for spec in specs]
 
     def run_stage(stage: str, engine_class: Any, work: Callable[[Any, int], T]) -> list[T]:
         options = case.stage_options[stage]
-        before = free_memory(options.device)
+        before = release_memory(options.device)
         engine = engine_class(case.family, options)
         work(engine, 0)  # the warm-up
-        start = now()
+        start = synchronized_time()
         first = work(engine, 0)
-        ours.seconds[stage] = ours.seconds.get(stage, 0) + now() - start
+        ours.seconds[stage] = ours.seconds.get(stage, 0) + synchronized_time() - start
         peak = round(engine.peak_memory_mb() * 2**20) - before
         ours.peak_bytes[stage] = max(ours.peak_bytes.get(stage, 0), peak)
         return [first, *(work(engine, index) for index in range(1, len(specs)))]
@@ -61,12 +61,12 @@ def run_ours(case: ModelCase, specs: Sequence[Spec]) -> Ours:
     if case.options.compile is not False:
         torch.compiler.reset()  # compiled graphs may hold on to weights
     decoded = run_stage("vae_decoder", VaeEngine, lambda vae, k: list(vae.decode([specs[k]], denoised[k][0])))
-    free_memory(case.options.device)
+    release_memory(case.options.device)
 
     for (_, report, latents), parts in zip(denoised, decoded, strict=True):
         pixels = np.concatenate([part.pixels[0] for part in parts if isinstance(part, Frames)])
         sound = next((part.samples[0] for part in parts if isinstance(part, Sound)), None)
-        ours.runs.append(Run(pixels, latents, sound))
+        ours.runs.append(RunOutput(pixels, latents, sound))
         ours.effective.append(report.trace.effective | parts[-1].trace.effective)
     return ours
 
@@ -74,6 +74,6 @@ def run_ours(case: ModelCase, specs: Sequence[Spec]) -> Ours:
 def _with_step_dump(case: ModelCase, spec: Spec) -> Spec:
     try:
         case.family.review(dumped := replace(spec, step_dump=True))
-    except Refused:  # a pipeline with no step callback, which is compared by its pixels alone
+    except Refused:  # the pipeline has no step callback, so only its pixels are compared
         return spec
     return dumped
