@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from models.families.magi2 import sinks
-from models.families.magi2.arch import Arch
+from models.families.magi2.arch import TransformerConfig
 
 TOKENS = (3625, 7250, 14_500, 29_000, 58_000)
 MAX_SCORE_BYTES = 2**30  # beyond this the explicit form is not run
@@ -38,7 +38,7 @@ def peak_mib(work: Callable[[], torch.Tensor]) -> float:
 
 
 def main() -> None:
-    arch = Arch()
+    arch = TransformerConfig()
     on_gpu = torch.cuda.is_available()
     device, dtype, heads = ("cuda", torch.bfloat16, arch.heads) if on_gpu else ("cpu", torch.float32, 1)
     print(f"{device}, {dtype}, {heads} x {arch.head_dim} heads")

@@ -11,14 +11,14 @@ from functools import partial
 
 import torch
 
-from models.families.magi2.arch import Arch
-from models.families.magi2.layers import activate
+from models.families.magi2.arch import TransformerConfig
+from models.families.magi2.layers import swiglu
 from models.families.magi2.moe import Experts
 
 ROUNDS = 5
 
 
-def random_experts(arch: Arch, heads: int, dtype: torch.dtype, device: str) -> Experts:
+def random_experts(arch: TransformerConfig, heads: int, dtype: torch.dtype, device: str) -> Experts:
     torch.manual_seed(0)
     with torch.device(device):
         experts = Experts(arch, heads, dtype)
@@ -38,7 +38,7 @@ def expert_by_expert(experts: Experts, x: torch.Tensor) -> torch.Tensor:
         tokens, slots = torch.where(chosen[head] == expert)
         if len(tokens):
             u = x[tokens, head]
-            answer = activate(u @ experts.W_gate[row], u @ experts.W_up[row]) @ experts.W_down[row]
+            answer = swiglu(u @ experts.W_gate[row], u @ experts.W_up[row]) @ experts.W_down[row]
             out[:, head].index_add_(0, tokens, answer * weights[head, tokens, slots, None])
     return out.to(x.dtype)
 
@@ -50,7 +50,7 @@ def seconds(work: Callable[[], torch.Tensor]) -> float:
 
 
 def main() -> None:
-    released = Arch()
+    released = TransformerConfig()
     if torch.cuda.is_available():
         device, dtype = "cuda", torch.bfloat16
         cases = [(released, 12, 14_600), (released, 12, 58_000), (released, 2, 116_000)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from models.families.magi2 import Magi2
 from models.families.magi2 import config as files
-from models.families.magi2.arch import Arch
+from models.families.magi2.arch import TransformerConfig
 from models.families.magi2.constants import LATENT_MEAN
 from models.loading.options import LoadOptions
 from models.loading.weight_sizes import FLOAT_BYTES
@@ -50,7 +50,7 @@ class ExpertActivations:
     """The peak while a rank's experts run. They process the tokens of all ranks, one head at a time."""
 
     outside_experts: DenoiserActivations
-    arch: Arch
+    arch: TransformerConfig
     itemsize: int
 
     def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
@@ -96,14 +96,14 @@ def _text(family: Magi2, itemsize: int) -> StageMemory:
 def _denoiser(family: Magi2, itemsize: int, cfg: int, sequence: int) -> StageMemory:
     config, arch = family.config, family.config.arch
 
-    def layer_bytes(*, moe: bool, slabs: bool) -> int:
-        one = replace(arch, num_layers=1, moe_layers=(0,) * moe, mm_layers=(0,) * slabs)
+    def layer_bytes(*, moe: bool, weight_sets: bool) -> int:
+        one = replace(arch, num_layers=1, moe_layers=(0,) * moe, mm_layers=(0,) * weight_sets)
         return one.weight_bytes(sequence, itemsize) - outside
 
     outside = replace(arch, num_layers=0, moe_layers=(), mm_layers=()).weight_bytes(sequence, itemsize)
     total = arch.weight_bytes(sequence, itemsize)
     kinds = {(layer in arch.moe_layers, layer in arch.mm_layers) for layer in range(arch.num_layers)}
-    largest = max(layer_bytes(moe=moe, slabs=slabs) for moe, slabs in kinds)
+    largest = max(layer_bytes(moe=moe, weight_sets=weight_sets) for moe, weight_sets in kinds)
     width = arch.hidden_size
     streams = 2 * arch.width * itemsize  # a layer's input, and the result of its attention
     dense = 2 * width * itemsize + arch.dense_size * _swiglu_bytes(itemsize)
@@ -111,7 +111,7 @@ def _denoiser(family: Magi2, itemsize: int, cfg: int, sequence: int) -> StageMem
         family.card,
         cfg,
         sequence,
-        (files.TIME, files.SPACE),
+        (files.TEMPORAL_COMPRESSION, files.SPATIAL_COMPRESSION),
         arch.video_in_channels,
         per_token=max(streams + dense, arch.width * (itemsize + 2 * FLOAT32)),
         joint_tokens=config.audio_latents + config.text_length,
@@ -131,7 +131,7 @@ def _swiglu_bytes(itemsize: int) -> int:
 
 
 def _vae(family: Magi2, itemsize: int) -> StageMemory:
-    checkpoint, video = family.checkpoint, RELEASED_VIDEO | dict(family.cores)
+    checkpoint, video = family.checkpoint, RELEASED_VIDEO | dict(family.chunk_sizes)
 
     def at_most(released: int, name: str) -> int:  # only a part of each file is loaded
         return min(released, files.require(checkpoint, name).stat().st_size) if checkpoint.local else released
@@ -145,7 +145,7 @@ def _vae(family: Magi2, itemsize: int) -> StageMemory:
     # A decode window is a chunk plus one latent frame on each side. The last feature maps have one position
     # per 2 x 2 pixels. The peak is at the end of the last upsampling, which holds two of them in float32.
     feature_maps = (2 + 2 * FLOAT32 / itemsize) * upsampled / 4
-    frames = files.TIME * (max(video["first_chunk_size"], video["step_size"]) + 2)
+    frames = files.TEMPORAL_COMPRESSION * (max(video["first_chunk_size"], video["step_size"]) + 2)
     return StageMemory(modules, VaeActivations(itemsize, feature_maps, frames=frames, streams=True))
 
 

@@ -12,10 +12,10 @@ from PIL import Image
 from transformers import AutoTokenizer, CLIPImageProcessor
 
 from models import demo
-from models.families.magi2.picture import PictureEncoder
-from models.families.magi2.transformer import Transformer
+from models.families.magi2.decode_windows import RELEASED_CHUNK_SIZES
+from models.families.magi2.picture_encoder import PictureEncoder
+from models.families.magi2.transformer import Magi2Transformer
 from models.families.magi2.turbo_vae import TurboDecoder
-from models.families.magi2.windows import RELEASED_CORES
 from models.loading.checkpoint import Checkpoint
 from models.loading.loader import Loader
 from models.memory.magi2 import RELEASED_TEXT, RELEASED_VIDEO
@@ -155,7 +155,7 @@ def install_magi2(monkeypatch):
 
     def transformer(loader, arch):
         with torch.device("meta"):
-            model = Transformer(arch, loader.mesh.sequence, loader.dtype, loader.options.attention)
+            model = Magi2Transformer(arch, loader.mesh.sequence, loader.dtype, loader.options.attention)
         model.layers = model.layers[
             :3
         ]  # the two dense layers and one with experts; the rest keep their weights
@@ -196,4 +196,4 @@ def install_magi2(monkeypatch):
         "decoder_causal": False,
         "temporal_compression_ratio": 4,
     }
-    monkeypatch.setattr(Checkpoint, "json", lambda *_: RELEASED_VIDEO | RELEASED_CORES | fixed)
+    monkeypatch.setattr(Checkpoint, "json", lambda *_: RELEASED_VIDEO | RELEASED_CHUNK_SIZES | fixed)

@@ -1,4 +1,8 @@
-"""MAGI-2 Preview: text, and optionally a picture, to video with sound. diffusers does not have it."""
+"""The MAGI-2 Preview family: text, and optionally an image, to video with audio.
+
+diffusers does not have this model, so this package implements it. Its three stages are in `text`, `denoise`
+and `vae`.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 from models.errors import Refused
 from models.families import check_options
 from models.families.magi2 import config as files
-from models.families.magi2.canvas import canvas_for
-from models.families.magi2.config import FPS, SAMPLE_RATE, TIME, Config, is_release
+from models.families.magi2.canvas import canvas_size
+from models.families.magi2.config import FPS, SAMPLE_RATE, TEMPORAL_COMPRESSION, Magi2Config, is_release
 from models.families.magi2.constants import NEGATIVE_PROMPT
-from models.families.magi2.windows import RELEASED_CORES, check_video_config, windows
+from models.families.magi2.decode_windows import RELEASED_CHUNK_SIZES, check_video_config, windows
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.loading.checkpoint import INDEX, PINNED, Checkpoint
 from models.spec import Spec
@@ -28,14 +32,14 @@ if TYPE_CHECKING:
 
 PIPELINES = ()
 GUIDANCE = {"guidance_scale": 5.0, "audio_guidance_scale": 7.0}
-# From the released files' sizes, so that planning needs no download. Both are upper bounds.
+# Upper bounds taken from the released files' sizes, so that planning needs no download.
 RELEASED_TEXT_PARAMETERS, RELEASED_VAE_BYTES = 28 * 10**9, 3 * 10**9
 
 
 @dataclass
 class Magi2(Family):
-    config: Config
-    cores: Mapping[str, Any]  # the sizes of the video decoder's windows
+    config: Magi2Config
+    chunk_sizes: Mapping[str, Any]  # the video decoder's `first_chunk_size` and `step_size`
 
     def review(self, spec: Spec) -> list[str]:
         if spec.fps != FPS:
@@ -48,7 +52,7 @@ class Magi2(Family):
         return []
 
     def check_picture(self, spec: Spec, size: tuple[int, int]) -> None:
-        canvas_for(size, max(spec.width, spec.height))
+        canvas_size(size, max(spec.width, spec.height))
 
     def weight_bytes(self, stage: str, sequence_parallel: int, dtype: str) -> int | None:
         from models.loading.weight_sizes import component_bytes
@@ -71,7 +75,7 @@ class Magi2(Family):
         return with_stated_weights(memory, self, Magi2.weight_bytes, stage, sequence, options.dtype)
 
     def decode_parts(self, spec: Spec) -> int:
-        return len(windows(self.config.video_latents, self.cores))
+        return len(windows(self.config.video_latents, self.chunk_sizes))
 
     def load_text(self, loader: Loader) -> TextStage:
         from models.families.magi2.text import Magi2Text
@@ -90,7 +94,7 @@ class Magi2(Family):
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    """Any of its own folders will do, so that an incomplete download is told what it lacks."""
+    """One MAGI-2 folder is enough, so that an incomplete download gets an error that lists its missing files."""
     if not checkpoint.local:
         return is_release(checkpoint)
     own = any(
@@ -104,23 +108,23 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     if checkpoint.local:
         files.check_folder(checkpoint)
     elif not (is_release(checkpoint) and checkpoint.revision == PINNED[files.HUB_ID.lower()]):
-        # Like any hub model, held to one commit, which is the name of its folder in the cache.
+        # Pin the revision, as for any hub model. The commit hash is the name of its folder in the cache.
         checkpoint = replace(
             checkpoint, revision=files.require(checkpoint, files.SHARD_INDEX).parents[1].name
         )
-    config, cores = files.read_config(checkpoint), RELEASED_CORES
+    config, chunk_sizes = files.read_config(checkpoint), RELEASED_CHUNK_SIZES
     if not is_release(checkpoint):
-        check_video_config(cores := checkpoint.json(files.VIDEO_CONFIG))
-    return Magi2(checkpoint, _card(config), config, cores)
+        check_video_config(chunk_sizes := checkpoint.json(files.VIDEO_CONFIG))
+    return Magi2(checkpoint, _card(config), config, chunk_sizes)
 
 
-def _card(config: Config) -> Card:
+def _card(config: Magi2Config) -> Card:
     widths, heights = zip(*config.resolutions.values(), strict=True)
     frames = config.num_frames
     return Card(
         family="magi2",
         tasks=("t2v", "i2v"),
-        grid=Grid(_covering(widths), _covering(heights), Range(frames, TIME, frames)),
+        grid=Grid(_covering(widths), _covering(heights), Range(frames, TEMPORAL_COMPRESSION, frames)),
         resolutions=config.resolutions,
         defaults={
             "width": widths[0],

@@ -1,4 +1,4 @@
-"""The transformer's dimensions. The release has no config file, so its values are the defaults."""
+"""The config of MAGI-2's transformer. The release has no config file, so the defaults are its values."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -11,6 +11,7 @@ MODALITIES = 3
 VIDEO, AUDIO, TEXT = range(MODALITIES)
 TIME_FEATURES = 64
 
+# The authors' keys that have another name here.
 _RENAMED = {
     "mhc_config.num_stream": "streams",
     "moe_config.moe_layers": "moe_layers",
@@ -23,6 +24,7 @@ _RENAMED = {
     "moe_config.modality_specific_expert_intermediate_size": "modality_size",
     "num_query_groups": "heads",
 }
+# Keys for which only the released value is implemented.
 _FIXED = {
     "video_in_channels": len(LATENT_MEAN),
     "activation_type": "swiglu7",
@@ -38,7 +40,7 @@ _TRAINING_ONLY = ("params_dtype", "mhc_config.alpha_init")
 
 
 @dataclass(frozen=True)
-class Arch:
+class TransformerConfig:
     num_layers: int = 40
     hidden_size: int = 3072
     head_dim: int = 128
@@ -47,7 +49,8 @@ class Arch:
     audio_in_channels: int = 64
     text_in_channels: int = 5120
     intermediate_factor: float = 4.0
-    mm_layers: tuple[int, ...] = (0, 1, 38, 39)  # these have a slab of each weight per modality
+    # Multimodal layers, which have separate weights for each modality.
+    mm_layers: tuple[int, ...] = (0, 1, 38, 39)
     streams: int = 4
     moe_layers: tuple[int, ...] = tuple(range(2, 38))
     moe_heads: int = 12
@@ -59,8 +62,8 @@ class Arch:
     modality_size: int = 1280
 
     @classmethod
-    def read(cls, config: Mapping[str, Any]) -> "Arch":
-        """From an `arch_config` with the authors' keys. Those left out keep the released values."""
+    def read(cls, config: Mapping[str, Any]) -> "TransformerConfig":
+        """Parses an `arch_config` that uses the authors' keys. Missing keys keep the released values."""
         names = {f.name: f.name for f in fields(cls) if f.name not in _RENAMED.values()} | _RENAMED
         values = {}
         for key, value in _flatten(config).items():
@@ -68,7 +71,9 @@ class Arch:
                 if value != _FIXED[key]:
                     raise SetupError(f"arch_config.{key} must be {_FIXED[key]!r}, not {value!r}")
             elif key in names:
-                values[names[key]] = like(getattr(cls, names[key]), value, f"arch_config.{key}")
+                values[names[key]] = validate_like_default(
+                    getattr(cls, names[key]), value, f"arch_config.{key}"
+                )
             elif key not in _TRAINING_ONLY:
                 raise SetupError(f"arch_config has no key {key}; valid: {', '.join(names)}")
         return cls(**values)
@@ -89,29 +94,32 @@ class Arch:
 
     @property
     def width(self) -> int:
-        """Of all streams side by side."""
+        """The width of all residual streams concatenated."""
         return self.streams * self.hidden_size
 
     @property
     def dense_size(self) -> int:
         return int(self.hidden_size * self.intermediate_factor * 2 / 3) // 128 * 128
 
-    def slabs(self, layer: int) -> int:
+    def weight_sets(self, layer: int) -> int:
         return MODALITIES if layer in self.mm_layers else 1
 
     def own_moe_heads(self, ranks: int, rank: int) -> range:
-        """Every rank takes as many as the first until they run out, so the last may get fewer or none."""
+        """The MoE heads that a rank holds.
+
+        They are split in equal chunks, so the last ranks may get fewer or none.
+        """
         each = -(-self.moe_heads // ranks)
         return range(self.moe_heads)[rank * each : (rank + 1) * each]
 
     def weight_bytes(self, ranks: int, itemsize: int) -> int:
-        """On the fullest rank. The large matrices take `itemsize` bytes a number; the rest is float32."""
+        """Weights on the rank that holds most. Large matrices use `itemsize`; everything else is float32."""
         c, n, latents = self.hidden_size, self.streams, self.video_in_channels + self.audio_in_channels
         rows, e = len(self.own_moe_heads(ranks, 0)) * self.experts, c // self.moe_heads
         mixing = 2 * n + n * n
         large, small = 0, self.width * (2 * latents + self.text_in_channels + 5) + self.head_dim // 8
         for layer in range(self.num_layers):
-            m = self.slabs(layer)
+            m = self.weight_sets(layer)
             large += m * c * (4 * c + self.heads)
             small += (
                 m * (self.width + c + 2 * self.head_dim) + 2 * ((self.width + 1) * mixing + 3) + self.heads
@@ -126,8 +134,8 @@ class Arch:
         return large * itemsize + small * 4
 
 
-def like(default: Any, value: Any, key: str) -> Any:
-    """`value`, if it is of the default's kind: a positive number, or a list of layers."""
+def validate_like_default(default: Any, value: Any, key: str) -> Any:
+    """Returns `value` if it is of the same kind as the default: a positive number, or a list of layers."""
     if isinstance(default, tuple):
         if isinstance(value, list) and all(type(v) is int and v >= 0 for v in value):
             return tuple(value)

@@ -1,30 +1,33 @@
-"""A layer's attention branch."""
+"""MAGI-2's self-attention: QK norm, RoPE, attention sinks and an output gate, with Ulysses parallelism."""
 
 import torch
 from torch import nn
 
 from models.families.magi2 import sinks
-from models.families.magi2.arch import Arch
-from models.families.magi2.layers import Linear, Norm, weight
-from models.families.magi2.sequence import Packed
+from models.families.magi2.arch import TransformerConfig
+from models.families.magi2.layers import ModalityLinear, ModalityRMSNorm, weight
+from models.families.magi2.sequence import PackedSequence
 from models.parallel import ulysses
 
 Rotation = tuple[torch.Tensor, torch.Tensor]  # sines and cosines, [tokens, angles]
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, arch: Arch, slabs: int, dtype: torch.dtype, backend: str) -> None:
+    def __init__(self, arch: TransformerConfig, weight_sets: int, dtype: torch.dtype, backend: str) -> None:
         super().__init__()
         self._heads, self._backend = (arch.heads, arch.head_dim), backend
         width = arch.hidden_size
-        self.pre_norm = Norm(slabs, width)
-        self.q_norm, self.k_norm = Norm(slabs, arch.head_dim), Norm(slabs, arch.head_dim)
+        self.pre_norm = ModalityRMSNorm(weight_sets, width)
+        self.q_norm, self.k_norm = (
+            ModalityRMSNorm(weight_sets, arch.head_dim),
+            ModalityRMSNorm(weight_sets, arch.head_dim),
+        )
         self.sinks = weight(1, arch.heads)
-        self.linear_qkv = Linear(slabs, 3 * width, width, dtype=dtype)
-        self.linear_g = Linear(slabs, arch.heads, width, dtype=dtype)
-        self.linear_proj = Linear(slabs, width, width, dtype=dtype)
+        self.linear_qkv = ModalityLinear(weight_sets, 3 * width, width, dtype=dtype)
+        self.linear_g = ModalityLinear(weight_sets, arch.heads, width, dtype=dtype)
+        self.linear_proj = ModalityLinear(weight_sets, width, width, dtype=dtype)
 
-    def forward(self, x: torch.Tensor, tokens: Packed, rotation: Rotation) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, tokens: PackedSequence, rotation: Rotation) -> torch.Tensor:
         x = self.pre_norm(x, tokens).to(x.dtype)
         q, k, v = self.linear_qkv(x, tokens).unflatten(1, (3, *self._heads)).unbind(1)
         q = _rotate(self.q_norm(q, tokens), *rotation).to(x.dtype)
@@ -41,7 +44,7 @@ class SelfAttention(nn.Module):
 
 
 def _rotate(x: torch.Tensor, sin: torch.Tensor, cos: torch.Tensor) -> torch.Tensor:
-    """Channels j and j + angles are a pair. Those beyond the pairs stay as they are."""
+    """Applies RoPE, pairing channel j with j + angles. The remaining channels are not rotated."""
     angles, sin, cos = sin.shape[1], sin[:, None], cos[:, None]
     u, v, rest = x.tensor_split([angles, 2 * angles], dim=2)
     return torch.cat([u * cos - v * sin, v * cos + u * sin, rest], dim=2)

@@ -2,14 +2,14 @@
 
 from models.errors import Refused
 
-GRID = 32
+CANVAS_MULTIPLE = 32
 
 
-def canvas_for(picture: tuple[int, int], side: int) -> tuple[int, int]:
-    """The picture keeps its shape; `side` is its longer one."""
+def canvas_size(picture: tuple[int, int], side: int) -> tuple[int, int]:
+    """The size to letterbox an input image to: its own aspect ratio, with `side` as the longer side."""
     w, h = picture
     canvas = (side, h * side // w) if w > h else (w * side // h, side)
-    if min(canvas) < GRID:
-        message = f"image is {w}x{h}, too narrow: at this size the limit is {side / GRID:g} to 1"
+    if min(canvas) < CANVAS_MULTIPLE:
+        message = f"image is {w}x{h}, too narrow: at this size the limit is {side / CANVAS_MULTIPLE:g} to 1"
         raise Refused(message, "image")
     return canvas

@@ -1,4 +1,7 @@
-"""The released folder layout, and the optional file that overrides dimensions and lengths."""
+"""MAGI-2's checkpoint layout, clip lengths and sizes, and the optional magi2.json that overrides them.
+
+It imports no torch, so the ingress can validate requests with it.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -6,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from models.errors import SetupError
-from models.families.magi2.arch import Arch, like
+from models.families.magi2.arch import TransformerConfig, validate_like_default
 from models.loading.checkpoint import Checkpoint
 
 HUB_ID = "sand-ai/MAGI-2-preview"
@@ -31,12 +34,15 @@ FILES = (
 
 FPS, SAMPLE_RATE = 12.5, 44_100
 AUDIO_LATENTS_PER_SECOND = 25
-SPACE, TIME = 16, 4  # pixels and frames to a latent
+SPATIAL_COMPRESSION, TEMPORAL_COMPRESSION = (
+    16,
+    4,
+)  # the VAE's compression: pixels per latent along each side, and frames per latent
 
 
 @dataclass(frozen=True)
-class Config:
-    arch: Arch = Arch()  # noqa: RUF009 (frozen)
+class Magi2Config:
+    arch: TransformerConfig = TransformerConfig()  # noqa: RUF009 (frozen)
     # Width and height by name. The first is the default.
     resolutions: Mapping[str, tuple[int, int]] = field(
         default_factory=lambda: {"540p": (896, 512), "272p": (448, 256)}
@@ -55,19 +61,19 @@ class Config:
 
     @property
     def num_frames(self) -> int:
-        return TIME * (self.video_latents - 1) + 1
+        return TEMPORAL_COMPRESSION * (self.video_latents - 1) + 1
 
 
 def is_release(checkpoint: Checkpoint) -> bool:
     return checkpoint.source.lower() == HUB_ID.lower()
 
 
-def read_config(checkpoint: Checkpoint) -> Config:
+def read_config(checkpoint: Checkpoint) -> Magi2Config:
     if is_release(checkpoint) or checkpoint.file(OVERRIDES) is None:
-        return Config()
+        return Magi2Config()
     given = checkpoint.json(OVERRIDES)
     try:
-        return Config(**dict(_setting(key, value) for key, value in given.items()))
+        return Magi2Config(**dict(_setting(key, value) for key, value in given.items()))
     except SetupError as error:
         raise SetupError(f"{OVERRIDES} in {checkpoint.source}: {error}") from None
 
@@ -90,36 +96,40 @@ def shard_names(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def check_folder(checkpoint: Checkpoint) -> None:
-    """Names all that is missing at once, before any stage has spent minutes on loading."""
+    """Reports all missing files at once, before any stage spends minutes loading."""
     shards = sorted(set(shard_names(checkpoint).values())) if checkpoint.file(SHARD_INDEX) else []
     if missing := [name for name in (*FILES, *shards) if checkpoint.file(name) is None]:
         raise _lacks(checkpoint, missing)
 
 
-def some(names: list[str], shown: int = 8) -> str:
+def list_some(names: list[str], shown: int = 8) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def _lacks(checkpoint: Checkpoint, names: list[str]) -> SetupError:
-    return SetupError(f"{checkpoint.source} lacks {some(names)}; MAGI-2 needs the layout of {HUB_ID}")
+    return SetupError(f"{checkpoint.source} lacks {list_some(names)}; MAGI-2 needs the layout of {HUB_ID}")
 
 
 def _setting(key: str, value: Any) -> tuple[str, Any]:
     if key in ("arch_config", "resolutions"):
         if not isinstance(value, dict):
             raise SetupError(f"{key} must be an object")
-        return ("arch", Arch.read(value)) if key == "arch_config" else (key, _sizes(value))
-    valid = ["arch_config", *(f.name for f in fields(Config)[1:])]
+        return ("arch", TransformerConfig.read(value)) if key == "arch_config" else (key, _sizes(value))
+    valid = ["arch_config", *(f.name for f in fields(Magi2Config)[1:])]
     if key not in valid:
         raise SetupError(f"there is no key {key}; valid: {', '.join(valid)}")
-    return key, like(getattr(Config, key), value, key)
+    return key, validate_like_default(getattr(Magi2Config, key), value, key)
 
 
 def _sizes(given: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
     def valid(size: Any) -> bool:
         pair = isinstance(size, list) and len(size) == 2
-        return pair and all(type(side) is int and side > 0 and side % SPACE == 0 for side in size)
+        return pair and all(
+            type(side) is int and side > 0 and side % SPATIAL_COMPRESSION == 0 for side in size
+        )
 
     if not given or not all(map(valid, given.values())):
-        raise SetupError(f"resolutions must map names to [width, height] in multiples of {SPACE}")
+        raise SetupError(
+            f"resolutions must map names to [width, height] in multiples of {SPATIAL_COMPRESSION}"
+        )
     return {name: (width, height) for name, (width, height) in given.items()}

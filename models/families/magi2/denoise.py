@@ -1,4 +1,4 @@
-"""MAGI-2's sampling: video and sound share a schedule, each with a solver and a guidance scale of its own."""
+"""MAGI-2's denoiser stage. Video and audio share the timesteps; each has its own solver and CFG scale."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,9 +8,9 @@ import torch
 from diffusers import UniPCMultistepScheduler
 
 from models.families.magi2 import sinks
-from models.families.magi2.config import SPACE, Config
-from models.families.magi2.sequence import Sample
-from models.families.magi2.transformer import Transformer
+from models.families.magi2.config import SPATIAL_COMPRESSION, Magi2Config
+from models.families.magi2.sequence import BranchInputs
+from models.families.magi2.transformer import Magi2Transformer
 from models.families.magi2.weights import load_transformer
 from models.families.protocol import Batch, Sampler
 from models.loading.loader import Loader
@@ -19,7 +19,7 @@ from models.tensors import Tensors
 
 
 class Magi2Denoiser:
-    def __init__(self, loader: Loader, config: Config) -> None:
+    def __init__(self, loader: Loader, config: Magi2Config) -> None:
         sinks.check_backend(loader.options.attention, config.arch.head_dim, loader.device, loader.dtype)
         self.transformer = loader.adopt("transformer", load_transformer(loader, config.arch))
         loader.mapped.add("transformer")
@@ -27,14 +27,14 @@ class Magi2Denoiser:
 
     def start(self, batch: Batch) -> Sampler:
         config, spec = self._config, batch.spec
-        grid = config.video_latents, spec.height // SPACE, spec.width // SPACE
+        grid = config.video_latents, spec.height // SPATIAL_COMPRESSION, spec.width // SPATIAL_COMPRESSION
         video = batch.noise.draw(config.arch.video_in_channels, *grid).to(self._device)
         audio = batch.noise.draw(config.audio_latents, config.arch.audio_in_channels).to(self._device)
         return Magi2Sampler(self.transformer, batch, {"video": video, "audio": audio})
 
 
 class Magi2Sampler:
-    def __init__(self, transformer: Transformer, batch: Batch, noise: Tensors) -> None:
+    def __init__(self, transformer: Magi2Transformer, batch: Batch, noise: Tensors) -> None:
         spec = batch.spec
         self.steps, self.latents = spec.steps, noise["video"]
         self._transformer, self._batch, self._latents = transformer, batch, noise
@@ -46,7 +46,7 @@ class Magi2Sampler:
         return cfg_branches(self._batch)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
-        """An item's branches share a pass, so streamed layers are fetched once for both."""
+        """Runs an item's CFG branches in one forward pass, so that offloaded layers are loaded once for both."""
         by_item = [
             self._transformer([self._sample(step, item, branch) for branch in branches])
             for item in range(len(self.latents))
@@ -72,15 +72,15 @@ class Magi2Sampler:
     def result(self) -> Tensors:
         return self._latents
 
-    def _sample(self, step: int, item: int, branch: str) -> Sample:
+    def _sample(self, step: int, item: int, branch: str) -> BranchInputs:
         batch, prompt = self._batch, self._batch.prompts[item]
-        return Sample(
+        return BranchInputs(
             self._latents["video"][item],
             self._latents["audio"][item],
             (batch.negatives[item] if branch == "uncond" else prompt)["text"],
             self._timesteps[step],
             batch.pictures[item]["image"][0] if batch.pictures else None,
-            prompt.get("figure"),  # the positive prompt's, in both branches
+            prompt.get("figure"),  # both branches use the positive prompt's figure token
         )
 
 
@@ -88,7 +88,8 @@ def make_solver(steps: int, shift: float) -> Any:
     solver = UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift
     )
-    # Given only a step count, diffusers would use another grid.
+    # Pass the sigmas explicitly: from a step count alone, diffusers would compute different ones.
     solver.set_timesteps(sigmas=np.linspace(float(np.float32(0.999)), 0, steps + 1)[:-1])
-    solver.set_begin_index(0)  # long schedules repeat their first timestep, which defeats lookup by value
+    # Long schedules repeat their first timestep, so the solver cannot find its index by value..
+    solver.set_begin_index(0)
     return solver

@@ -1,4 +1,4 @@
-"""Lays samples out as one sequence of tokens, of which each rank keeps a slice."""
+"""Packs video, audio and text into one token sequence, of which each sequence-parallel rank keeps a slice."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,15 +14,16 @@ Triple = tuple[int, int, int]  # time, row, column
 
 
 @dataclass(frozen=True)
-class Sample:
-    """One guidance branch of one clip. There is no batch dimension."""
+class BranchInputs:
+    """The transformer's inputs for one CFG branch of one clip. There is no batch dimension."""
 
     video: torch.Tensor  # [channels, time, height, width]
     audio: torch.Tensor  # [time, channels]
     text: torch.Tensor  # [tokens, channels]
     timestep: int
-    image: torch.Tensor | None = None  # like `video`; context, which never replaces a frame
-    figure: torch.Tensor | None = None  # one more text token, which announces the image
+    # The input image's latents, laid out like `video`; extra context that never replaces a frame.
+    image: torch.Tensor | None = None
+    figure: torch.Tensor | None = None  # one extra text token, placed before the image's tokens
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,11 @@ class _Segment:
     features: torch.Tensor
     origin: Triple
     size: Triple
-    reference: Triple  # the grid that positions are scaled to
+    reference: Triple  # the grid size that RoPE positions are rescaled to
     timestep: int = 0
 
     def coords(self) -> torch.Tensor:
-        """Each token's position, then the size and the reference."""
+        """RoPE coordinates, [tokens, 9]: each token's position, the segment's size, and its reference size."""
         device = self.features.device
         index = torch.arange(len(self.features), device=device)
         _, rows, columns = self.size
@@ -47,10 +48,13 @@ class _Segment:
         return coords.float()
 
 
-class Packed:
-    """A rank's slice is a few runs of one modality each, so weights per modality need no sorting."""
+class PackedSequence:
+    """This rank's slice of the packed tokens.
 
-    def __init__(self, samples: Sequence[Sample], axis: Axis) -> None:
+    The slice is a few contiguous runs of one modality each, so per-modality weights need no sorting.
+    """
+
+    def __init__(self, samples: Sequence[BranchInputs], axis: Axis) -> None:
         by_sample = [_segments(sample) for sample in samples]
         self.axis, self._samples = axis, samples
         self.lengths = [sum(len(segment.features) for segment in segments) for segments in by_sample]
@@ -73,7 +77,7 @@ class Packed:
         return list(zip(self.modalities, x.split(self.counts), strict=True))
 
     def unpack(self, rows: torch.Tensor) -> list[Tensors]:
-        """From this rank's output rows to every sample's video and audio, shaped like the latents."""
+        """Gathers all ranks' output rows, and returns each sample's video and audio in the latents' shapes."""
         everything = ulysses.gather(self.axis, rows[None], self.sizes)[0]
         outputs = []
         for sample, own in zip(self._samples, everything.split(self.lengths), strict=True):
@@ -83,7 +87,7 @@ class Packed:
         return outputs
 
 
-def _segments(sample: Sample) -> list[_Segment]:
+def _segments(sample: BranchInputs) -> list[_Segment]:
     grid, sounds, words = _grid(sample.video), len(sample.audio), len(sample.text)
     zero, step = (0, 0, 0), sample.timestep
     segments = [

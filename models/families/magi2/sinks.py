@@ -1,7 +1,7 @@
-"""Attention with a sink: an extra logit per head whose value is zero.
+"""Attention with a sink: one extra logit per head in the softmax, whose value vector is zero.
 
-That is plain attention times sigmoid(logsumexp - sink), so any fused kernel that also returns its
-log-sum-exp serves, and the score matrix is never formed.
+That equals plain attention multiplied by sigmoid(logsumexp - sink). So any fused kernel that returns its
+log-sum-exp can compute it, without materialising the score matrix.
 """
 
 import torch
@@ -20,18 +20,22 @@ _TORCH_KERNELS = {
 def attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor, backend: str
 ) -> torch.Tensor:
-    """[batch, tokens, heads, head size], with `sinks` [heads]. `backend` is a diffusers name."""
+    """q, k and v are [batch, tokens, heads, head size], `sinks` is [heads], and `backend` is diffusers' name."""
     if backend == "native" or backend in _TORCH_KERNELS:
-        out, total = _torch_kernel(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), backend)
+        out, logsumexp = _torch_kernel(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), backend)
     else:
-        out, total = dispatch_attention_fn(q, k, v, attention_kwargs={"return_lse": True}, backend=backend)
-        if total.shape != out.shape[:3]:  # FlashAttention 2 puts the heads before the tokens
-            total = total.transpose(1, 2)
-    return out.mul_(torch.sigmoid(total - sinks)[..., None])
+        out, logsumexp = dispatch_attention_fn(
+            q, k, v, attention_kwargs={"return_lse": True}, backend=backend
+        )
+        if logsumexp.shape != out.shape[:3]:  # FlashAttention 2 puts the heads before the tokens
+            logsumexp = logsumexp.transpose(1, 2)
+    return out.mul_(torch.sigmoid(logsumexp - sinks)[..., None])
 
 
 def check_backend(backend: str, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
-    """Kernels differ in whether and how they return the log-sum-exp, so try this one on a known case."""
+    """Tests the backend on a known case, because kernels differ in whether and how they return the
+    log-sum-exp.
+    """
     tokens, sinks = 128, torch.tensor([4.0, 5.0], device=device)
     ones = torch.ones(1, tokens, len(sinks), head_dim, device=device, dtype=dtype)
     want = (tokens / (tokens + sinks.exp()))[:, None].expand(ones.shape)
@@ -53,14 +57,14 @@ def _torch_kernel(
     aten = torch.ops.aten
     kernel = SDPBackend(torch._fused_sdp_choice(q, k, v)) if backend == "native" else _TORCH_KERNELS[backend]
     if kernel == SDPBackend.FLASH_ATTENTION and q.is_cuda:
-        out, total, *_ = aten._scaled_dot_product_flash_attention(q, k, v)
+        out, logsumexp, *_ = aten._scaled_dot_product_flash_attention(q, k, v)
     elif kernel == SDPBackend.FLASH_ATTENTION:
-        out, total = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
+        out, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
     elif kernel == SDPBackend.CUDNN_ATTENTION:
-        out, total, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
+        out, logsumexp, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
     elif kernel == SDPBackend.EFFICIENT_ATTENTION:
-        out, total, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
+        out, logsumexp, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
     else:
         raise RuntimeError(f"torch has no fused attention kernel for {q.dtype} with heads of {q.shape[-1]}")
     # cuDNN adds a last dimension, and the efficient kernel pads the tokens.
-    return out.transpose(1, 2), total.flatten(2)[:, :, : q.shape[2]].transpose(1, 2)
+    return out.transpose(1, 2), logsumexp.flatten(2)[:, :, : q.shape[2]].transpose(1, 2)

@@ -1,4 +1,4 @@
-"""Qwen3.5 as the text encoder."""
+"""MAGI-2's text encoder stage, which takes prompt embeddings from Qwen3.5's hidden states."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +8,8 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, Qwen3_5TextModel
 
 from models.errors import SetupError
-from models.families.magi2.config import TEXT_ENCODER, Config
-from models.families.magi2.prompt import FIGURE, normalise, with_figure
+from models.families.magi2.captions import FIGURE, render_caption, with_image_reference
+from models.families.magi2.config import TEXT_ENCODER, Magi2Config
 from models.families.magi2.weights import check_names
 from models.families.protocol import Encoding, Prompt
 from models.loading.loader import Loader
@@ -21,7 +21,7 @@ UNUSED_LAYERS = 2  # the features are the output of the third layer from the end
 
 
 class Magi2Text:
-    def __init__(self, loader: Loader, config: Config) -> None:
+    def __init__(self, loader: Loader, config: Magi2Config) -> None:
         self._device, self._limit, self._width = (
             loader.device,
             config.text_length,
@@ -49,7 +49,7 @@ class Magi2Text:
 
     def _encode(self, prompt: Prompt) -> Encoding:
         pictured = prompt.task == "i2v" and not prompt.negative
-        text = normalise(with_figure(prompt.text) if pictured else prompt.text)
+        text = render_caption(with_image_reference(prompt.text) if pictured else prompt.text)
         count = len(self._tokenizer(text, verbose=False).input_ids)
         tokens = self._tokenizer(text, truncation=True, max_length=self._limit, return_offsets_mapping=True)
         if count:
@@ -64,7 +64,7 @@ class Magi2Text:
 
 
 def _figure(rows: torch.Tensor, spans: Sequence[tuple[int, int]], at: int) -> torch.Tensor:
-    """The mean of the tokens that spell the picture's name; zeros if they were cut off."""
+    """The mean embedding of the tokens of "<Figure 1>", or zeros if truncation removed them."""
     named = [i for i, (start, end) in enumerate(spans) if at >= 0 and start < at + len(FIGURE) and end > at]
     return rows[named].float().sum(0, keepdim=True) / max(1, len(named))
 

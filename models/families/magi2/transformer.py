@@ -1,4 +1,4 @@
-"""The transformer. Its modules carry the checkpoint's names."""
+"""MAGI-2's diffusion transformer. Its attributes are named to match the checkpoint's state dict."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,33 +7,43 @@ import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from models.families.magi2.arch import AUDIO, TIME_FEATURES, VIDEO, Arch
+from models.families.magi2.arch import AUDIO, TIME_FEATURES, VIDEO, TransformerConfig
 from models.families.magi2.attention import Rotation, SelfAttention
-from models.families.magi2.layers import Linear, Norm, NormedProjection, glu, weight
+from models.families.magi2.layers import (
+    ModalityLinear,
+    ModalityRMSNorm,
+    NormedProjection,
+    interleaved_swiglu,
+    weight,
+)
 from models.families.magi2.moe import MoE
-from models.families.magi2.sequence import Packed, Sample
+from models.families.magi2.sequence import BranchInputs, PackedSequence
 from models.parallel.mesh import Axis
 from models.tensors import Tensors
 
 SINKHORN_ROUNDS = 20
 
 
-class Transformer(nn.Module):
-    def __init__(self, arch: Arch, axis: Axis, dtype: torch.dtype, backend: str = "native") -> None:
-        """Holds only the experts of this rank's heads. `dtype` is that of the large matrices and streams."""
+class Magi2Transformer(nn.Module):
+    def __init__(
+        self, arch: TransformerConfig, axis: Axis, dtype: torch.dtype, backend: str = "native"
+    ) -> None:
+        """Holds only this rank's experts. `dtype` applies to the large matrices and the residual streams."""
         super().__init__()
         self._axis, self._dtype, self._streams = axis, dtype, (arch.streams, arch.hidden_size)
         self.own_moe_heads = arch.own_moe_heads(axis.size, axis.rank)
-        self.pre_adapter = Embedder(arch)
-        layers = [Layer(arch, i, len(self.own_moe_heads), dtype, backend) for i in range(arch.num_layers)]
+        self.pre_adapter = InputEmbedder(arch)
+        layers = [
+            TransformerLayer(arch, i, len(self.own_moe_heads), dtype, backend) for i in range(arch.num_layers)
+        ]
         self.block = nn.Module()
         self.block.layers = nn.ModuleList(layers)
         self.layers = layers
-        self.post_adapter = Head(arch)
+        self.post_adapter = OutputHead(arch)
 
-    def forward(self, samples: Sequence[Sample]) -> list[Tensors]:
-        """Each sample's velocities, "video" and "audio", on every rank."""
-        tokens = Packed(samples, self._axis)
+    def forward(self, samples: Sequence[BranchInputs]) -> list[Tensors]:
+        """Returns each sample's predicted velocities, under "video" and "audio", on every rank."""
+        tokens = PackedSequence(samples, self._axis)
         streams, rotation = self.pre_adapter(tokens)
         streams = streams.to(self._dtype).unflatten(1, self._streams)
         for layer in self.layers:
@@ -41,25 +51,26 @@ class Transformer(nn.Module):
         return tokens.unpack(self.post_adapter(streams.flatten(1), tokens))
 
 
-class Embedder(nn.Module):
-    def __init__(self, arch: Arch) -> None:
+class InputEmbedder(nn.Module):
+    def __init__(self, arch: TransformerConfig) -> None:
         super().__init__()
         self.video_embedder = nn.Linear(arch.video_in_channels, arch.width)
         self.audio_embedder = nn.Linear(arch.audio_in_channels, arch.width)
         self.text_embedder = nn.Linear(arch.text_in_channels, arch.width)
         self.rope = Rope(arch.head_dim // 8)
 
-    def forward(self, tokens: Packed) -> tuple[torch.Tensor, Rotation]:
+    def forward(self, tokens: PackedSequence) -> tuple[torch.Tensor, Rotation]:
         embedders = self.video_embedder, self.audio_embedder, self.text_embedder
         runs = zip(tokens.modalities, tokens.features, strict=True)
         x = torch.cat([embedders[modality](features.float()) for modality, features in runs])
-        x[:, :TIME_FEATURES] = time_features(tokens.times)  # the only place where time enters
+        # The only place where the timestep enters the model.
+        x[:, :TIME_FEATURES] = time_features(tokens.times)
         return x, self.rope(tokens.coords)
 
 
 def time_features(times: torch.Tensor) -> torch.Tensor:
     half = TIME_FEATURES // 2
-    # In this form and not as a power, whose rounding the large angles would magnify.
+    # Use exp and log, not a power: that rounds differently, and the large angles would magnify the error.
     rates = torch.exp(-math.log(10000) * torch.arange(half, dtype=torch.float32) / half).to(times.device)
     angles = (1000 * times)[:, None] * rates
     return torch.cat([angles.cos(), angles.sin()], dim=1)
@@ -74,44 +85,56 @@ class Rope(nn.Module):
         position, size, reference = coords.chunk(3, dim=1)
         scale = torch.where(size == 1, 1, (reference - 1) / (size - 1))
         centre = (size - 1) / 2
-        centre[:, 0] = 0  # time counts from its start
+        centre[:, 0] = 0  # time positions count from the first frame, not from the centre
         angles = (((position - centre) * scale)[..., None] * self.bands).flatten(1)
         return angles.sin(), angles.cos()
 
 
-class Dense(nn.Module):
-    def __init__(self, arch: Arch, slabs: int, dtype: torch.dtype) -> None:
+class DenseMLP(nn.Module):
+    def __init__(self, arch: TransformerConfig, weight_sets: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.pre_norm = Norm(slabs, arch.hidden_size)
-        self.up_gate_proj = Linear(slabs, 2 * arch.dense_size, arch.hidden_size, dtype=dtype)
-        self.down_proj = Linear(slabs, arch.hidden_size, arch.dense_size, dtype=dtype)
+        self.pre_norm = ModalityRMSNorm(weight_sets, arch.hidden_size)
+        self.up_gate_proj = ModalityLinear(weight_sets, 2 * arch.dense_size, arch.hidden_size, dtype=dtype)
+        self.down_proj = ModalityLinear(weight_sets, arch.hidden_size, arch.dense_size, dtype=dtype)
 
-    def forward(self, x: torch.Tensor, tokens: Packed) -> torch.Tensor:
-        return self.down_proj(glu(self.up_gate_proj(self.pre_norm(x, tokens).to(x.dtype), tokens)), tokens)
+    def forward(self, x: torch.Tensor, tokens: PackedSequence) -> torch.Tensor:
+        return self.down_proj(
+            interleaved_swiglu(self.up_gate_proj(self.pre_norm(x, tokens).to(x.dtype), tokens)), tokens
+        )
 
 
-class Layer(nn.Module):
-    """Two branches, each inside a hyper-connection: a learned mix of several residual streams."""
+class TransformerLayer(nn.Module):
+    """Attention and an MLP, each inside a hyper-connection (mHC): a learned mix of several residual streams."""
 
-    def __init__(self, arch: Arch, index: int, own_heads: int, dtype: torch.dtype, backend: str) -> None:
+    def __init__(
+        self, arch: TransformerConfig, index: int, own_heads: int, dtype: torch.dtype, backend: str
+    ) -> None:
         super().__init__()
-        slabs, n = arch.slabs(index), arch.streams
-        self.mhc_norm = NormedProjection(slabs, arch.width)
+        weight_sets, n = arch.weight_sets(index), arch.streams
+        self.mhc_norm = NormedProjection(weight_sets, arch.width)
         for branch in ("attn", "mlp"):
             self.register_parameter(f"mhc_phi_fused_{branch}", weight(arch.width, 2 * n + n * n))
             for role, shape in {"pre": (n,), "post": (n,), "res": (n, n)}.items():
                 self.register_parameter(f"mhc_alpha_{role}_{branch}", weight(1))
                 self.register_parameter(f"mhc_bias_{role}_{branch}", weight(*shape))
-        self.attention = SelfAttention(arch, slabs, dtype, backend)
-        self.mlp = MoE(arch, own_heads, dtype) if index in arch.moe_layers else Dense(arch, slabs, dtype)
+        self.attention = SelfAttention(arch, weight_sets, dtype, backend)
+        self.mlp = (
+            MoE(arch, own_heads, dtype) if index in arch.moe_layers else DenseMLP(arch, weight_sets, dtype)
+        )
 
-    def forward(self, streams: torch.Tensor, tokens: Packed, rotation: Rotation) -> torch.Tensor:
-        """[tokens, streams, width]."""
-        streams = self._connect("attn", streams, tokens, lambda x: self.attention(x, tokens, rotation))
-        return self._connect("mlp", streams, tokens, lambda x: self.mlp(x, tokens))
+    def forward(self, streams: torch.Tensor, tokens: PackedSequence, rotation: Rotation) -> torch.Tensor:
+        """`streams` is [tokens, streams, width]."""
+        streams = self._hyper_connection(
+            "attn", streams, tokens, lambda x: self.attention(x, tokens, rotation)
+        )
+        return self._hyper_connection("mlp", streams, tokens, lambda x: self.mlp(x, tokens))
 
-    def _connect(
-        self, name: str, streams: torch.Tensor, tokens: Packed, branch: Callable[[torch.Tensor], torch.Tensor]
+    def _hyper_connection(
+        self,
+        name: str,
+        streams: torch.Tensor,
+        tokens: PackedSequence,
+        branch: Callable[[torch.Tensor], torch.Tensor],
     ) -> torch.Tensor:
         _, n, width = streams.shape
         logits = self.mhc_norm(streams.flatten(1), getattr(self, f"mhc_phi_fused_{name}"), tokens)
@@ -127,7 +150,9 @@ class Layer(nn.Module):
 
 
 def _sinkhorn(logits: torch.Tensor) -> torch.Tensor:
-    """[tokens, n, n] to matrices whose rows and columns sum to about one."""
+    """Sinkhorn normalisation: turns logits [tokens, n, n] into matrices whose rows and columns sum to about
+    1.
+    """
     m = logits.permute(1, 2, 0).contiguous()  # tokens last, so that the sums run over long vectors
     m = (m - m.amax((0, 1))).exp_()
     for _ in range(SINKHORN_ROUNDS):
@@ -136,16 +161,19 @@ def _sinkhorn(logits: torch.Tensor) -> torch.Tensor:
     return m.permute(2, 0, 1).contiguous()
 
 
-class Head(nn.Module):
-    def __init__(self, arch: Arch) -> None:
+class OutputHead(nn.Module):
+    def __init__(self, arch: TransformerConfig) -> None:
         super().__init__()
         self._channels = max(arch.video_in_channels, arch.audio_in_channels)
-        self.final_norm_video, self.final_norm_audio = Norm(1, arch.width), Norm(1, arch.width)
-        self.final_linear_video = Linear(1, arch.video_in_channels, arch.width)
-        self.final_linear_audio = Linear(1, arch.audio_in_channels, arch.width)
+        self.final_norm_video, self.final_norm_audio = (
+            ModalityRMSNorm(1, arch.width),
+            ModalityRMSNorm(1, arch.width),
+        )
+        self.final_linear_video = ModalityLinear(1, arch.video_in_channels, arch.width)
+        self.final_linear_audio = ModalityLinear(1, arch.audio_in_channels, arch.width)
 
-    def forward(self, x: torch.Tensor, tokens: Packed) -> torch.Tensor:
-        """Rows are padded to one width, so that one exchange gathers them."""
+    def forward(self, x: torch.Tensor, tokens: PackedSequence) -> torch.Tensor:
+        """Video and audio rows are padded to the same width, so that one collective can gather them."""
         rows = []
         for modality, run in tokens.runs(x):
             if modality == VIDEO:

@@ -1,4 +1,4 @@
-"""The stage that holds MAGI-2's three small models: picture encoder, video decoder and sound decoder."""
+"""MAGI-2's VAE stage. It holds three small models: the image encoder, and the video and audio decoders."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,10 +7,10 @@ import torch
 from PIL.Image import Image
 
 from models.families.magi2.constants import LATENT_MEAN, LATENT_STD
-from models.families.magi2.picture import fit, load_picture_encoder
-from models.families.magi2.sound import load_sound_decoder, resample
+from models.families.magi2.decode_windows import check_video_config, windows
+from models.families.magi2.picture_encoder import letterbox, load_picture_encoder
+from models.families.magi2.sound_decoder import load_sound_decoder, resample
 from models.families.magi2.turbo_vae import load_video_decoder
-from models.families.magi2.windows import check_video_config, windows
 from models.families.protocol import Batch, VaeStage
 from models.loading.loader import Loader
 from models.sampling.noise import Noise
@@ -33,7 +33,7 @@ class Magi2Vae(VaeStage):
         ]
 
     def encode_picture(self, spec: Spec, picture: Image, noise: Noise) -> Tensors:
-        pixels = fit(picture, max(spec.width, spec.height)).to(self._device)
+        pixels = letterbox(picture, max(spec.width, spec.height)).to(self._device)
         return {"image": (self._picture(pixels) - self._mean) / self._std}
 
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
@@ -42,7 +42,7 @@ class Magi2Vae(VaeStage):
     def decode_part(self, batch: Batch, latents: Tensors, part: int, parts: int) -> Iterator[torch.Tensor]:
         z = (latents["video"] * self._std + self._mean).to(self._dtype)
         cut = windows(z.shape[2], self._config)
-        # Rounded down, so that the first part, whose replica also decodes the sound, is never the longer.
+        # Round down, so that the first part is never the longer one: its replica also decodes the audio.
         for window in cut[len(cut) * part // parts : len(cut) * (part + 1) // parts]:
             yield self._video(z[:, :, window.latents], window.first)[:, :, window.frames]
 

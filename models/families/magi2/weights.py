@@ -1,4 +1,4 @@
-"""Reads weights into modules built on the meta device. Every name and shape must match."""
+"""Loads MAGI-2's weights into modules built on the meta device. Every name and shape must match."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
@@ -8,9 +8,9 @@ import torch
 from safetensors import safe_open
 
 from models.errors import SetupError
-from models.families.magi2.arch import Arch
-from models.families.magi2.config import SHARD_INDEX, require, shard_names, some
-from models.families.magi2.transformer import Transformer
+from models.families.magi2.arch import TransformerConfig
+from models.families.magi2.config import SHARD_INDEX, list_some, require, shard_names
+from models.families.magi2.transformer import Magi2Transformer
 from models.loading.checkpoint import Checkpoint
 from models.loading.loader import Loader
 from models.tensors import Tensors
@@ -18,14 +18,14 @@ from models.tensors import Tensors
 LOADING_THREADS = 8
 
 
-def load_transformer(loader: Loader, arch: Arch) -> Transformer:
-    """Reads only this rank's experts, several shards at a time and straight to where they will live.
+def load_transformer(loader: Loader, arch: TransformerConfig) -> Magi2Transformer:
+    """Reads several shards at a time, directly to the target device, and only this rank's experts.
 
-    Tensors that stay on the host in their stored dtype remain mapped from the file, and are never copied.
+    A tensor that stays on the host in its stored dtype remains memory-mapped, and is never copied.
     """
     checkpoint, device = loader.checkpoint, loader.weights_device
     with torch.device("meta"):
-        model = Transformer(arch, loader.mesh.sequence, loader.dtype, loader.options.attention)
+        model = Magi2Transformer(arch, loader.mesh.sequence, loader.dtype, loader.options.attention)
     wanted, shards = model.state_dict(), shard_names(checkpoint)
     check_names(f"{SHARD_INDEX} in {checkpoint.source}", wanted, shards)
     own = slice(model.own_moe_heads.start * arch.experts, model.own_moe_heads.stop * arch.experts)
@@ -52,20 +52,22 @@ def load_transformer(loader: Loader, arch: Arch) -> Transformer:
 
 
 def read_pickle(checkpoint: Checkpoint, name: str) -> dict:
-    """Tensors and plain values only: a pickle that would run code is refused."""
+    """Loads with `weights_only`, so a pickle that would run code is refused."""
     path = require(checkpoint, name)
     with _reading(f"{name} in {checkpoint.source}"):
         return dict(torch.load(path, map_location="cpu", weights_only=True))
 
 
 def read_prefixed(checkpoint: Checkpoint, name: str, prefix: str) -> Tensors:
-    """The tensors of a safetensors file under `prefix`, named without it."""
+    """Reads the tensors whose names start with `prefix` from a safetensors file, and strips the prefix."""
     with _reading(f"{name} in {checkpoint.source}"), safe_open(require(checkpoint, name), "pt") as file:
         keys = file.keys()
         return {key.removeprefix(prefix): file.get_tensor(key) for key in keys if key.startswith(prefix)}
 
 
-def fill(module: torch.nn.Module, state: Mapping[str, torch.Tensor], where: str, dtype: torch.dtype) -> None:
+def assign_weights(
+    module: torch.nn.Module, state: Mapping[str, torch.Tensor], where: str, dtype: torch.dtype
+) -> None:
     wanted = module.state_dict()
     check_names(where, wanted, state)
     for name, like in wanted.items():
@@ -75,8 +77,8 @@ def fill(module: torch.nn.Module, state: Mapping[str, torch.Tensor], where: str,
 
 def check_names(where: str, wanted: Collection[str], found: Collection[str]) -> None:
     missing, extra = sorted(set(wanted) - set(found)), sorted(set(found) - set(wanted))
-    faults = [f"lacks the tensors {some(missing)}"] if missing else []
-    faults += [f"has the unexpected tensors {some(extra)}"] if extra else []
+    faults = [f"lacks the tensors {list_some(missing)}"] if missing else []
+    faults += [f"has the unexpected tensors {list_some(extra)}"] if extra else []
     if faults:
         raise SetupError(f"{where} {' and '.join(faults)}")
 
@@ -96,5 +98,5 @@ def _reading(where: str) -> Iterator[None]:
         raise SetupError(
             f"the GPU ran out of memory at {where}; raise sequence_parallel or set offload: sequential"
         ) from None
-    except Exception as error:  # each format has classes of its own
+    except Exception as error:  # each file format raises its own classes
         raise SetupError(f"cannot read {where} as plain tensors: {str(error)[:600]}") from error

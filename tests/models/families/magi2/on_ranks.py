@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 from models.families.magi2.config import VIDEO_CONFIG, read_config
 from models.families.magi2.denoise import Magi2Denoiser, Magi2Sampler, make_solver
-from models.families.magi2.picture import fit
-from models.families.magi2.sequence import Sample
+from models.families.magi2.picture_encoder import letterbox
+from models.families.magi2.sequence import BranchInputs
 from models.families.magi2.transformer import time_features
 from models.families.magi2.vae import Magi2Vae
 from models.families.protocol import Batch
@@ -48,7 +48,7 @@ def transformer(mesh, folder, **options):
 def sample_of(data):
     image = data["image"][0] if "image" in data else None
     latents = (data[name][0] for name in ("video", "audio", "text"))
-    return Sample(*latents, int(data["timestep"]), image, data.get("figure"))
+    return BranchInputs(*latents, int(data["timestep"]), image, data.get("figure"))
 
 
 def velocities(mesh, folder, samples):
@@ -159,4 +159,4 @@ def image(mesh, folder, file):
     data = load_file(file)
     picture, (height, width) = Image.fromarray(data["rgb"].numpy()), data["output_hw"].tolist()
     latent = _vae(folder).encode_picture(Spec("", width, height, 0, 0, 0), picture, Noise([0]))["image"]
-    return {"pixels": fit(picture, max(height, width)), "latent": latent}
+    return {"pixels": letterbox(picture, max(height, width)), "latent": latent}

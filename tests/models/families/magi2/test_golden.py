@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from models.families.magi2 import constants
-from models.families.magi2.arch import Arch
-from models.families.magi2.prompt import normalise, with_figure
-from models.families.magi2.transformer import Transformer
+from models.families.magi2.arch import TransformerConfig
+from models.families.magi2.captions import render_caption, with_image_reference
+from models.families.magi2.transformer import Magi2Transformer
 from models.parallel.mesh import Axis
 from tests.models.families.magi2 import on_ranks
 from tests.models.families.magi2.on_ranks import error, run
@@ -88,8 +88,8 @@ def test_prompts(golden):
     rows = json.loads((golden / "prompts.json").read_bytes())
     assert rows
     for row in rows:
-        assert normalise(row["prompt"]) == row["t2v"]
-        assert normalise(with_figure(row["prompt"])) == row["i2v_sandai"]
+        assert render_caption(row["prompt"]) == row["t2v"]
+        assert render_caption(with_image_reference(row["prompt"])) == row["i2v_sandai"]
 
 
 def test_constants(golden):
@@ -100,9 +100,9 @@ def test_constants(golden):
 
 
 def test_full_size_model_has_the_released_tensors(golden):
-    released, arch = json.loads((golden / "released_tensors.json").read_bytes()), Arch()
+    released, arch = json.loads((golden / "released_tensors.json").read_bytes()), TransformerConfig()
     with torch.device("meta"):
-        state = Transformer(arch, Axis(), torch.bfloat16).state_dict()
+        state = Magi2Transformer(arch, Axis(), torch.bfloat16).state_dict()
     # The file lists one layer of each kind.
     listed = {int(match[1]) for name in released if (match := re.match(r"block\.layers\.(\d+)\.", name))}
     example = {layer in arch.moe_layers: layer for layer in listed}

@@ -13,9 +13,9 @@ from PIL import Image
 from transformers import AutoTokenizer, Qwen3_5TextModel
 
 from models.errors import Refused
-from models.families.magi2.picture import fit
-from models.families.magi2.prompt import normalise, with_figure
-from models.families.magi2.windows import windows
+from models.families.magi2.captions import render_caption, with_image_reference
+from models.families.magi2.decode_windows import windows
+from models.families.magi2.picture_encoder import letterbox
 from models.families.protocol import Prompt
 from models.spec import Spec
 from models.tensors import pack_all
@@ -56,7 +56,7 @@ def test_ideographs_are_tokenised_one_at_a_time(pipeline, tiny):
 
 def test_a_long_prompt_is_cut_and_its_figure_token_is_zero(pipeline):
     encoding = encode(pipeline, "a" * 100, "i2v")
-    assert encoding.cut == (len(with_figure("a" * 100)), 96)
+    assert encoding.cut == (len(with_image_reference("a" * 100)), 96)
     assert len(encoding.tensors["text"]) == 96
     assert torch.equal(encoding.tensors["figure"], torch.zeros(1, 80))
 
@@ -64,18 +64,18 @@ def test_a_long_prompt_is_cut_and_its_figure_token_is_zero(pipeline):
 @pytest.mark.parametrize("depth", [500, 20_000])
 def test_deeply_nested_json_is_plain_text(depth):
     prompt = '{"global_layer": ' + "[" * depth + "1" + "]" * depth + "}"
-    assert normalise(with_figure(prompt)).startswith(prompt)
+    assert render_caption(with_image_reference(prompt)).startswith(prompt)
 
 
 def test_half_a_surrogate_pair_in_a_caption_is_replaced():
-    assert normalise(json.dumps({"global_layer": {"context": "a\ud800"}})) == "context: a?"
+    assert render_caption(json.dumps({"global_layer": {"context": "a\ud800"}})) == "context: a?"
 
 
 def test_a_sliver_of_a_picture_is_refused_and_a_dot_is_not():
-    assert fit(Image.new("RGB", (1, 1)), 448).shape == (1, 3, 1, 448, 448)
-    assert fit(Image.new("RGB", (100, 1400)), 448).shape == (1, 3, 1, 448, 32)
+    assert letterbox(Image.new("RGB", (1, 1)), 448).shape == (1, 3, 1, 448, 448)
+    assert letterbox(Image.new("RGB", (100, 1400)), 448).shape == (1, 3, 1, 448, 32)
     with pytest.raises(Refused, match="100x1401, too narrow"):
-        fit(Image.new("RGB", (100, 1401)), 448)
+        letterbox(Image.new("RGB", (100, 1401)), 448)
 
 
 def test_released_windows():

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.magi2_moe import expert_by_expert, random_experts
 from models.errors import SetupError
 from models.families.magi2 import moe, sinks
-from models.families.magi2.arch import Arch
+from models.families.magi2.arch import TransformerConfig
 from models.families.magi2.config import OVERRIDES
-from models.families.magi2.sequence import Sample
-from models.families.magi2.transformer import Transformer
+from models.families.magi2.sequence import BranchInputs
+from models.families.magi2.transformer import Magi2Transformer
 from models.parallel.mesh import Axis, Mesh
 from tests.models.families.magi2 import on_ranks
 from tests.models.families.magi2.on_ranks import error
@@ -43,14 +43,14 @@ THREE_HEADS = {
 def three_heads(tmp_path_factory):
     folder = tmp_path_factory.mktemp("three_heads")
     torch.manual_seed(0)
-    state = Transformer(Arch.read(THREE_HEADS), Axis(), torch.float32).state_dict()
+    state = Magi2Transformer(TransformerConfig.read(THREE_HEADS), Axis(), torch.float32).state_dict()
     save_shards({name: torch.randn_like(tensor) / 5 for name, tensor in state.items()}, folder)
     (folder / OVERRIDES).write_text(json.dumps({"arch_config": THREE_HEADS}))
     return folder
 
 
 def random_sample(grid, sounds, words):
-    return Sample(torch.randn(48, *grid), torch.randn(sounds, 64), torch.randn(words, 10), 700)
+    return BranchInputs(torch.randn(48, *grid), torch.randn(sounds, 64), torch.randn(words, 10), 700)
 
 
 @pytest.mark.parametrize("degree", [2, 4])
@@ -64,19 +64,19 @@ def test_ranks_with_padding_heads_or_no_tokens_match_one_rank(ranks, three_heads
             for got, want in zip(velocities, alone, strict=True):
                 assert max(error(got[name], want[name]) for name in want) < 1e-5
     held = [size for _, size in results]
-    assert held[0] == Arch.read(THREE_HEADS).weight_bytes(degree, 4)
+    assert held[0] == TransformerConfig.read(THREE_HEADS).weight_bytes(degree, 4)
     assert held[-1] < held[0]
 
 
 def test_weight_bytes_at_full_size():
     for degree, gib in {1: 212.4, 2: 111.1, 3: 77.4, 4: 60.5, 6: 43.6, 8: 43.6, 24: 26.7}.items():
-        assert round(Arch().weight_bytes(degree, 2) / 2**30, 1) == gib
+        assert round(TransformerConfig().weight_bytes(degree, 2) / 2**30, 1) == gib
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_grouped_experts_equal_a_loop_when_blocks_cut_through_experts(monkeypatch, device):
     skip_without(device)
-    arch = Arch(hidden_size=128, heads=1, moe_heads=4, experts=256, expert_size=24)
+    arch = TransformerConfig(hidden_size=128, heads=1, moe_heads=4, experts=256, expert_size=24)
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.03)
     experts = random_experts(arch, 4, dtype, device)
     x = torch.randn(50, 4, 32).to(device, dtype)  # few enough that many experts get no token

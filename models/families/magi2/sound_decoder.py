@@ -1,4 +1,4 @@
-"""Latents to sound, with the decoder of Stable Audio Open's autoencoder."""
+"""Decodes MAGI-2's audio latents to a waveform, with the decoder of Stable Audio Open's autoencoder."""
 
 import re
 
@@ -7,7 +7,7 @@ from diffusers.models.autoencoders.autoencoder_oobleck import OobleckDecoder
 
 from models.errors import SetupError
 from models.families.magi2.config import AUDIO_CONFIG, AUDIO_WEIGHTS, SAMPLE_RATE
-from models.families.magi2.weights import fill, read_prefixed
+from models.families.magi2.weights import assign_weights, read_prefixed
 from models.loading.checkpoint import Checkpoint
 
 
@@ -23,7 +23,7 @@ def load_sound_decoder(checkpoint: Checkpoint) -> torch.nn.Module:
             decoder = OobleckDecoder(*widths, strides[::-1], config["c_mults"])
     except KeyError as error:
         raise SetupError(f"{where} lacks the key {error}") from None
-    # Left out, final_tanh is on.
+    # A config without `final_tanh` means true.
     if not config.get("use_snake") or config.get("final_tanh", True) or config.get("use_nearest_upsample"):
         raise SetupError(f"{where} must have use_snake true, and final_tanh and use_nearest_upsample false")
     if whole.get("sample_rate") != SAMPLE_RATE:
@@ -35,18 +35,24 @@ def load_sound_decoder(checkpoint: Checkpoint) -> torch.nn.Module:
         )
         for name, tensor in read_prefixed(checkpoint, AUDIO_WEIGHTS, "pretransform.model.decoder.").items()
     }
-    fill(decoder, state, f"{AUDIO_WEIGHTS} in {checkpoint.source} (in diffusers' names)", torch.float32)
+    assign_weights(
+        decoder, state, f"{AUDIO_WEIGHTS} in {checkpoint.source} (in diffusers' names)", torch.float32
+    )
     for module in decoder.modules():
-        if hasattr(module, "weight_g"):  # or every call would normalise the weights again
+        if hasattr(module, "weight_g"):  # fold weight norm in, or every call would compute it again
             torch.nn.utils.remove_weight_norm(module)
     return decoder
 
 
 def resample(wave: torch.Tensor) -> torch.Tensor:
-    """The decoder gives 2048 samples a latent; at 25 latents a second, 44.1 kHz is 441/512 of that."""
+    """Resamples to 44.1 kHz by FFT.
+
+    The decoder gives 2048 samples per latent at 25 latents a second: 51.2 kHz.
+    """
     length = wave.shape[-1] * 441 // 512
     spectrum = torch.fft.rfft(wave)[..., : length // 2 + 1]
-    if length % 2 == 0:  # the last bin now stands for its mirror image too
+    # The last bin is now the Nyquist bin, so it must also carry its negative frequency.
+    if length % 2 == 0:
         spectrum[..., -1] *= 2
     return torch.fft.irfft(spectrum, length) * (length / wave.shape[-1])
 

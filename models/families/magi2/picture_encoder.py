@@ -1,4 +1,4 @@
-"""The input picture: fitted as in training, then encoded by the first half of Wan 2.2's VAE."""
+"""Encodes MAGI-2's input image: letterboxes it as in training, then runs the encoder of Wan 2.2's VAE."""
 
 import re
 
@@ -7,14 +7,14 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanEncoder3d, patchify
 from PIL import Image
 
-from models.families.magi2.canvas import GRID, canvas_for
+from models.families.magi2.canvas import CANVAS_MULTIPLE, canvas_size
 from models.families.magi2.config import IMAGE_VAE
 from models.families.magi2.constants import LATENT_MEAN
-from models.families.magi2.weights import check_names, fill, read_pickle
+from models.families.magi2.weights import assign_weights, check_names, read_pickle
 from models.loading.checkpoint import Checkpoint
 
 _WIDTH_FROM = "encoder.conv_in.weight"
-# diffusers' own converter misses a third of this layout.
+# From the checkpoint's tensor names to diffusers'. diffusers' own converter misses a third of them.
 _RENAMES = {
     r"^conv1\.": "quant_conv.",
     r"^encoder\.conv1\.": "encoder.conv_in.",
@@ -33,17 +33,20 @@ _RENAMES = {
 }
 
 
-def fit(picture: Image.Image, side: int) -> torch.Tensor:
-    """[1, 3, 1, height, width] from -1 to 1."""
+def letterbox(picture: Image.Image, side: int) -> torch.Tensor:
+    """Centres the image on a white canvas. Returns [1, 3, 1, height, width], with values from -1 to 1."""
     w, h = picture.size
-    canvas = canvas_for(picture.size, side)
+    canvas = canvas_size(picture.size, side)
     scale = min(canvas[0] / w, canvas[1] / h)
     size = max(1, round(w * scale)), max(1, round(h * scale))
-    sheet = Image.new("RGB", canvas, "white")
+    padded = Image.new("RGB", canvas, "white")
     corner = (canvas[0] - size[0]) // 2, (canvas[1] - size[1]) // 2
-    sheet.paste(picture.resize(size, Image.Resampling.LANCZOS), corner)
-    sheet = sheet.resize((canvas[0] // GRID * GRID, canvas[1] // GRID * GRID), Image.Resampling.LANCZOS)
-    pixels = torch.from_numpy(np.array(sheet)).permute(2, 0, 1)[None, :, None]
+    padded.paste(picture.resize(size, Image.Resampling.LANCZOS), corner)
+    padded = padded.resize(
+        (canvas[0] // CANVAS_MULTIPLE * CANVAS_MULTIPLE, canvas[1] // CANVAS_MULTIPLE * CANVAS_MULTIPLE),
+        Image.Resampling.LANCZOS,
+    )
+    pixels = torch.from_numpy(np.array(padded)).permute(2, 0, 1)[None, :, None]
     return pixels.float() / 255 * 2 - 1
 
 
@@ -74,5 +77,5 @@ def load_picture_encoder(checkpoint: Checkpoint) -> PictureEncoder:
     check_names(where, [_WIDTH_FROM], state.keys() & {_WIDTH_FROM})
     with torch.device("meta"):
         encoder = PictureEncoder(len(state[_WIDTH_FROM]))
-    fill(encoder, state, where, torch.float32)
+    assign_weights(encoder, state, where, torch.float32)
     return encoder

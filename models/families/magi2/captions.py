@@ -1,4 +1,8 @@
-"""A prompt to the text that is tokenised. MAGI-2 was trained on structured captions, rendered as lines."""
+"""Formats a prompt for MAGI-2's text encoder.
+
+The model was trained on structured JSON captions, rendered as lines of text. A prompt in that JSON format is
+rendered the same way, and any other prompt is left unchanged.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -7,20 +11,20 @@ from typing import Any
 FIGURE = "<Figure 1>"
 _REFERENCE = f"The first frame refers to {FIGURE}"
 _LOOKS = ("gender", "age_group", "ethnicity", "clothing", "appearance_details")
-MAX_DEPTH = 100  # of JSON; anything deeper is no caption, and is taken as plain text
+MAX_DEPTH = 100  # JSON nested deeper than this is treated as plain text
 
 Object = dict[str, Any]
 
 
-def with_figure(prompt: str) -> str:
-    """The prompt, extended to mention the input picture."""
+def with_image_reference(prompt: str) -> str:
+    """Extends the prompt with a reference to the input image."""
     caption = _parse(prompt)
     if caption is None:
         return f"{prompt}reference_layer:{_REFERENCE}"
     return _valid_unicode(json.dumps(caption | {"reference_layer": [_REFERENCE]}, ensure_ascii=False))
 
 
-def normalise(prompt: str) -> str:
+def render_caption(prompt: str) -> str:
     caption = _prune(_parse(prompt) or {})
     if "global_layer" not in caption:
         return prompt
