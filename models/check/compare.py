@@ -62,7 +62,7 @@ def check_model(case: ModelCase, result: ModelResult, log: Callable[[str], None]
 def _try_stock(
     case: ModelCase, specs: list[Spec], ours: EngineRuns, result: ModelResult, float32: bool
 ) -> StockRuns | None:
-    """Returns None, with a warning, if the stock pipeline cannot run here: that is not the service's fault."""
+    """None, with a warning, if the stock pipeline cannot run here: that is not the service's fault."""
     name = "the float32 reference" if float32 else "the stock pipeline"
     needed = sum(
         case.family.weight_bytes(s, 1, "fp32" if float32 else case.options.dtype) or 0 for s in STAGES

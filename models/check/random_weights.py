@@ -45,7 +45,7 @@ def write_checkpoint(source: str, folder: Path, dtype: str = "bf16", revision: s
 
 
 def add_weights(folder: Path, dtype: str) -> Path:
-    """Adds random weights to a folder of config files. VAEs are stored in float32, as most released ones are."""
+    """Adds random weights to a folder of config files. VAEs are float32, as most released ones are."""
     checkpoint = Checkpoint(str(folder.resolve()))
     if checkpoint.file(INDEX):
         _add_missing_tokenizers(checkpoint)
@@ -94,7 +94,7 @@ def _copy_configs(source: str, revision: str | None, folder: Path) -> None:
 
 
 def _add_missing_tokenizers(checkpoint: Checkpoint) -> None:
-    """Copies in the demo's tokenizer where one is missing. Its few token ids are valid in every vocabulary."""
+    """Uses the demo's tokenizer where one is missing. Its few token ids are valid in any vocabulary."""
     folder, index = Path(checkpoint.source), checkpoint.json(INDEX)
     for name in checkpoint.components():
         vocabularies = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")

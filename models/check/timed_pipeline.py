@@ -62,7 +62,7 @@ class TimedPipeline:
         return output
 
     def generate(self, request: Mapping[str, Any], seed: int) -> np.ndarray:
-        """Returns uint8 frames. `request` has `steps`, and `/v1/clips` fields that the pipeline also takes."""
+        """Returns uint8 frames. `request` has `steps` and the `/v1/clips` fields that the pipeline takes."""
         arguments = {"num_inference_steps" if k == "steps" else k: value for k, value in request.items()}
         return to_uint8(self.call(arguments, seed)[0][0])
 

@@ -76,9 +76,7 @@ def _run_stock(case: VlmCase, device: str, dtype: torch.dtype) -> tuple[Tokens, 
         case.source, dtype=dtype, device_map=device, use_kernels=False, **options
     )
     vocabulary = Vocabulary(processor)
-    input_processor = InputProcessor(
-        model, processor, vocabulary
-    )  # so that both see the picture in the same tiles
+    input_processor = InputProcessor(model, processor, vocabulary)  # so both sides see the same image tiles
     for _ in range(2):
         start = synchronized_time()
         prompt = input_processor.build(MESSAGES, False)

@@ -12,7 +12,7 @@ from typing import Any
 
 
 def describe_model(library: str, class_name: str, config: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns the config with defaults filled in, and each tensor's shape, bytes and whether it is a float."""
+    """Returns the config with its defaults, and each tensor's shape, bytes and whether it is a float."""
     import torch
 
     # As in `Loader`, any other library name means a diffusers pipeline package. A checkpoint's own code is

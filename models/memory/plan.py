@@ -73,7 +73,7 @@ class Allowance:
 
     choice: OffloadAndTiling
     budget: Budget
-    idle: int
+    idle: int  # bytes that it holds while another stage runs
     alone: bool  # no other stage can be placed on its GPU
 
     def apply(self, options: LoadOptions) -> LoadOptions:

@@ -94,7 +94,7 @@ class Budget:
         return self.min_bytes(spec, offload, tiling, batch) <= self.bytes
 
     def peak(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> int:
-        """The memory that the request will use. Sequential offload fills spare memory with resident blocks."""
+        """What the request will use. Sequential offload fills spare memory with resident blocks."""
         least = self.min_bytes(spec, offload, tiling, batch)
         if offload != "sequential":
             return least

@@ -102,7 +102,7 @@ def vae_activations(vae: Component, itemsize: int) -> VaeActivations:
 
 
 def upsampling(itemsize: int) -> float:
-    """Upsampling's memory in multiples of its output: the input (a quarter), the output, and float32 copies."""
+    """Upsampling's memory in multiples of its output: the input (1/4), the output, and float32 copies."""
     return 1.25 * (1 + FLOAT32 / itemsize)
 
 

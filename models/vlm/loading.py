@@ -71,7 +71,7 @@ def _dtype_on(device: torch.device, setting: str) -> str:
 
 
 def _bad_weights(report: dict[str, Any]) -> str | None:
-    """Finds what transformers only logs: it initialises missing weights at random, and drops unused scales."""
+    """Finds what transformers only logs: missing weights, which it randomises, and scales that it drops."""
     if missing := sorted(report["missing_keys"]):
         return f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}"
     if scales := sorted(key for key in report["unexpected_keys"] if "scale" in key.rpartition(".")[2]):

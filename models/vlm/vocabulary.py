@@ -46,7 +46,7 @@ class Vocabulary:
         self._control = re.compile(f"(?={'|'.join(map(re.escape, sorted(controls)))})(.)", re.DOTALL)
 
     def escape(self, text: str, before: str = "") -> str:
-        """Escapes the control tokens in `text`, and any that starts in the already escaped text `before` it."""
+        """Escapes the control tokens in `text`, even one that starts in the escaped text `before` it."""
         try:
             text.encode()
         except UnicodeEncodeError:

@@ -15,8 +15,14 @@ from typing import TYPE_CHECKING, Any
 from models.errors import Refused
 from models.families import check_options
 from models.families.magi2 import config as files
-from models.families.magi2.canvas import canvas_size
-from models.families.magi2.config import FPS, SAMPLE_RATE, TEMPORAL_COMPRESSION, Magi2Config, is_release
+from models.families.magi2.config import (
+    FPS,
+    SAMPLE_RATE,
+    TEMPORAL_COMPRESSION,
+    Magi2Config,
+    canvas_size,
+    is_release,
+)
 from models.families.magi2.constants import NEGATIVE_PROMPT
 from models.families.magi2.decode_windows import RELEASED_CHUNK_SIZES, check_video_config, windows
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
@@ -94,7 +100,7 @@ class Magi2(Family):
 
 
 def recognises(checkpoint: Checkpoint) -> bool:
-    """One MAGI-2 folder is enough, so that an incomplete download gets an error that lists its missing files."""
+    """One MAGI-2 folder is enough, so that an incomplete download is told which files it lacks."""
     if not checkpoint.local:
         return is_release(checkpoint)
     own = any(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from models.errors import SetupError
+from models.errors import Refused, SetupError
 from models.families.magi2.arch import TransformerConfig, validate_like_default
 from models.loading.checkpoint import Checkpoint
 
@@ -38,6 +38,7 @@ SPATIAL_COMPRESSION, TEMPORAL_COMPRESSION = (
     16,
     4,
 )  # the VAE's compression: pixels per latent along each side, and frames per latent
+CANVAS_MULTIPLE = 32  # an input image's sides are rounded down to a multiple of this
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,16 @@ class Magi2Config:
     @property
     def num_frames(self) -> int:
         return TEMPORAL_COMPRESSION * (self.video_latents - 1) + 1
+
+
+def canvas_size(picture: tuple[int, int], side: int) -> tuple[int, int]:
+    """The size to letterbox an input image to: its own aspect ratio, with `side` as the longer side."""
+    w, h = picture
+    canvas = (side, h * side // w) if w > h else (w * side // h, side)
+    if min(canvas) < CANVAS_MULTIPLE:
+        message = f"image is {w}x{h}, too narrow: at this size the limit is {side / CANVAS_MULTIPLE:g} to 1"
+        raise Refused(message, "image")
+    return canvas
 
 
 def is_release(checkpoint: Checkpoint) -> bool:

@@ -46,7 +46,7 @@ class Magi2Sampler:
         return cfg_branches(self._batch)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
-        """Runs an item's CFG branches in one forward pass, so that offloaded layers are loaded once for both."""
+        """Runs an item's CFG branches in one pass, so that offloaded layers are loaded once for both."""
         by_item = [
             self._transformer([self._sample(step, item, branch) for branch in branches])
             for item in range(len(self.latents))

@@ -1,4 +1,4 @@
-"""The building blocks of MAGI-2's transformer: SwiGLU, and linear and norm layers with per-modality weights."""
+"""Parts of MAGI-2's transformer: SwiGLU, and linear and norm layers with per-modality weights."""
 
 from collections.abc import Callable
 

@@ -22,7 +22,7 @@ class Router(nn.Module):
         self.expert_bias_ema = weight(heads * arch.experts)
 
     def forward(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Takes scores [heads, tokens, experts]. Returns expert indices and weights, [heads, tokens, top k]."""
+        """From scores [heads, tokens, experts] to expert indices and weights, [heads, tokens, top k]."""
         bias = self.expert_bias_ema.view(len(scores), 1, scores.shape[2])
         chosen = (scores + bias).topk(self._top_k).indices
         kept = scores.gather(2, chosen)
@@ -107,6 +107,6 @@ class MoE(nn.Module):
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """Pads the row stride to a multiple of 16 bytes, as `grouped_mm` needs. Released sizes need no padding."""
+    """Pads the row stride to a multiple of 16 bytes, as `grouped_mm` needs. Released sizes need none."""
     extra = -x.shape[-1] % (16 // x.element_size())
     return pad(x, (0, extra))[..., :-extra] if extra else x

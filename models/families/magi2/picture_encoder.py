@@ -7,8 +7,7 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanEncoder3d, patchify
 from PIL import Image
 
-from models.families.magi2.canvas import CANVAS_MULTIPLE, canvas_size
-from models.families.magi2.config import IMAGE_VAE
+from models.families.magi2.config import CANVAS_MULTIPLE, IMAGE_VAE, canvas_size
 from models.families.magi2.constants import LATENT_MEAN
 from models.families.magi2.weights import assign_weights, check_names, read_pickle
 from models.loading.checkpoint import Checkpoint

@@ -36,7 +36,7 @@ class _Segment:
     timestep: int = 0
 
     def coords(self) -> torch.Tensor:
-        """RoPE coordinates, [tokens, 9]: each token's position, the segment's size, and its reference size."""
+        """RoPE coordinates, [tokens, 9]: each token's position, then the size and the reference size."""
         device = self.features.device
         index = torch.arange(len(self.features), device=device)
         _, rows, columns = self.size
@@ -77,7 +77,7 @@ class PackedSequence:
         return list(zip(self.modalities, x.split(self.counts), strict=True))
 
     def unpack(self, rows: torch.Tensor) -> list[Tensors]:
-        """Gathers all ranks' output rows, and returns each sample's video and audio in the latents' shapes."""
+        """Gathers all ranks' rows, and returns each sample's video and audio in the latents' shapes."""
         everything = ulysses.gather(self.axis, rows[None], self.sizes)[0]
         outputs = []
         for sample, own in zip(self._samples, everything.split(self.lengths), strict=True):

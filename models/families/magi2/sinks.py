@@ -20,7 +20,7 @@ _TORCH_KERNELS = {
 def attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor, backend: str
 ) -> torch.Tensor:
-    """q, k and v are [batch, tokens, heads, head size], `sinks` is [heads], and `backend` is diffusers' name."""
+    """q, k, v: [batch, tokens, heads, head size]. `sinks`: [heads]. `backend`: its name in diffusers."""
     if backend == "native" or backend in _TORCH_KERNELS:
         out, logsumexp = _torch_kernel(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), backend)
     else:

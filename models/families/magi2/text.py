@@ -15,7 +15,7 @@ from models.families.protocol import Encoding, Prompt
 from models.loading.loader import Loader
 from models.out_of_memory import is_out_of_memory
 
-# Chinese, Japanese and Korean characters, which MAGI-2 was trained to see one at a time.
+# Chinese, Japanese and Korean characters. MAGI-2 was trained with each of them tokenized separately.
 _CJK = "[\u1100-\u11ff\u2e80-\ua4cf\ua840-\ud7af\uf900-\ufaff\ufe30-\ufe4f\uff65-\uffdc\U00020000-\U0002ffff]"
 UNUSED_LAYERS = 2  # the features are the output of the third layer from the end
 

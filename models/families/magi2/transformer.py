@@ -104,7 +104,7 @@ class DenseMLP(nn.Module):
 
 
 class TransformerLayer(nn.Module):
-    """Attention and an MLP, each inside a hyper-connection (mHC): a learned mix of several residual streams."""
+    """Attention and an MLP, each in a hyper-connection (mHC): a learned mix of several residual streams."""
 
     def __init__(
         self, arch: TransformerConfig, index: int, own_heads: int, dtype: torch.dtype, backend: str
