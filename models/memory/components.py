@@ -73,7 +73,7 @@ def read_components(
         tensors = component_tensors(checkpoint, name)
         if tensors is None:
             # Describe all components at once: the other stages are estimated next, and a subprocess is slow
-            # to start..
+            # to start.
             if keys[name] not in _meta_models:
                 _describe_on_meta_device([key for other, key in keys.items() if configs[other] is not None])
             if (built := _meta_models[keys[name]]) is None:

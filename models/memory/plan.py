@@ -42,7 +42,7 @@ class MemoryDemand:
     tiling: bool | None = None  # None lets the plan choose
 
     @property
-    def modes(self) -> tuple[str, ...]:
+    def offload_modes(self) -> tuple[str, ...]:
         """The offload modes that the plan may choose from, fastest first."""
         if self.offload != "auto":
             return (self.offload,)
@@ -160,7 +160,7 @@ class MemoryPlan:
         for demand in demands:  # tiling changes the pixels, so remove it first
             if demand.tiling is None:
                 adopt(demand, [replace(choices[demand.name], tiled=False)])
-        # Stages whose offload slows a request most come first..
+        # Stages whose offload slows a request most come first.
         for stage in ("denoiser", "vae_decoder", "text_encoder"):
             for demand in (d for d in demands if d.stage == stage and choices[d.name].offload != "none"):
                 modes = demand.offload_modes
@@ -170,7 +170,7 @@ class MemoryPlan:
                     and self._shares_gpu_with_offloaded_denoiser(demand, choices)
                 ):
                     # Offload this stage, and use the memory to keep more of the denoiser's blocks on the
-                    # GPU..
+                    # GPU.
                     modes = modes[1:]
                 adopt(demand, [replace(choices[demand.name], offload=mode) for mode in modes])
         return choices

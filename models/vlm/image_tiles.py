@@ -28,7 +28,7 @@ def resize_for_processor(
             return images, {"do_image_splitting": False}
         return images, {"do_resize": False}
 
-    # InternVL chooses its tile grid by aspect ratio alone, whatever the size..
+    # InternVL chooses its tile grid by aspect ratio alone, whatever the size.
     if hasattr(processor, "crop_to_patches"):
         tile = processor.size["height"]
         images = shrunk(tile)

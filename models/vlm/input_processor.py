@@ -63,7 +63,7 @@ class InputProcessor:
         opened = tags is not None and text.rstrip().endswith(tags[0])
         if thinking and not (opened or self._has_thinking_switch):
             raise Refused("this model has no thinking mode; leave enable_thinking out", "enable_thinking")
-        # This model always thinks, so turn that off by closing the thinking tag at once..
+        # This model always thinks, so turn that off by closing the thinking tag at once.
         if tags and opened and thinking is False:
             return f"{text}\n{tags[1]}\n\n", False
         return text, opened

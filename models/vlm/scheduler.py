@@ -21,7 +21,7 @@ _MAX_OVERTAKES = 32  # how many shorter requests may be admitted ahead of one th
 # Tokens of padding that are always allowed; beyond them, padding may at most double a batch.
 _FREE_PADDING = 4096
 # The waits before retrying a request that ran out of memory alone. Another process on the GPU may free some
-# meanwhile..
+# meanwhile.
 RETRY_AFTER_S = (0.5, 2.0, 8.0)
 
 
@@ -99,7 +99,7 @@ class BatchScheduler:
         try:
             torch.cuda.empty_cache()  # other stages may share this GPU
             torch.zeros(1, device=self._model.device).item()
-        # After some CUDA errors every call fails, so the process must be replaced..
+        # After some CUDA errors every call fails, so the process must be replaced.
         except RuntimeError as error:
             self.broken = not is_out_of_memory(error)
 

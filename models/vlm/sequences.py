@@ -90,7 +90,7 @@ class ChatSequence(VlmSequence):
         if scored is not None:
             self._pending_logprobs.append(scored)
             # Log-probabilities are reported for content, not reasoning. Hold them back until the detokenizer
-            # knows which of the two the reply starts with..
+            # knows which of the two the reply starts with.
             if self._detokenizer.state != "start":
                 output.tokens = (
                     [] if self._detokenizer.state in ("thinking", "gap") else self._pending_logprobs
@@ -118,13 +118,8 @@ class ScoreSequence(VlmSequence):
         self._vocabulary = vocabulary
 
     def start(self, batch: RunningBatch) -> None:
-        scored = [
-            _token_logprob(
-                self._vocabulary,
-                _require_finite(batch.prefill(self.prompt, self.raise_if_cancelled)),
-                self.tokens[0],
-            )
-        ]
+        first_logits = _require_finite(batch.prefill(self.prompt, self.raise_if_cancelled))
+        scored = [_token_logprob(self._vocabulary, first_logits, self.tokens[0])]
         for chunk in self._chunks(self.tokens[:-1]):
             self.raise_if_cancelled()
             for logits in _require_finite(batch.decode([chunk])[0]):

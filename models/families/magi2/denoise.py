@@ -90,6 +90,6 @@ def make_solver(steps: int, shift: float) -> Any:
     )
     # Pass the sigmas explicitly: from a step count alone, diffusers would compute different ones.
     solver.set_timesteps(sigmas=np.linspace(float(np.float32(0.999)), 0, steps + 1)[:-1])
-    # Long schedules repeat their first timestep, so the solver cannot find its index by value..
+    # Long schedules repeat their first timestep, so the solver cannot find its index by value.
     solver.set_begin_index(0)
     return solver
