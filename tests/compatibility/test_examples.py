@@ -9,7 +9,7 @@ import pytest
 from reelserve.config import application, read_config
 from tests.http.calls import make_clip
 from tests.http.examples import run_examples
-from tests.http.server import serving
+from tests.http.server import QUICK_VLM, serving
 from tests.manual import examples
 
 RELEASE = Path(__file__).with_name("v0.1")
@@ -30,9 +30,10 @@ DOCUMENTED = {
 }
 
 
+@pytest.mark.slow
 def test_its_client_examples_run_on_its_config(tmp_path):
     args = application(read_config(RELEASE / "serve_config.yaml"))["args"]
-    args["vlm"] |= {"threads": 1}
+    args["vlm"] |= QUICK_VLM
     with serving(args | {"data_dir": str(tmp_path / "data")}) as service:
         run_examples(RELEASE / "client.md", service, tmp_path)
 

@@ -6,7 +6,8 @@ import pytest
 
 from reelserve.config import application, read_config
 from tests.http.calls import make_idle
-from tests.http.server import serving
+from tests.http.server import QUICK_VLM, serving
+from tests.models.vlm import tiny
 from tests.reelserve.conftest import cli  # noqa: F401
 from tests.service.jobs.helpers import MAX_QUEUE, clear_notes, stunt_config
 
@@ -14,7 +15,7 @@ from tests.service.jobs.helpers import MAX_QUEUE, clear_notes, stunt_config
 @pytest.fixture(scope="package")
 def shared_demo(tmp_path_factory):
     args = application(read_config(None))["args"] | {"data_dir": str(tmp_path_factory.mktemp("data"))}
-    args["vlm"] |= {"threads": 1}
+    args["vlm"] |= QUICK_VLM
     with serving(args) as service:
         yield service
 
@@ -24,6 +25,14 @@ def demo(shared_demo):
     """The shipped config, which serves the demo model and SmolVLM2. It may hold other tests' results."""
     make_idle(shared_demo)
     return shared_demo
+
+
+@pytest.fixture
+def tiny_vlm(tmp_path):
+    """The demo model beside a VLM with random weights, for tests in which its answers may be nonsense."""
+    vlm = {"source": str(tiny.save("qwen3_vl", tmp_path / "vlm")), "threads": 1}
+    with serving({"models": [{"source": "demo"}], "vlm": vlm, "data_dir": str(tmp_path / "data")}) as service:
+        yield service
 
 
 @pytest.fixture

@@ -12,6 +12,9 @@ import uvicorn
 from deployments.in_process import build_app
 from tests.http.calls import connected, health_when, until
 
+# Each frame that SmolVLM2 sees takes seconds on a CPU.
+QUICK_VLM = {"threads": 1, "max_frames": 1}
+
 
 @contextlib.contextmanager
 def serving(args, api_keys=(), visible_gpus=""):

@@ -20,6 +20,8 @@ from tests.models.vlm import tiny
 from tests.models.vlm.asking import user
 from tests.models.vlm.reference import Reference
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
@@ -27,7 +29,7 @@ def service(tmp_path_factory):
     tiny.save("qwen3_5", folder / "tiny")
     args = {
         "models": [{"source": "demo"}],
-        "vlm": [{"threads": 1}, {"source": str(folder / "tiny"), "threads": 1}],
+        "vlm": [{"threads": 1, "judge_frames": 2}, {"source": str(folder / "tiny"), "threads": 1}],
         "media": {"local_folders": [str(INPUTS)]},
         "data_dir": str(folder / "data"),
     }
@@ -195,9 +197,9 @@ def test_a_rewritten_prompt_and_the_best_seed_remake_the_clip(service):
     assert (alone["video_sha256"], alone["warnings"]) == (best["video_sha256"], best["warnings"])
 
 
-def test_each_clip_of_a_job_is_the_best_of_seeds_of_its_own(service):
-    job = completed(service, submit(service, n=2, best_of=2))
+def test_each_clip_of_a_job_is_the_best_of_seeds_of_its_own(tiny_vlm):
+    job = completed(tiny_vlm, submit(tiny_vlm, n=2, best_of=2))
     seeds = [[each["seed"] for each in clip["effective"]["candidates"]] for clip in job["clips"]]
     assert seeds == [[7, 8], [9, 10]]
-    winner = make_clip(service, **SMALL | {"seed": job["clips"][1]["effective"]["seed"]})
+    winner = make_clip(tiny_vlm, **SMALL | {"seed": job["clips"][1]["effective"]["seed"]})
     assert winner["video_sha256"] == job["clips"][1]["video_sha256"]

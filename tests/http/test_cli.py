@@ -12,8 +12,6 @@ from reelserve.bench.fixtures import EXAMPLE
 from reelserve.bench.pixels import decode
 from reelserve.client import Client, ServiceError
 from tests.http.calls import PROMPT, make_clip
-from tests.http.server import serving
-from tests.models.vlm import tiny
 
 INPUTS = Path(__file__).parents[1] / "data/inputs"
 
@@ -98,14 +96,12 @@ def test_bench_finds_our_own_service_honest_and_compare_sees_acceleration(cli, d
     )
 
 
-def test_ask_streams_the_same_words_that_json_gives(cli, tmp_path):
-    vlm = {"source": str(tiny.save("qwen3_vl", tmp_path / "vlm")), "threads": 1}
-    with serving({"models": [{"source": "demo"}], "vlm": vlm, "data_dir": str(tmp_path / "data")}) as service:
-        for name, kind in (("reference.mp4", "video"), ("reference.png", "image")):
-            shutil.copy(INPUTS / name, "media")
-            command = "ask", "media", "What is this?", "--max-tokens", 4, "--url", service.url
-            completion = cli(*command, "--json").json
-            assert completion["effective"]["media"][0]["type"] == kind
-            words = completion["choices"][0]["message"]["content"]
-            assert [c for c in cli(*command).out if c.isalnum()] == [c for c in words if c.isalnum()]
-        assert cli("ask", INPUTS / "audio_only.m4a", "What?", "--url", service.url).code == 2
+def test_ask_streams_the_same_words_that_json_gives(cli, tiny_vlm):
+    for name, kind in (("reference.mp4", "video"), ("reference.png", "image")):
+        shutil.copy(INPUTS / name, "media")
+        command = "ask", "media", "What is this?", "--max-tokens", 4, "--url", tiny_vlm.url
+        completion = cli(*command, "--json").json
+        assert completion["effective"]["media"][0]["type"] == kind
+        words = completion["choices"][0]["message"]["content"]
+        assert [c for c in cli(*command).out if c.isalnum()] == [c for c in words if c.isalnum()]
+    assert cli("ask", INPUTS / "audio_only.m4a", "What?", "--url", tiny_vlm.url).code == 2

@@ -8,6 +8,7 @@ from tests.manual import ROOT
 PAGES = ["README.md", "docs/api.md", "docs/jobs.md", "docs/vlm.md", "docs/cli.md", "docs/bench.md"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
 def test_examples_run(demo, tmp_path, page):
     run_examples(ROOT / page, demo, tmp_path)

@@ -2,6 +2,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.http.browser import generate, studio, wait_for_playing
@@ -79,6 +80,7 @@ def test_on_a_phone_watch_the_steps_and_cancel(start_stunts):
     assert service.http.get(f"/v1/videos/{job}").status_code == 404
 
 
+@pytest.mark.slow
 def test_ask_the_vlm_about_a_clip(demo):
     with studio(demo.url) as page:
         page.locator("[name=num_frames]").select_option("5")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
@@ -13,6 +14,7 @@ from tests.http.chatting import REAL, ask, body
 from tests.http.server import serving
 from tests.models.vlm import tiny
 
+pytestmark = pytest.mark.slow
 ENDLESS = body("Count.") | {"max_tokens": 8000, "ignore_eos": True}
 
 
@@ -90,4 +92,6 @@ def test_a_full_queue_is_a_429_and_leaving_frees_it(service):
         stream.close()
     for stream in [until(open_stream) for _ in range(8)]:  # so every place has been freed
         stream.close()
-    assert until(short_answer).usage.completion_tokens == 1
+    with ThreadPoolExecutor(8) as threads:
+        answers = threads.map(lambda _: until(short_answer), range(8))
+        assert [answer.usage.completion_tokens for answer in answers] == [1] * 8

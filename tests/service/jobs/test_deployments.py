@@ -1,14 +1,16 @@
-"""What crosses between the deployments: cancels, progress, request ids and metrics."""
+"""What crosses between the deployments: API keys, cancels, progress, request ids and metrics."""
 
 import json
 
 from deployments.runtime import metrics
+from tests.http import test_keys as keys
 from tests.http import test_scheduling as scheduling
 from tests.http.calls import SMALL, clips_in_progress, completed, make_clip, submit, until
 from tests.service.jobs.helpers import notes
 from tests.service.jobs.probes import metric
 from tests.service.support import processes_named
 
+test_a_key_sees_only_its_own = keys.test_a_key_sees_only_its_own
 test_a_full_queue_refuses_and_delete_frees_it = scheduling.test_a_full_queue_refuses_and_delete_frees_it
 test_a_disconnect_stops_the_steps = scheduling.test_a_disconnect_stops_the_steps
 test_a_large_body_is_refused_before_it_is_sent = scheduling.test_a_large_body_is_refused_before_it_is_sent
