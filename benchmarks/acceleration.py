@@ -20,10 +20,10 @@ from training.judge import read_clip
 STEPS = 30
 WAN_LAYERS = r"blocks\.\d+\.(attn1|attn2|ffn)"  # TaylorSeer's default patterns match none of them
 ASKED = [(c, s, d) for (c, d), s in zip(itertools.product(COLOURS, DIRECTIONS), itertools.cycle(SHAPES))]
-Way = Callable[[Spec], tuple[np.ndarray, float]]  # to the frames and the seconds spent denoising
+Method = Callable[[Spec], tuple[np.ndarray, float]]  # returns the frames and the seconds spent denoising
 
 
-def ours(pipeline: LocalPipeline, acceleration: str = "exact", steps: int = STEPS) -> Way:
+def ours(pipeline: LocalPipeline, acceleration: str = "exact", steps: int = STEPS) -> Method:
     def run(spec: Spec) -> tuple[np.ndarray, float]:
         output = pipeline.generate([replace(spec, acceleration=acceleration, steps=steps)])
         return output.frames[0], next(s.end - s.start for s in output.trace.spans if s.stage == "denoise")
@@ -31,7 +31,7 @@ def ours(pipeline: LocalPipeline, acceleration: str = "exact", steps: int = STEP
     return run
 
 
-def stock(cache: object = None) -> Way:
+def stock(cache: object = None) -> Method:
     timed = TimedPipeline(WanPipeline.from_pretrained(demo.FOLDER))
     if cache:
         timed.pipeline.transformer.enable_cache(cache)
@@ -45,14 +45,14 @@ def stock(cache: object = None) -> Way:
     return run
 
 
-def compare(ways: dict[str, Way]) -> None:
-    """The first way is the exact one."""
-    rows: dict[str, list[tuple[float, float, bool]]] = {name: [] for name in ways}
+def compare(methods: dict[str, Method]) -> None:
+    """The first method is the exact one."""
+    rows: dict[str, list[tuple[float, float, bool]]] = {name: [] for name in methods}
     for seed, asked in enumerate(ASKED):
         spec = Spec(
             "a {} {} moving {}".format(*asked), 64, 64, 17, 8, STEPS, guidance_scale=3.0, noise_seed=seed
         )
-        results = {name: way(spec) for name, way in ways.items()}
+        results = {name: method(spec) for name, method in methods.items()}
         exact, exact_seconds = next(iter(results.values()))
         for name, (frames, seconds) in results.items():
             seen, squared = read_clip(frames), np.mean((frames.astype(float) - exact) ** 2)

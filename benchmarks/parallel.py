@@ -19,7 +19,7 @@ ROUNDS = 5
 
 
 def resting_cores(service: Service, seconds: float = 10) -> float:
-    """One rank leaves a core free for this, but two ranks compete with it."""
+    """The cores that the idle service uses. On two cores, two ranks must compete with that load."""
     before = {process: sum(process.cpu_times()[:2]) for process in service.processes()}
     time.sleep(seconds)
     return sum(sum(p.cpu_times()[:2]) - used for p, used in before.items() if p.is_running()) / seconds

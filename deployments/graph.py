@@ -14,8 +14,8 @@ from deployments.planning.placement import CPU_SHARE, Placement
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.planning.service_plan import plan_service
-from deployments.runtime.ray_host import RayHost
 from deployments.runtime.ray_private import HEAD_NODE_RESOURCE
+from deployments.runtime.ray_worker import RayWorker
 from deployments.settings.service import Settings
 from deployments.text_encoder import TextEncoder
 from deployments.vae_decoder import VaeDecoder
@@ -62,11 +62,11 @@ def _ingress_options(settings: Settings) -> dict[str, Any]:
 def _bind_vlms(vlms: Sequence[ServedVlm]) -> dict[str, Application]:
     deployment = serve.deployment(**VLM_OPTIONS)(Vlm)
     if not vlms:  # an empty one, because Serve refuses a config block for a deployment that does not exist
-        return {"Vlm": deployment.options(ray_actor_options={"num_cpus": 0}).bind(None, RayHost())}
+        return {"Vlm": deployment.options(ray_actor_options={"num_cpus": 0}).bind(None, RayWorker())}
     return {
         vlm.deployment: deployment.options(
             name=vlm.deployment, ray_actor_options={"num_cpus": CPU_SHARE, "num_gpus": vlm.gpus}
-        ).bind(vlm, RayHost())
+        ).bind(vlm, RayWorker())
         for vlm in vlms
     }
 
@@ -94,5 +94,5 @@ def _bind_stages(model: ServedModel, placement: Placement) -> dict[str, Applicat
     # One call a replica, so that the parts of a parallel decode go to different replicas.
     parts = model.settings.vae_parallel
     vae_options = {"num_replicas": parts, "max_ongoing_requests": 1} if parts > 1 else {}
-    vae_decoder = bind(VaeDecoder, "vae_decoder", RayHost(), **vae_options)
-    return bind(TextEncoder, "text_encoder", RayHost()) | denoiser | vae_decoder
+    vae_decoder = bind(VaeDecoder, "vae_decoder", RayWorker(), **vae_options)
+    return bind(TextEncoder, "text_encoder", RayWorker()) | denoiser | vae_decoder

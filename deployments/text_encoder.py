@@ -4,8 +4,8 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from deployments.planning.stage_setup import StageSetup
-from deployments.runtime.host import Host
-from deployments.runtime.stage_process import StageProcess
+from deployments.runtime.stage_device import StageDevice
+from deployments.runtime.worker import Worker
 from models.families.protocol import Family
 from models.loading.options import LoadOptions
 from models.spec import Spec
@@ -22,15 +22,15 @@ def _load(family: Family, options: LoadOptions) -> "TextEngine":
 
 
 class TextEncoder:
-    def __init__(self, family: Family, setup: StageSetup, host: Host) -> None:
-        self._host = host
-        self._process = StageProcess(setup, host)
-        with host.loading(), self._process.warm_up_turn() if setup.options.cache_negative else nullcontext():
-            self._engine = _load(family, self._process.options)
+    def __init__(self, family: Family, setup: StageSetup, worker: Worker) -> None:
+        self._worker = worker
+        self._device = StageDevice(setup, worker)
+        with worker.loading(), self._device.warm_up_turn() if setup.options.cache_negative else nullcontext():
+            self._engine = _load(family, self._device.options)
 
     async def encode(self, specs: list[Spec]) -> EncodedText:
-        return await self._host.run(self._encode, specs)
+        return await self._worker.run(self._encode, specs)
 
     def _encode(self, specs: list[Spec]) -> EncodedText:
-        with self._process.turn(specs):
+        with self._device.turn(specs):
             return self._engine.encode(specs)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from PIL.Image import Image
 
 from deployments.planning.stage_setup import StageSetup
-from deployments.runtime.host import Host
-from deployments.runtime.stage_process import StageProcess
+from deployments.runtime.stage_device import StageDevice
+from deployments.runtime.worker import Worker
 from models.families.protocol import Family
 from models.loading.options import LoadOptions
 from models.spec import Spec
@@ -25,16 +25,16 @@ def _load(family: Family, options: LoadOptions) -> "VaeEngine":
 
 
 class VaeDecoder:
-    def __init__(self, family: Family, setup: StageSetup, host: Host) -> None:
-        self._host = host
-        self._process = StageProcess(setup, host)
-        with host.loading():
-            self._engine = _load(family, self._process.options)
+    def __init__(self, family: Family, setup: StageSetup, worker: Worker) -> None:
+        self._worker = worker
+        self._device = StageDevice(setup, worker)
+        with worker.loading():
+            self._engine = _load(family, self._device.options)
         self._busy = asyncio.Lock()  # a decode keeps state from one chunk to the next
 
     async def encode(self, specs: list[Spec], pictures: list[Image]) -> EncodedPictures:
         async with self._busy:
-            return await self._host.run(self._encode, specs, pictures)
+            return await self._worker.run(self._encode, specs, pictures)
 
     async def decode(
         self, specs: list[Spec], latents: Latents, part: int = 0, parts: int = 1
@@ -43,19 +43,19 @@ class VaeDecoder:
         async with self._busy:
             chunks = self._decode(specs, latents, part, parts)
             try:
-                while (chunk := await self._host.run(next, chunks, None)) is not None:
+                while (chunk := await self._worker.run(next, chunks, None)) is not None:
                     yield chunk
             finally:
-                self._host.run_later(chunks.close)
+                self._worker.run_later(chunks.close)
 
     def _encode(self, specs: list[Spec], pictures: list[Image]) -> EncodedPictures:
-        with self._process.turn(specs):
+        with self._device.turn(specs):
             return self._engine.encode(specs, pictures)
 
     def _decode(
         self, specs: list[Spec], latents: Latents, part: int, parts: int
     ) -> Generator[Sound | Frames]:
-        if budget := self._process.succeed_planned_replica():
+        if budget := self._device.inherit_planned_budget():
             self._engine.tiling.budget = budget
-        with self._process.turn(specs):
+        with self._device.turn(specs):
             yield from self._engine.decode(specs, latents, part, parts)

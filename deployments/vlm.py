@@ -7,17 +7,17 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING
 
 from deployments.planning.served_vlms import ServedVlm
-from deployments.runtime.host import Host
+from deployments.runtime.worker import Worker
 from models.errors import SetupError
 from models.loading.options import cores
-from models.vlm.chat import Chat, Message, Reply, Score
+from models.vlm.chat import ChatMessage, ChatOutput, ChatRequest, ScoreOutput
 
 if TYPE_CHECKING:
     from models.vlm.engine import VlmEngine
 
 
 def _load_engine(vlm: ServedVlm) -> "VlmEngine":
-    # Here, so that the builder does not load torch.
+    # Imported here, so that the builder never imports torch.
     from models.vlm.engine import VlmEngine
     from models.vlm.loading import load
 
@@ -25,7 +25,7 @@ def _load_engine(vlm: ServedVlm) -> "VlmEngine":
     model, processor = load(
         vlm.source, settings.revision, settings.dtype, settings.trust_remote_code, vlm.gpus > 0
     )
-    # One core is left to Ray: a token is hundreds of small steps, each waiting for its slowest thread.
+    # Leave one core for Ray. A token takes hundreds of small operations, and one busy core stalls each.
     threads = settings.threads or max(1, cores() - 1)
     return VlmEngine(
         model, processor, settings.max_context, settings.max_batch, settings.max_batch_tokens, threads
@@ -33,17 +33,17 @@ def _load_engine(vlm: ServedVlm) -> "VlmEngine":
 
 
 class Vlm:
-    def __init__(self, vlm: ServedVlm | None, host: Host) -> None:
+    def __init__(self, vlm: ServedVlm | None, worker: Worker) -> None:
         """None keeps the name `Vlm` valid in a config that has `vlm: null`; it is never called."""
-        self._vlm, self._host, self._engine = vlm, host, None
+        self._vlm, self._worker, self._engine = vlm, worker, None
         self._failure: SetupError | None = None
         self._loading = asyncio.Lock()
         if vlm:
             # The planned move holds only for the planned share, on a node with enough GPUs.
-            as_planned = vlm.gpu_offset and abs(host.gpu_share(vlm.gpus) - vlm.gpus) < 1e-4
-            if as_planned and host.gpu_count() >= vlm.spread_over:
-                host.select_gpu(vlm.gpu_offset)
-            # A constructor that raised would stop the deployment for good over a passing outage of the hub.
+            as_planned = vlm.gpu_offset and abs(worker.gpu_share(vlm.gpus) - vlm.gpus) < 1e-4
+            if as_planned and worker.gpu_count() >= vlm.spread_over:
+                worker.select_gpu(vlm.gpu_offset)
+            # Do not raise: Serve would give up on the deployment, even after a brief outage of the hub.
             try:
                 self._engine = self._load()
             except SetupError as error:
@@ -58,33 +58,33 @@ class Vlm:
         if self._engine:
             await asyncio.to_thread(self._engine.close)
 
-    async def stream(self, chat: Chat) -> AsyncIterator[Reply]:
+    async def stream(self, chat: ChatRequest) -> AsyncIterator[ChatOutput]:
         async with aclosing((await self._ready()).stream(chat)) as pieces:
             async for piece in pieces:
                 yield piece
 
-    async def complete(self, chat: Chat) -> Reply:
+    async def complete(self, chat: ChatRequest) -> ChatOutput:
         return await (await self._ready()).complete(chat)
 
-    async def score(self, messages: list[Message], target: str) -> Score:
+    async def score(self, messages: list[ChatMessage], target: str) -> ScoreOutput:
         return await (await self._ready()).score(messages, target)
 
-    async def judge(self, messages: list[Message]) -> float:
+    async def judge(self, messages: list[ChatMessage]) -> float:
         return await (await self._ready()).judge(messages)
 
     async def _ready(self) -> "VlmEngine":
-        """Shielded, so that a caller who leaves does not leave a second load running."""
+        """The load is shielded from cancellation. Otherwise the next caller would start a second one."""
         return self._engine or await asyncio.shield(self._load_again())
 
     async def _load_again(self) -> "VlmEngine":
         async with self._loading:
-            if failure := self._failure:  # the request that started this replica has waited enough
+            if failure := self._failure:  # the first request gets the constructor's error; later ones retry
                 self._failure = None
                 raise failure
-            self._engine = self._engine or await self._host.load(self._load)
+            self._engine = self._engine or await self._worker.load(self._load)
             return self._engine
 
     def _load(self) -> "VlmEngine":
         assert self._vlm is not None
-        with self._host.loading():
+        with self._worker.loading():
             return _load_engine(self._vlm)

@@ -15,19 +15,19 @@ from models.errors import SetupError
 DEFAULT = Path(__file__).with_name("serve_config.yaml")
 IMPORT_PATHS = ("reelserve.app:build", "reelserve.app.build")
 MAX_BYTES = 2**20
-_SHARED = ("database", "storage", "storage_options")
+_STORAGE_KEYS = ("database", "storage", "storage_options")
 
 Config = dict[str, Any]
 
 
 def read_config(path: Path | None) -> Config:
-    """None is the config that ships with the package."""
+    """Without a path, it reads the config that ships with the package."""
     if path is None:
         return yaml.safe_load(DEFAULT.read_bytes())
     with path.open("rb") as file:
         text = file.read(MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
-        raise SetupError(f"{path} is over {MAX_BYTES} bytes, so it is no Serve config")
+        raise SetupError(f"{path} is over {MAX_BYTES} bytes, which is too large for a Serve config")
     try:
         config = yaml.safe_load(text)
     except yaml.YAMLError as error:
@@ -76,14 +76,14 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
 
 
 def private_config(config: Config, data_dir: Path) -> Config:
-    """The same models on storage of their own, so that a real service's jobs are never taken up."""
+    """The same config with its own database and storage, so that it never runs a real service's jobs."""
     ours = copy.deepcopy(application(config))
-    args = {key: value for key, value in (ours.get("args") or {}).items() if key not in _SHARED}
+    args = {key: value for key, value in (ours.get("args") or {}).items() if key not in _STORAGE_KEYS}
     return {"applications": [ours | {"route_prefix": "/", "args": args | {"data_dir": str(data_dir)}}]}
 
 
 def _check_keys(block: Mapping[str, Any] | None, model: type[BaseModel], where: str) -> None:
-    """Serve passes over a misspelt key in silence."""
+    """Refuses unknown keys, which Serve would silently ignore."""
     for key in block or {}:
         if key not in model.model_fields:
             raise SetupError(f"unknown key {where}{key}; valid: {', '.join(model.model_fields)}")

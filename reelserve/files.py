@@ -1,4 +1,4 @@
-"""Files as people save them, and files that appear whole or not at all."""
+"""Reads users' files within a size limit, and writes files atomically."""
 
 import codecs
 import os
@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 MAX_TEXT_BYTES = 64 * 2**20
+FORMATS = {"mp4": "mp4", "png": "png", "jpg": "jpeg", "jpeg": "jpeg", "webp": "webp"}  # by ending
 
 
 class BadInput(ValueError):

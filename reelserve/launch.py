@@ -1,4 +1,4 @@
-"""Starts a service on this machine, and leaves no process behind."""
+"""Starts a service on this machine in a subprocess, and stops it without leaving a process behind."""
 
 import contextlib
 import copy
@@ -44,8 +44,8 @@ class Service:
     """A Serve config running on loopback, on a free port. As a context manager it waits until healthy.
 
     `ray_options` go to `ray.init`; the dashboard is off unless they have `include_dashboard`.
-    `listen` moves the HTTP server alone: Ray stays on loopback. `from_home` names what Ray's stand-in
-    home shares with the user's.
+    `listen` is the HTTP server's address; Ray itself stays on loopback. Ray gets a temporary home folder,
+    and `from_home` names the entries of the user's home to link into it.
     """
 
     def __init__(
@@ -77,12 +77,12 @@ class Service:
             (self.folder / "home" / name).symlink_to(Path.home() / name)
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "reelserve.host", *arguments],
+                [sys.executable, "-P", "-m", "reelserve.ray_driver", *arguments],
                 env=own_packages_env(env),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,  # so that Ctrl-C reaches us alone, and we stop it in order
+                start_new_session=True,  # so that Ctrl-C reaches only us, and `stop` shuts it down
             )
 
     def log(self) -> str:
@@ -93,7 +93,7 @@ class Service:
     ) -> dict[str, Any]:
         """Returns the answer of /health. `waiting` gets the earlier answers, or {} while there is none."""
         deadline, failure = time.monotonic() + timeout_s, self.folder / "failure"
-        # A certificate names the service's public address, not the one we ask it at.
+        # TLS is not verified, because the certificate names the public address and this asks on loopback.
         with httpx.Client(base_url=self.url, trust_env=False, verify=False) as client:
             while time.monotonic() < deadline:
                 if failure.exists() and (cause := failure.read_text()):
@@ -157,8 +157,8 @@ def _url(config: Mapping[str, Any]) -> str:
 
 
 def _in_session(leader: int) -> list[psutil.Process]:
-    """Unlike its children, these include what began during the stop or has lost its parent."""
-    if psutil.pid_exists(leader):  # ours has ended, so its number has gone to a stranger
+    """The processes in the driver's session, including orphans and those that started during the stop."""
+    if psutil.pid_exists(leader):  # the driver has ended, so this is another process with its id
         return []
     members = []
     for pid in psutil.pids():

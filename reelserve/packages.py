@@ -1,4 +1,7 @@
-"""Ray and `serve run` look in the current folder first, where a user may have a `models` of their own."""
+"""Keeps a user's own `models` or `deployments` folder from being imported instead of ours.
+
+Ray and `serve run` search the current folder first.
+"""
 
 import importlib.util
 import os
@@ -6,12 +9,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 PACKAGES = ("reelserve", "deployments", "models")
-PRELOAD = "RAY_preload_python_modules"
+PRELOAD = "RAY_preload_python_modules"  # undocumented: Ray's workers import these modules as they start
 ROOT = Path(__file__).resolve().parents[1]
 
 
 def own_packages_env(env: Mapping[str, str]) -> dict[str, str]:
-    """Has Ray's workers import our packages before Ray puts the current folder on their path."""
+    """Makes Ray's workers import our packages before Ray puts the current folder on their path."""
     changed = {**env, PRELOAD: ",".join(filter(None, [*PACKAGES, env.get(PRELOAD)]))}
     if (ROOT / "pyproject.toml").exists():  # a checkout, which need not be installed
         changed["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))

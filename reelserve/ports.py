@@ -1,4 +1,4 @@
-"""Ports for servers that will bind them later. Standard library only: .ci/services runs it bare."""
+"""Finds free ports for servers that bind them later. `.ci/services` runs this with no packages installed."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ _given: set[int] = set()
 
 def free_port() -> int:
     """A port that is free on loopback, and that this process has not been given before."""
-    start = random.SystemRandom().randrange(len(PORTS))  # so that two launchers choose apart
+    start = random.SystemRandom().randrange(len(PORTS))  # so that two launchers rarely collide
     for port in itertools.chain(PORTS[start:], PORTS[:start]):
         if port not in _given:
             with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):

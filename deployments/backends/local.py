@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import contextvars
 import gc
+import logging
+import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
@@ -20,7 +22,7 @@ from deployments.planning.hardware import Node, this_node
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.planning.service_plan import plan_service
-from deployments.runtime.local_host import LocalHost
+from deployments.runtime.local_worker import LocalWorker
 from deployments.runtime.metrics import Metric
 from deployments.settings.service import Settings
 from deployments.text_encoder import TextEncoder
@@ -70,6 +72,8 @@ class LocalBackend:
                 self._loading.cancel()
                 await asyncio.gather(*(handle.close() for handle in self._handles.values()))
                 gc.collect()  # torch modules with hooks refer to themselves, so only this frees the weights
+                if torch := sys.modules.get("torch"):
+                    torch.cuda.empty_cache()
 
     def handle(self, deployment: str) -> LocalHandle:
         return self._handles[deployment]
@@ -95,28 +99,30 @@ class LocalBackend:
         self.metrics[key] = value if metric.kind == "gauge" else self.metrics[key] + value
 
     async def _load_stages(self, stop_on_failure: bool) -> None:
-        for handle in self._stages.values():
+        for name, handle in self._stages.items():
             await handle.load()
             if stop_on_failure and handle.failure:
                 raise handle.failure
+            if handle.failure:
+                logging.getLogger("ray.serve").error("%s failed to load", name, exc_info=handle.failure)
 
     async def _loaded(self) -> None:
         """No call starts earlier: it could hold GPU memory that a loading stage is waiting for."""
         await asyncio.shield(self._loading)
 
-    async def _create_stage(self, model: ServedModel, stage: str, host: LocalHost) -> Any:
-        host.shared_folder = self._shared_folder
+    async def _create_stage(self, model: ServedModel, stage: str, worker: LocalWorker) -> Any:
+        worker.shared_folder = self._shared_folder
         setup = model.stages[stage]
         if stage == "denoiser":
-            rank = SingleRank(host)
+            rank = SingleRank(worker)
             await rank.load(model.family, setup)
             return Coordinator(rank, self.detached_context)
         deployment = TextEncoder if stage == "text_encoder" else VaeDecoder
-        return await host.load(deployment, model.family, setup, host)
+        return await worker.load(deployment, model.family, setup, worker)
 
 
-async def _create_vlm(vlm: ServedVlm, host: LocalHost) -> Vlm:
-    return await host.load(Vlm, vlm, host)
+async def _create_vlm(vlm: ServedVlm, worker: LocalWorker) -> Vlm:
+    return await worker.load(Vlm, vlm, worker)
 
 
 def _check_one_process_suffices(settings: Settings) -> None:

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Self
 
 from deployments.backends.protocol import DeploymentState
 from deployments.runtime.errors import StageFailed, as_stage_error
-from deployments.runtime.local_host import LocalHost
+from deployments.runtime.local_worker import LocalWorker
 from models.errors import SetupError
 
 _END = object()
@@ -18,17 +17,20 @@ class LocalHandle:
     """Owns one replica, which `create` builds. Calls wait for `ready`, and load the replica if need be."""
 
     def __init__(
-        self, name: str, create: Callable[[LocalHost], Awaitable[Any]], ready: Callable[[], Awaitable[object]]
+        self,
+        name: str,
+        create: Callable[[LocalWorker], Awaitable[Any]],
+        ready: Callable[[], Awaitable[object]],
     ) -> None:
         self._name, self._create, self._ready = name, create, ready
-        self._host = LocalHost()
+        self._worker = LocalWorker()
         self._replica: Any = None
         self._loading: asyncio.Task[None] | None = None
         self._calls: set[asyncio.Task[Any]] = set()
 
     @property
     def failure(self) -> Exception | None:
-        return self._host.failure
+        return self._worker.failure
 
     async def load(self) -> None:
         """Loads the replica once. If that fails, `failure` says why."""
@@ -43,15 +45,15 @@ class LocalHandle:
         await asyncio.gather(*calls, *filter(None, [self._loading]), return_exceptions=True)
         if hasattr(self._replica, "close"):
             await self._replica.close()
-        await asyncio.to_thread(self._host.close)
-        self._host, self._replica, self._loading = LocalHost(), None, None
+        await asyncio.to_thread(self._worker.close)
+        self._worker, self._replica, self._loading = LocalWorker(), None, None
 
     async def state(self) -> DeploymentState:
         if hasattr(self._replica, "check_health"):
             try:
                 await self._replica.check_health()
             except Exception as error:
-                self._host.failure = error
+                self._worker.failure = error
         if self.failure:
             return {"status": "failed", "replicas": 0, "error": self._reason()}
         if self._replica is not None:
@@ -78,16 +80,15 @@ class LocalHandle:
 
     async def _load(self) -> None:
         try:
-            self._replica = await self._create(self._host)
+            self._replica = await self._create(self._worker)
         except Exception as error:
-            self._host.failure = error
-            logging.getLogger("ray.serve").exception("%s failed to load", self._name)
+            self._worker.failure = error
 
     async def _invoke(self, method: str, arguments: Sequence[Any]) -> Any:
         await self._ready()
         await self.load()
         if self.failure:
-            raise StageFailed(f"{self._name}: {self._reason()}")
+            raise StageFailed(f"{self._name}: {self._reason()}") from self.failure
         values = [await each if isinstance(each, asyncio.Task) else each for each in arguments]
         return getattr(self._replica, method)(*values)
 

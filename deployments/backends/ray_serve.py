@@ -146,7 +146,7 @@ def _state_of(deployment: dict[str, Any]) -> DeploymentState:
     status, message, replicas = deployment["status"], deployment["message"], deployment["replicas"]
     if running := sum(replica["state"] == "RUNNING" for replica in replicas):
         return {"status": "ok", "replicas": running}
-    if status == "DEPLOY_FAILED" or "failed to start" in message:
+    if status == "DEPLOY_FAILED" or ray_private.REPLICA_FAILED_MESSAGE in message:
         return {"status": "failed", "replicas": 0, "error": cause_in_log(message)}
     scaled_to_zero = status == "HEALTHY" and not replicas
     return {"status": "idle" if scaled_to_zero else "loading", "replicas": 0}

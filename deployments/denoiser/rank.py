@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from deployments.planning.stage_setup import StageSetup
-from deployments.runtime.host import Host
-from deployments.runtime.stage_process import StageProcess
+from deployments.runtime.stage_device import StageDevice
+from deployments.runtime.worker import Worker
 from models.families.protocol import Family
 from models.loading.options import LoadOptions
 from models.spec import Spec
@@ -19,56 +19,56 @@ JoinMesh = Callable[[LoadOptions], "Mesh | None"]
 
 
 class Rank:
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
 
     async def load_engine(self, family: Family, setup: StageSetup, join_mesh: JoinMesh) -> None:
-        """`join_mesh` runs on the host's thread before CUDA starts. It returns None for a lone rank."""
-        self._process = StageProcess(setup, self._host, is_rank=True)
-        await self._host.load(self._load, family, join_mesh)
+        """`join_mesh` runs on the worker's thread before CUDA starts. It returns None for a lone rank."""
+        self._device = StageDevice(setup, self._worker, is_rank=True)
+        await self._worker.load(self._load, family, join_mesh)
 
     async def start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
         """Returns the number of steps to take."""
-        return await self._host.run(self._start, specs, text, pictures)
+        return await self._worker.run(self._start, specs, text, pictures)
 
     async def step(self, preview: bool) -> Step:
-        return await self._host.run(self._step, preview)
+        return await self._worker.run(self._step, preview)
 
     async def finish(self) -> tuple[Latents, Denoised]:
-        return await self._host.run(self._finish)
+        return await self._worker.run(self._finish)
 
     async def abandon(self) -> None:
-        await self._host.run(self._abandon)
+        await self._worker.run(self._abandon)
 
     def _load(self, family: Family, join_mesh: JoinMesh) -> None:
-        options = self._process.options
-        with self._host.loading():
+        options = self._device.options
+        with self._worker.loading():
             mesh = join_mesh(options)
             # Imported here, so that the builder and the coordinator never import torch.
             from models.engines.denoise import DenoiseEngine
             from models.parallel.mesh import Mesh
 
-            with contextlib.nullcontext() if options.compile is False else self._process.warm_up_turn():
+            with contextlib.nullcontext() if options.compile is False else self._device.warm_up_turn():
                 self._engine = DenoiseEngine(family, options, mesh or Mesh())
 
     def _start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
-        self._process.take_turn(specs)  # `_finish` ends the turn, or `_abandon` after a failure
+        self._device.take_turn(specs)  # `_finish` ends the turn, or `_abandon` after a failure
         return self._engine.start(specs, text, pictures)
 
     def _step(self, preview: bool) -> Step:
-        self._process.yield_turn(self._engine.release)
+        self._device.yield_turn(self._engine.release)
         return self._engine.step_and_preview() if preview else self._engine.step()
 
     def _finish(self) -> tuple[Latents, Denoised]:
         result = self._engine.finish()
-        self._process.end_turn()
+        self._device.end_turn()
         return result
 
     def _abandon(self) -> None:
         try:
             self._engine.abandon()
         finally:
-            self._process.end_turn()
+            self._device.end_turn()
 
 
 class SingleRank:
@@ -76,8 +76,8 @@ class SingleRank:
 
     lost: str | None = None
 
-    def __init__(self, host: Host) -> None:
-        self._rank = Rank(host)
+    def __init__(self, worker: Worker) -> None:
+        self._rank = Rank(worker)
 
     async def load(self, family: Family, setup: StageSetup) -> None:
         await self._rank.load_engine(family, setup, lambda _: None)

@@ -11,7 +11,7 @@ import ray
 
 from deployments.denoiser.rank import Rank
 from deployments.planning.stage_setup import StageSetup
-from deployments.runtime.ray_host import RayHost
+from deployments.runtime.ray_worker import RayWorker
 from models.families.protocol import Family
 from models.loading.options import LoadOptions
 from models.out_of_memory import use_expandable_segments
@@ -44,7 +44,7 @@ class RankActor(Rank):
     """An async actor, so that it answers heartbeats in the middle of a step."""
 
     def __init__(self) -> None:
-        Rank.__init__(self, RayHost())
+        Rank.__init__(self, RayWorker())
         self._listener: socket.socket | None = None
         gpu = next((str(gpu) for gpu in ray.get_gpu_ids()), None)
         self._location = RankLocation(ray.get_runtime_context().get_node_id(), gpu, os.getpid())
@@ -67,7 +67,7 @@ class RankActor(Rank):
 
     @ray.method(num_returns=2)  # two references, so that the latents can be passed on without being fetched
     async def finish(self) -> tuple[Latents, Denoised]:
-        return await self._host.run(self._finish)
+        return await self._worker.run(self._finish)
 
 
 def _join_mesh(

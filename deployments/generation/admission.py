@@ -1,4 +1,7 @@
-"""Bounds the requests in progress. Serve cannot: it does not count a call that waits for an earlier stage."""
+"""Limits the number of requests in progress, and answers 429 beyond it.
+
+Serve's own limit cannot do this, because it does not count a call that waits for an earlier stage.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,7 +22,7 @@ class Admission:
 
     @property
     def overfull(self) -> bool:
-        """Jobs that are taken over get room of their own, or new requests could starve them."""
+        """The limit for taking over stored jobs. It is higher, so that new requests cannot starve them."""
         return self.admitted >= 2 * self._max_queue
 
     def check(self) -> None:
@@ -29,7 +32,7 @@ class Admission:
 
     @contextlib.contextmanager
     def slot(self, accepted: bool = False) -> Iterator[None]:
-        """A job that has been `accepted` already is never refused."""
+        """Counts one request while the block runs. A job that is already `accepted` is never refused."""
         if not accepted:
             self.check()
         self.admitted += 1

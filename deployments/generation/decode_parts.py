@@ -12,7 +12,10 @@ Chunks = AsyncIterator[Sound | Frames]
 
 
 async def join_parts(streams: Sequence[Chunks], axis: str | None) -> Chunks:
-    """The streams are already running, and Ray keeps what they send until it is read."""
+    """Parts along `axis` "width" are joined side by side; other parts follow each other in time.
+
+    All streams are already running, and Ray buffers their chunks until they are read.
+    """
     if axis != "width" or len(streams) == 1:
         for stream in streams:
             async for chunk in stream:
@@ -25,14 +28,16 @@ async def join_parts(streams: Sequence[Chunks], axis: str | None) -> Chunks:
             continue
         strips, traces, count = [chunk.pixels], [chunk.trace], chunk.pixels.shape[1]
         for index in range(1, len(streams)):
-            # A replica that fell back to tiles sends other runs of frames than the first.
-            while (held := waiting[index]) is None or held.shape[1] < count:
+            # A replica that fell back to tiles may send its frames in chunks of another length.
+            while (buffered := waiting[index]) is None or buffered.shape[1] < count:
                 more = await anext(streams[index])
                 assert isinstance(more, Frames)
-                waiting[index] = more.pixels if held is None else np.concatenate([held, more.pixels], axis=1)
+                waiting[index] = (
+                    more.pixels if buffered is None else np.concatenate([buffered, more.pixels], axis=1)
+                )
                 traces.append(more.trace)
-            strips.append(held[:, :count])
-            waiting[index] = held[:, count:]
+            strips.append(buffered[:, :count])
+            waiting[index] = buffered[:, count:]
         yield Frames(np.concatenate(strips, axis=3), reduce(or_, traces), chunk.warnings)
     for stream in streams[1:]:
         await anext(stream, None)  # lets the call end, instead of being cancelled

@@ -1,4 +1,4 @@
-"""What an answer says about the run behind it."""
+"""The report in each response: the effective settings, the time in each stage, and warnings."""
 
 import dataclasses
 import time
@@ -25,7 +25,7 @@ class Report:
     def of(
         cls, resolved: ResolvedRequest, run: Denoised, index: int, step_ms: list[float], frames: int
     ) -> "Report":
-        """For item `index` of a batch."""
+        """The report of item `index` of a batch."""
         spec, model = resolved.spec, resolved.model
         settings = {name: value for name, value in dataclasses.asdict(spec).items() if value is not None}
         width, height = resolved.output_size
@@ -60,15 +60,15 @@ class Report:
         }
 
     def add_span(self, stage: str, start: float) -> None:
-        """For a stage that ends now."""
+        """Records a stage that began at `start` and ends now."""
         self.spans.append(Span(stage, start, time.time()))
 
 
 def stage_ms(spans: Iterable[Span], start: float, end: float) -> dict[str, float]:
     """Divides the time from `start` to `end` among the stages.
 
-    Stages that overlap share that time equally. Time in no stage, which is waiting for a replica and the
-    hop to it, is `queue`. Spans are clipped, so the sum holds even if another node's clock is off.
+    Stages that overlap share that time equally. Time outside every stage counts as `queue`.
+    Spans are clipped to the interval, so the parts add up even if another node's clock is off.
     """
     edges = [(start, 0, "queue"), (end, 0, "queue")]
     seconds = {"queue": 0.0}

@@ -105,6 +105,7 @@ def _task(model: ServedModel, sent: Mapping[str, Any]) -> str:
 
 
 def _check_pins(model: ServedModel, fields: Mapping[str, Any]) -> None:
+    """A request may pin the revision, dtype or quantisation. It is refused if another is loaded."""
     loaded: dict[str, list[str | None]] = {
         "model_revision": [model.family.checkpoint.revision, model.settings.revision],
         "dtype": [model.dtype, DTYPES[model.dtype]],

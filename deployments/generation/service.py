@@ -87,7 +87,8 @@ class GenerationService:
     ) -> ResolvedRequest:
         """Fills in defaults and makes every check that needs no weights. Raises `Refused` or `ApiError`.
 
-        `sent` has the validated `ClipFields` that were not omitted. Without `image_format` it is a clip.
+        `sent` has the validated `ClipFields` that were not omitted; its `image` may also be a file's bytes.
+        Without `image_format` the result is a clip.
         """
         request = resolve(stored_job_model or self.model(sent.get("model")), sent)
         self._assistant.check(request)
@@ -145,9 +146,9 @@ class GenerationService:
         return [(writer, result) for writer in writers]
 
 
-def _decode_picture(text: str) -> Image.Image:
+def _decode_picture(image: str | bytes) -> Image.Image:
     try:
-        picture = load_picture(decode_inline(text))
+        picture = load_picture(decode_inline(image) if isinstance(image, str) else image)
     except Refused as error:
         raise Refused(f"image: {error}", "image") from None
     picture.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE), Image.Resampling.LANCZOS)

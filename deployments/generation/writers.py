@@ -39,7 +39,7 @@ class OutputFile:
 
 
 def open_writer(request: ResolvedRequest, scratch: Path, index: int) -> "Writer":
-    """For item `index` of a batch."""
+    """The writer of item `index` of a batch."""
     return (ImageWriter if request.image_format else ClipWriter)(request, scratch, index)
 
 

@@ -17,6 +17,7 @@ Body = TypeVar("Body", bound=BaseModel)
 
 
 async def read_body(request: Request) -> bytes:
+    """FastAPI's `max_body_size` is not used: it answers 413 in plain text, and our clients expect JSON."""
     too_large = ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB")
     declared = request.headers.get("content-length", "")
     if declared.isdigit() and int(declared) > MAX_BODY_BYTES:

@@ -1,4 +1,4 @@
-"""Fetches and decodes the media in a request's messages, before any model is woken."""
+"""Fetches and decodes the pictures and videos in a chat request, before the VLM is called."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from models.vlm.chat import (
     downscale,
 )
 
-MAX_SHOWN = 256
+MAX_SHOWN = 256  # pictures and video frames that one request shows to the VLM
 MAX_PIXELS_SHOWN = 64_000_000  # of all of a request's pictures and frames, once shrunk
 
 
@@ -39,29 +39,29 @@ class MessageReader:
         finally:
             await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
-    async def read(self, turns: list[MessageFields], settings: VlmSettings) -> list[ChatMessage]:
+    async def read(self, sent: list[MessageFields], settings: VlmSettings) -> list[ChatMessage]:
         messages, pixels, shown = [], 0, 0
-        for t, turn in enumerate(turns):
+        for m, message in enumerate(sent):
             parts: list[ContentPart] = []
-            for p, part in enumerate(turn.content):
+            for p, part in enumerate(message.content):
                 if (link := part.image_url or part.video_url) is None:
                     parts.append(part.text or "")
                     continue
                 try:
                     media = await self._load(link, settings)
                 except Refused as error:
-                    raise Refused(f"messages.{t}.content.{p}.{part.type}: {error}", "messages") from None
+                    raise Refused(f"messages.{m}.content.{p}.{part.type}: {error}", "messages") from None
                 parts.append(media)
                 images = media.frames if isinstance(media, VideoPart) else [media.image]
                 pixels += sum(image.width * image.height for image in images)
-                if (shown := shown + len(images)) > MAX_SHOWN:  # a processor may enlarge each to a whole tile
+                if (shown := shown + len(images)) > MAX_SHOWN:  # even a tiny picture can cost a whole tile
                     raise Refused(
                         f"there are over {MAX_SHOWN} pictures and frames in all; send fewer", "messages"
                     )
                 if pixels > MAX_PIXELS_SHOWN:
                     limit = f"the pictures and frames have over {MAX_PIXELS_SHOWN:,} pixels in all"
                     raise Refused(f"{limit}; send fewer, or use detail: low", "messages")
-            messages.append(ChatMessage("system" if turn.role == "developer" else turn.role, parts))
+            messages.append(ChatMessage("system" if message.role == "developer" else message.role, parts))
         return messages
 
     async def _load(self, link: ImageUrl, settings: VlmSettings) -> ImagePart | VideoPart:

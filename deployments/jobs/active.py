@@ -1,4 +1,4 @@
-"""A job while this replica holds it: how far it is, and who is watching."""
+"""The in-memory state of a job that this replica is running: its progress and its event subscribers."""
 
 import asyncio
 import base64
@@ -19,20 +19,20 @@ _BACKLOG = 64  # events kept for a watcher who reads slowly
 class ActiveJob:
     def __init__(self, job: Job) -> None:
         self.job = replace(job, status="queued", state={"progress": job.state.get("progress", 0)})
-        self.stored = job  # what the database was last told
+        self.stored = job  # as last written to the database
         self.began = asyncio.Event()
         self.task: asyncio.Task[None]
-        self.finishing = False  # its end is being stored, which must not be interrupted
+        self.finishing = False  # true while its result is being stored, which must not be cancelled
         self._runs = job.request["n"] * job.request["fields"].get("best_of", 1)
-        self._done: dict[int, float] = {}  # the share of its steps, by seed
+        self._done: dict[int, float] = {}  # by seed, the fraction of steps done
         self._watchers: set[asyncio.Queue[Job | None]] = set()
 
     def on_progress(self, index: int, update: Progress) -> None:
-        """Takes in what happened to clip `index`."""
+        """Records the progress of clip `index`."""
         state: dict[str, Any] = self.job.state | {"stage": update.stage, "index": index, "waiting_for": None}
         if step := update.step:
             self._done[update.seed] = (step.index + 1) / step.total
-            # It stops short of 100, and stands still while a retry catches up.
+            # Progress stays below 100 until the job completes, and never goes back during a retry.
             progress = max(self.job.state["progress"], int(99 * sum(self._done.values()) / self._runs))
             state |= {"step": step.index + 1, "steps": step.total, "progress": progress}
             if step.preview is not None:
@@ -47,11 +47,12 @@ class ActiveJob:
         self._publish(replace(self.job, state=self.job.state | {"waiting_for": reason}))
 
     def unsaved(self) -> dict[str, Any]:
+        """The columns that have changed since the last write."""
         job, stored = vars(self.job), vars(self.stored)
         return {name: job[name] for name in ("status", "state", "starts") if job[name] != stored[name]}
 
     async def changes(self) -> AsyncIterator[Job]:
-        """The job now and after each change, until this replica lets go of it."""
+        """The job now and after each change, until this replica stops running it."""
         queue: asyncio.Queue[Job | None] = asyncio.Queue(_BACKLOG)
         self._watchers.add(queue)
         try:

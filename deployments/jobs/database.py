@@ -50,7 +50,7 @@ def _sqlite(address: sa.URL) -> sa.Engine:
     def commit_to_disk(connection: Any, _: object) -> None:
         connection.execute("PRAGMA synchronous = FULL")
 
-    # SQLite does not wait for its turn to change the journal mode, so replicas queue here.
+    # Changing the journal mode fails at once if the database is busy, so replicas take a lock first.
     with path.with_name(f"{path.name}.lock").open("w") as lock, engine.begin() as connection:
         fcntl.flock(lock, fcntl.LOCK_EX)
         connection.exec_driver_sql("PRAGMA journal_mode = WAL")
@@ -62,9 +62,9 @@ def _sqlite(address: sa.URL) -> sa.Engine:
 def _postgres(address: sa.URL) -> sa.Engine:
     if "+" not in address.drivername:
         address = address.set(drivername="postgresql+psycopg")
-    patience = {"connect_timeout": "10", "tcp_user_timeout": "20000"}
+    timeouts = {"connect_timeout": "10", "tcp_user_timeout": "20000"}
     engine = sa.create_engine(
-        address.set(query={**patience, **address.query}), pool_pre_ping=True, hide_parameters=True
+        address.set(query={**timeouts, **address.query}), pool_pre_ping=True, hide_parameters=True
     )
     with engine.begin() as connection:
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))

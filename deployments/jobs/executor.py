@@ -1,7 +1,6 @@
-"""Takes one job from its stored request to its stored end."""
+"""Runs one job: resolves its stored request, generates its clips, and stores the result or the error."""
 
 import asyncio
-import base64
 import contextlib
 import functools
 import logging
@@ -27,12 +26,12 @@ from models.errors import Refused
 
 logger = logging.getLogger("ray.serve")
 
-MAX_STARTS = 5  # a job that brings its ingress down must not do so for ever
+MAX_STARTS = 5  # after this many, a job that keeps crashing the ingress is failed
 PAUSE_S = 2
 
 
 class CannotRunHere(Exception):
-    """This service's config cannot run the job. Another's may, or this one's after a restart."""
+    """The current config cannot run the job, so it stays queued for a service whose config can."""
 
 
 def checkpoint_name(model: ServedModel) -> str:
@@ -49,7 +48,7 @@ def stored_fields(job: Job, model: ServedModel) -> dict[str, Any]:
 
 
 def split_into_clips(resolved: ResolvedRequest, n: int) -> list[ResolvedRequest]:
-    """Spaced so that no two clips have a `best_of` candidate in common."""
+    """One request for each clip. Their seeds are `best_of` apart, so that no two share a candidate."""
     best_of = resolved.fields.get("best_of", 1)
     return resolved.with_consecutive_seeds(n * best_of)[::best_of]
 
@@ -82,8 +81,7 @@ class JobExecutor:
     async def _resolve(self, job: Job) -> ResolvedRequest:
         image = {}
         if job.request["fields"]["task"] == "i2v":
-            picture = await self.table.picture(job.id)
-            image["image"] = (await asyncio.to_thread(base64.b64encode, picture or b"")).decode()
+            image["image"] = await self.table.picture(job.id) or b""
         try:
             model = without_defaults(self.generation.model(job.request["fields"]["model"]))
             resolved = await self.generation.resolve(
@@ -112,7 +110,7 @@ class JobExecutor:
             return await self.generation.generate(item, scratch, functools.partial(active.on_progress, index))
 
         async def deadline(seconds: float) -> None:
-            await active.began.wait()  # time in the queue is not the job's fault
+            await active.began.wait()  # the deadline does not count time in the queue
             await asyncio.sleep(seconds)
             raise deadline_error(seconds)
 
@@ -157,5 +155,5 @@ class JobExecutor:
     async def _remove_leftovers(self, job: Job, own: bool) -> None:
         try:
             await asyncio.to_thread(self.files.remove_leftovers, job, own)
-        except Exception as error:  # they go when the job does
-            logger.warning("Cannot remove the spare files of %s: %s", job.id, error)
+        except Exception as error:  # they will be removed with the job
+            logger.warning("Cannot remove the leftover files of %s: %s", job.id, error)

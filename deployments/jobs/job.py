@@ -11,7 +11,7 @@ from deployments.generation.resolve import ResolvedRequest
 from deployments.ingress.schemas.clips import ClipFields
 from models.spec import GUIDANCE_FIELDS, SCHEDULE_FIELDS
 
-FORMAT = 1  # of `request`, `state` and `result`. A release runs only the formats it knows
+FORMAT = 1  # the version of `request`, `state` and `result`. Jobs of a newer one are left alone
 UNFINISHED = ("queued", "in_progress")
 DELETED = "deleted"  # hidden, and kept until its files are gone
 ID = re.compile(r"video_[0-9a-f]{40}")
@@ -36,9 +36,9 @@ class Job:
     created_at: float = field(default_factory=time.time)
     completed_at: float | None = None
     expires_at: float | None = None
-    holder: str | None = None  # names one lease. Only its holder may write to the job
+    holder: str | None = None  # the id of the current lease; only its holder may update the job
     lease_until: float = 0
-    starts: int = 0
+    starts: int = 0  # how often it has begun to run
     state: dict[str, Any] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
 

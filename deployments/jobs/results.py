@@ -1,4 +1,7 @@
-"""A job's files: `videos/JOB/HOLDER-INDEX.mp4`. The holder is in the name so that two runs never mix."""
+"""Stores, finds and removes a job's files, which are named `videos/JOB/HOLDER-INDEX.mp4`.
+
+The name has the lease's holder, so that two runs of one job never overwrite each other's files.
+"""
 
 import asyncio
 import logging
@@ -18,10 +21,10 @@ _SWEEP_BATCH = 100
 class JobFiles:
     def __init__(self, store: ClipStore, table: JobTable, storage_options: Mapping[str, Any]) -> None:
         self._store, self._table, self._options = store, table, storage_options
-        self._stuck: set[str] = set()  # their files are out of this replica's reach
+        self._stuck: set[str] = set()  # jobs whose files this replica failed to remove
 
     def add(self, job: Job, clips: Sequence[OutputFile]) -> dict[str, Any]:
-        """Returns the job's `result`."""
+        """Moves the clips into storage, and returns the job's `result`."""
         files, entries = self._store.files, []
         for index, clip in enumerate(clips):
             stem = f"{job.folder}/{job.holder}-{index}"
@@ -37,7 +40,7 @@ class JobFiles:
         return {"storage": files.url, "clips": entries}
 
     def remove_leftovers(self, job: Job, own: bool) -> None:
-        """Removes this holder's files, or else those of all other holders."""
+        """Removes this holder's files if `own`, and otherwise those of all other holders."""
         files = self._store.files
         names = files.names_in(job.folder)
         unwanted = [name for name in names if name.startswith(f"{job.holder}-") == own]
@@ -45,7 +48,7 @@ class JobFiles:
             files.remove(f"{job.folder}/{name}")
 
     def storage_of(self, job: Job) -> FileStorage:
-        """The configured storage, unless the job was stored under another config and has stayed there."""
+        """The configured storage, or the one that the job was written to if its files are still there."""
         files, then = self._store.files, job.result.get("storage")
         if then in (None, files.url) or files.names_in(job.folder):
             return files
@@ -65,12 +68,12 @@ class JobFiles:
         return True
 
     async def sweep(self) -> None:
-        """Ends expired and deleted jobs. The row goes last, so a crash leaves no file unaccounted for."""
+        """Removes expired and deleted jobs: files first, so that a crash leaves no orphaned file."""
         due = await self._table.expired(_SWEEP_BATCH, self._stuck)
         if not due:
             self._stuck.clear()
         for job in due:
             if await self.remove(job):
-                await self._table.drop(job.id)
+                await self._table.delete_rows(job.id)
             else:
                 self._stuck.add(job.id)

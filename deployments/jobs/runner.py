@@ -1,7 +1,7 @@
-"""Holds this replica's jobs under leases, and takes over those whose holder has gone.
+"""Runs this replica's jobs, renews their leases, and takes over jobs whose lease has expired.
 
-A held job goes to its model at once and waits at whichever stage is busy. So Serve sees the whole
-backlog, and scales each stage by its own.
+A job is sent to its model at once and waits at whichever stage is busy. So Serve sees the whole backlog,
+and can autoscale each stage by its own queue.
 """
 
 import asyncio
@@ -25,8 +25,8 @@ from deployments.storage.clips import ClipStore
 
 logger = logging.getLogger("ray.serve")
 
-SAVE_S = 0.25  # also how soon a job stops when another replica deletes it
-LOOK_S = 1
+SAVE_S = 0.25  # how often progress is stored, and so how soon a job deleted on another replica stops
+POLL_S = 1
 
 
 class JobRunner:
@@ -36,14 +36,14 @@ class JobRunner:
         self.executor, self._table = executor, executor.table
         self._backend, self._lease_s = backend, lease_s
         self._admission = executor.generation.admission
-        self._not_here: set[str] = set()
+        self._unrunnable: set[str] = set()  # jobs that this config cannot run
 
     @contextlib.asynccontextmanager
     async def running(self, _: object) -> AsyncIterator[None]:
-        chores = (self._save, SAVE_S), (self._take_over, LOOK_S), (self.executor.files.sweep, LOOK_S)
-        tasks = [asyncio.create_task(self._repeat(*chore)) for chore in chores]
+        loops = (self._save, SAVE_S), (self._take_over, POLL_S), (self.executor.files.sweep, POLL_S)
+        tasks = [asyncio.create_task(self._repeat(*chore)) for chore in loops]
         yield
-        # A replica that is told to stop hands its jobs back, and that start does not count against them.
+        # On shutdown, release the jobs for another replica. This does not count toward `MAX_STARTS`.
         held = list(self.active.values())
         for task in (*tasks, *(active.task for active in held if not active.finishing)):
             task.cancel()
@@ -64,7 +64,7 @@ class JobRunner:
                 self._start(held)
             return added
 
-        return await asyncio.shield(store_and_start())  # the caller may hang up in between
+        return await asyncio.shield(store_and_start())  # the caller may disconnect between the two
 
     def cancel(self, job_id: str) -> None:
         if (active := self.active.get(job_id)) and not active.finishing:
@@ -87,12 +87,12 @@ class JobRunner:
     async def _run(self, active: ActiveJob) -> None:
         job = active.job
         holder = str(job.holder)
-        with contextlib.suppress(DatabaseDown):  # the lease runs out, and the job is taken up again
+        with contextlib.suppress(DatabaseDown):  # the lease then expires, and the job runs again
             try:
                 await self.executor.run(active)
             except CannotRunHere as reason:
                 logger.warning("Job %s waits for %s", job.id, reason)
-                self._not_here.add(job.id)
+                self._unrunnable.add(job.id)
                 await self._table.write({holder: _released(active, str(reason))})
 
     async def _save(self) -> None:
@@ -104,37 +104,37 @@ class JobRunner:
             changes[str(job.holder)] = active.unsaved() | (
                 {"lease_until": now + self._lease_s} if due else {}
             )
-        standing = await self._table.write(changes) if changes else set()
+        still_held = await self._table.write(changes) if changes else set()
         for active, job in held:
             lease_until = changes[str(job.holder)].get("lease_until", active.stored.lease_until)
             active.stored = replace(job, lease_until=lease_until)
-            if job.holder not in standing and not active.finishing:
+            if job.holder not in still_held and not active.finishing:
                 active.task.cancel()
 
     async def _take_over(self) -> None:
         self._backend.record(metrics.QUEUE_DEPTH, self._admission.admitted)
         try:
-            unheld = await self._table.unheld()
+            claimable = await self._table.claimable()
         except DatabaseDown as error:
             self.health |= {"status": "failed", "error": str(error)}
             raise
         self.health |= {"status": "ok"}
         self.health.pop("error", None)
-        for job_id in unheld:
-            if job_id in self.active or job_id in self._not_here or self._admission.overfull:
+        for job_id in claimable:
+            if job_id in self.active or job_id in self._unrunnable or self._admission.overfull:
                 continue
             if job := await self._table.claim(job_id, self._lease_s):
                 logger.info("Taking over job %s of request %s", job.id, job.request["request_id"])
                 self._start(job)
 
-    async def _repeat(self, chore: Callable[[], Awaitable[None]], period_s: float) -> None:
+    async def _repeat(self, action: Callable[[], Awaitable[None]], period_s: float) -> None:
         while True:
             try:
-                await chore()
+                await action()
             except DatabaseDown:
-                await asyncio.sleep(LOOK_S)
+                await asyncio.sleep(POLL_S)
             except Exception:
-                logger.exception("A chore of the job runner failed; it will run again")
+                logger.exception("A background task of the job runner failed; it will run again")
             await asyncio.sleep(period_s)
 
 

@@ -49,7 +49,7 @@ class JobTable:
         """False if the owner has a job with that idempotency key already."""
 
         def work(connection: sa.Connection) -> bool:
-            if job.idempotency_key:  # an expired job gives its key up without waiting for the sweep
+            if job.idempotency_key:  # free the key of an expired job that is not yet removed
                 stale = jobs.c.idempotency_key == job.idempotency_key, jobs.c.expires_at <= time.time()
                 connection.execute(jobs.update().where(*stale).values(idempotency_key=None))
             connection.execute(jobs.insert().values(vars(job)))
@@ -66,7 +66,7 @@ class JobTable:
         found = ID.fullmatch(job_id) and await self._jobs(_visible(owner).where(jobs.c.id == job_id))
         return found[0] if found else None
 
-    async def with_key(self, owner: str, key: str) -> Job | None:
+    async def by_idempotency_key(self, owner: str, key: str) -> Job | None:
         return next(iter(await self._jobs(_visible(owner).where(jobs.c.idempotency_key == key))), None)
 
     async def page(self, owner: str, after: str | None, limit: int, newest_first: bool) -> list[Job]:
@@ -78,7 +78,7 @@ class JobTable:
     async def picture(self, job_id: str) -> bytes | None:
         return await self._run(lambda c: c.scalar(sa.select(pictures.c.data).where(pictures.c.job == job_id)))
 
-    async def unheld(self) -> list[str]:
+    async def claimable(self) -> list[str]:
         """The unfinished jobs whose lease has run out, oldest first."""
         query = sa.select(jobs.c.id).where(_claimable()).order_by(jobs.c.id)
         return await self._run(lambda connection: list(connection.scalars(query)))
@@ -90,7 +90,7 @@ class JobTable:
         return next(iter(claimed), None)
 
     async def write(self, changes: Mapping[str, Mapping[str, Any]]) -> set[str]:
-        """`changes` has new column values, if any, by holder. Returns the holders whose lease stands."""
+        """Applies `changes`, column values by holder. Returns the holders that still have their lease."""
 
         def work(connection: sa.Connection) -> set[str]:
             for holder, values in sorted(changes.items()):
@@ -118,12 +118,12 @@ class JobTable:
 
         return await self._run(work)
 
-    async def hide(self, owner: str, job_id: str) -> Job | None:
-        """The first half of deleting. `drop` follows once the files are gone."""
+    async def mark_deleted(self, owner: str, job_id: str) -> Job | None:
+        """Hides the job. Call `delete_rows` once its files are removed."""
         if not ID.fullmatch(job_id):
             return None
         change = jobs.update().where(jobs.c.id == job_id, _shown_to(owner)).returning(*jobs.c)
-        # Its holder may still be storing a file, so the sweep looks again when the lease has run out.
+        # Its holder may still be storing a file, so the sweep removes files again after the lease ends.
         hidden = change.values(status=DELETED, idempotency_key=None, expires_at=jobs.c.lease_until)
         return next(iter(await self._jobs(hidden)), None)
 
@@ -131,7 +131,7 @@ class JobTable:
         due = jobs.c.expires_at <= time.time(), jobs.c.format <= FORMAT, jobs.c.id.not_in(but)
         return await self._jobs(jobs.select().where(*due).limit(limit))
 
-    async def drop(self, job_id: str) -> None:
+    async def delete_rows(self, job_id: str) -> None:
         def work(connection: sa.Connection) -> None:
             connection.execute(jobs.delete().where(jobs.c.id == job_id))
             connection.execute(pictures.delete().where(pictures.c.job == job_id))

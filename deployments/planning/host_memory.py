@@ -11,11 +11,11 @@ MARGIN_SHARE = 0.15  # for the system, Ray and each process's libraries
 
 
 class HostTooSmall(DoesNotFit):
-    """It is the host's memory that is short, not a GPU's."""
+    """The weights do not fit in host memory."""
 
 
 def held_on_host(memory: StageMemory | None, options: LoadOptions) -> int:
-    """By one process. Weights that stay mapped from their files can be paged out, so they do not count."""
+    """One process's bytes in host memory. Memory-mapped weights can be paged out, so they do not count."""
     if memory is None or (options.device == "cuda" and options.offload == "none"):
         return 0
     return sum(module.total for module in memory.modules if not module.mapped)
@@ -26,7 +26,7 @@ def spare_host_bytes(held: dict[str, int], nodes: Sequence[Node] | None) -> int 
     total = int(max((node.host_gib or 0 for node in nodes or ()), default=0) * GIB)
     if not nodes or not total:
         return None
-    # Among several nodes the stages may or may not meet, so only what cannot fit alone is refused.
+    # With several nodes the stages may land apart, so refuse only a stage that cannot fit alone.
     needed = sum(held.values()) if len(nodes) == 1 else max(held.values(), default=0)
     usable = int(total * (1 - MARGIN_SHARE))
     if needed > usable:

@@ -1,4 +1,4 @@
-"""Gives every placed stage its memory: its GPU, its offload, and the budget that requests are held to."""
+"""Plans each stage's memory: which GPU it uses, how it offloads, and the budget that limits requests."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,12 +12,12 @@ from deployments.planning.placement import Placement
 from deployments.planning.served_models import ServedModel, deployment_names
 from deployments.planning.served_vlms import ANY_REQUEST, ServedVlm
 from deployments.planning.stage_setup import StageSetup
-from models.memory.fit import STAGES, Demand, MemoryPlan, demand_of, unsized
+from models.memory.plan import STAGES, MemoryDemand, MemoryPlan, demand_of, unknown_demand
 from models.memory.stage import GIB, Budget
 from models.spec import Spec
 
 PlacedModels = list[tuple[ServedModel, Placement]]
-# A model this small runs about as well on the CPU, so it can rehearse a layout on GPUs that are made up.
+# A model this small runs about as well on the CPU, so it may fall back to it when a GPU is unusable.
 MINIATURE_BYTES = GIB
 
 
@@ -28,20 +28,20 @@ def plan_memory(
     served = [
         (_with_stages(model, placed, len(served), nodes, real_gpus), placed) for model, placed in served
     ]
-    occupants = [occupant for model, placed in served for occupant in _occupants(model, placed)]
-    occupants += [_vlm_occupant(vlm) for vlm in vlms if vlm.gpus]
-    moved, models = spread(occupants, nodes), [model for model, _ in served]
-    spread_over = 1 + max((o.offset for o in moved), default=0)
+    gpu_stages = [gpu_stage for model, placed in served for gpu_stage in _stages_on_gpus(model, placed)]
+    gpu_stages += [_vlm_on_gpu(vlm) for vlm in vlms if vlm.gpus]
+    moved, models = spread(gpu_stages, nodes), [model for model, _ in served]
+    spread_over = 1 + max((s.offset for s in moved), default=0)
     gpu_bytes = smallest_gpu_bytes(nodes)
 
     def offsets(name: str) -> tuple[int, ...]:
-        return tuple(o.offset for o in moved if o.demand.name == name) or (0,)
+        return tuple(s.offset for s in moved if s.demand.name == name) or (0,)
 
     def apply(plan: MemoryPlan) -> None:
         if gpu_bytes:
             plan.allowances(gpu_bytes)  # refuses a VLM that is too large as well
         shared: dict[str, Any] = {"plan": plan, "gpu_bytes": gpu_bytes, "spread_over": spread_over}
-        shared["packed_plan"] = memory_plan(occupants) if nodes is None else plan
+        shared["packed_plan"] = memory_plan(gpu_stages) if nodes is None else plan
         for model in models:
             for stage, setup in model.stages.items():
                 model.stages[stage] = replace(setup, gpu_offsets=offsets(setup.name), **shared)
@@ -77,36 +77,36 @@ def _with_stages(
     return replace(model, stages=stages, stage_options={})
 
 
-def _occupants(model: ServedModel, placed: Placement) -> list[StageOnGpu]:
-    asked, occupants = model.settings.gpus, []
+def _stages_on_gpus(model: ServedModel, placed: Placement) -> list[StageOnGpu]:
+    asked, gpu_stages = model.settings.gpus, []
     specs = [default_spec(model, task) for task in model.card.tasks]
     for stage in STAGES:
         setup = model.stages[stage]
         if setup.options.device == "cpu":
             continue
-        demand = unsized(setup.name, stage, specs[0])
+        demand = unknown_demand(setup.name, stage, specs[0])
         if memory := setup.memory:
-            heaviest = max(specs, key=memory.peak)  # a first frame must not make the default size a refusal
+            heaviest = max(specs, key=memory.peak)  # the default size must fit with a picture too
             demand = demand_of(setup.name, stage, memory, heaviest, setup.options)
         auto, count = getattr(asked, stage, None) is None, model.processes(stage)
         if stage == "denoiser":
-            occupants.append(StageOnGpu(demand, placed.denoiser, auto, ranks=count))
+            gpu_stages.append(StageOnGpu(demand, placed.denoiser, auto, ranks=count))
         else:
-            occupants += [StageOnGpu(demand, getattr(placed, stage), auto)] * count
-    return occupants
+            gpu_stages += [StageOnGpu(demand, getattr(placed, stage), auto)] * count
+    return gpu_stages
 
 
-def _vlm_occupant(vlm: ServedVlm) -> StageOnGpu:
-    demand = unsized(vlm.deployment, "vlm", ANY_REQUEST)
+def _vlm_on_gpu(vlm: ServedVlm) -> StageOnGpu:
+    demand = unknown_demand(vlm.deployment, "vlm", ANY_REQUEST)
     if vlm.memory:
-        demand = Demand(vlm.deployment, "vlm", vlm.memory, ANY_REQUEST, offload="none")
+        demand = MemoryDemand(vlm.deployment, "vlm", vlm.memory, ANY_REQUEST, offload="none")
     return StageOnGpu(demand, vlm.gpus, auto=vlm.settings.gpus is None)
 
 
 def _budget_host(
     models: Sequence[ServedModel], vlms: Sequence[ServedVlm], nodes: Sequence[Node] | None
 ) -> None:
-    """Refuses weights that the host cannot hold, and gives the stages on the CPU what is left."""
+    """Refuses weights that host memory cannot hold. What is left is the budget of the stages on the CPU."""
     most_gpus = max((node.gpus for node in nodes or ()), default=0)
     held = {vlm.deployment: vlm.memory.weights for vlm in vlms if vlm.memory and not vlm.gpus}
     offloaded = {}

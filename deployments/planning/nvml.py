@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of this machine's GPUs. It is asked directly, because torch is slow to import."""
+"""Asks NVIDIA's driver about this machine's GPUs, through NVML, because torch is slow to import."""
 
 import contextlib
 import importlib.util
@@ -11,7 +11,7 @@ import pynvml
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")  # a container sees these even without its GPUs
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
-_LEAST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
+_MIN_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _torch_fault() -> str | None:
         return None
     return (
         f"the NVIDIA driver {pynvml.nvmlSystemGetDriverVersion()} runs CUDA {offered}, but torch is built "
-        f"for CUDA {needed}; install driver {_LEAST_DRIVER.get(needed, 580)} or later"
+        f"for CUDA {needed}; install driver {_MIN_DRIVER.get(needed, 580)} or later"
     )
 
 

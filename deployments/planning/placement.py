@@ -1,4 +1,4 @@
-"""Shares the cluster's GPUs among the stages, or says why it cannot."""
+"""Decides what fraction of a GPU (Ray's `num_gpus`, here a share) each stage asks for."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ from models.spec.card import Card
 
 # Ray's CPUs are bookkeeping, not a limit. A small share lets all stages start on two cores.
 CPU_SHARE = 0.05
-# Over a half, so that two ranks never land on one GPU, which NCCL refuses.
+# A rank's share when small stages must fit beside it. Over a half, because NCCL refuses two ranks on a GPU.
 SHARED_RANK = 0.55
-# Ray chooses a node by the sum of its free shares. With smaller ranks it would keep choosing one with too
-# few GPUs, and the group would never start.
+# Ray picks a node by the sum of its free shares. If ranks asked for less than this, it would keep picking
+# a node with too few GPUs, and the group would never start.
 SHARED_RANK_AMONG_NODES = 0.95
 
 
@@ -30,7 +30,7 @@ class Placement:
 class SharePlan:
     models: list[Placement]
     small_share: float = 0  # what `auto` gives each stage other than a denoiser
-    free: tuple[float, ...] = ()  # what the chains leave of each GPU
+    free: tuple[float, ...] = ()  # what the models' stages leave of each GPU
 
 
 def check_layout(model: ModelSettings, card: Card) -> None:
@@ -50,7 +50,7 @@ def check_span(model: ModelSettings, rank_share: float, largest_node: float) -> 
 def plan(
     models: Sequence[tuple[ModelSettings, Card]], nodes: Sequence[Node] | None, other_stages: int = 0
 ) -> SharePlan:
-    """`nodes` is None if they are still to come. `other_stages` counts deployments outside the chains."""
+    """`nodes` is None with `wait_for_resources`. `other_stages` is the number of VLMs."""
     for model, card in models:
         check_layout(model, card)
     small_stages = sum(1 + model.vae_parallel for model, _ in models) + other_stages
@@ -72,7 +72,7 @@ def plan(
             raise SetupError(_too_large(model, card, gpus))
 
     def ranks_fit(room: int) -> bool:
-        """Whether they do even if the other stages come first, and take `room` GPUs of every node."""
+        """Whether the ranks fit even if the other stages start first and take `room` GPUs a node."""
         free = {node: max(0, count - room) for node, count in gpus.items()}
         return all(_take(free, model, largest) for model, _ in sorted(on_gpus, key=lambda m: -_ranks(m[0])))
 
@@ -103,7 +103,7 @@ def _asked(model: ModelSettings) -> GpuShares:
 
 
 def _share(total: float, parts: int) -> float:
-    return math.floor(round(total * 1000) / parts) / 1000 or 0.0001  # the least that Ray takes
+    return math.floor(round(total * 1000) / parts) / 1000 or 0.0001  # the smallest share that Ray accepts
 
 
 def _placement(model: ModelSettings, rank: float, small: float, largest_node: float = math.inf) -> Placement:
@@ -116,7 +116,7 @@ def _placement(model: ModelSettings, rank: float, small: float, largest_node: fl
 
 
 def _take(free: dict[str, int], model: ModelSettings, largest_node: int) -> bool:
-    """Give the model's ranks a GPU each: on one node if possible, and each sequence group on one."""
+    """Takes a GPU for each rank: all on one node if possible, else each sequence group on one node."""
     whole = _ranks(model) <= largest_node
     for size in [_ranks(model)] if whole else [model.sequence_parallel] * model.cfg_parallel:
         fitting = [node for node, count in free.items() if count >= size]
@@ -158,7 +158,7 @@ def _check_total(models: Sequence[ModelSettings], placements: Sequence[Placement
 
 
 def take_share(free: list[float], share: float) -> bool:
-    """From the first GPU that has it."""
+    """Takes `share` from the first GPU that has that much free. False if none has."""
     for index, left in enumerate(free):
         if left >= share - 1e-9:
             free[index] -= share

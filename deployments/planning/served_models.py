@@ -1,4 +1,4 @@
-"""Turns the configured models into what the deployments need, without loading any weights."""
+"""Opens each configured model's config files and finds its family, without loading any weights."""
 
 import json
 import re
@@ -9,8 +9,7 @@ from pathlib import PurePath
 from deployments.generation.defaults import card_for_stages
 from deployments.planning.hardware import Node
 from deployments.planning.stage_setup import StageSetup
-from deployments.settings.compatibility import check_settings, compile_obstacle
-from deployments.settings.model import ModelSettings
+from deployments.settings.model import ModelSettings, check_settings, compile_obstacle
 from models import demo
 from models.errors import SetupError
 from models.families import find_family
@@ -34,7 +33,7 @@ class ServedModel:
     settings: ModelSettings
     reason: str | None = None  # what `auto` chose, and why
     dtype: str = "fp32"  # the denoiser's
-    # By stage, once the model is placed: what its processes are told, and how they will load.
+    # By stage, filled in by planning: its setup, and its load options with `auto` resolved.
     stages: dict[str, StageSetup] = field(default_factory=dict)
     stage_options: dict[str, LoadOptions] = field(default_factory=dict)
 
@@ -50,17 +49,17 @@ class ServedModel:
         )
 
     def processes(self, stage: str) -> int:
-        """How many work on one request."""
+        """How many processes of this stage work on one request."""
         ranks = self.settings.cfg_parallel * self.settings.sequence_parallel
         return {"denoiser": ranks, "vae_decoder": self.settings.vae_parallel}.get(stage, 1)
 
     def max_batch(self, spec: Spec) -> int:
-        """How many such images fit every stage together, with no tiles that one alone would not need."""
+        """The largest batch of such images that fits every stage without extra VAE tiling."""
 
         def fits(options: LoadOptions, batch: int) -> bool:
             budget, offload = options.budget, options.offload
             return not budget or budget.fits(
-                spec, offload, budget.tiles(spec, offload, options.vae_tiling), batch
+                spec, offload, budget.uses_tiling(spec, offload, options.vae_tiling), batch
             )
 
         sizes = range(self.card.max_batch, 1, -1)
@@ -71,7 +70,7 @@ class ServedModel:
         self.stages.update(stages)
 
     def load_options(self, on_gpu: bool, nodes: Sequence[Node] | None = None) -> LoadOptions:
-        """As configured, before memory is planned."""
+        """The options as configured, before memory planning resolves `offload: auto`."""
         settings = self.settings
         auto_dtype = self.card.dtype if on_gpu else "fp32"
         if on_gpu and any(node.gpus and (node.generation or AMPERE) < AMPERE for node in nodes or ()):
@@ -108,12 +107,12 @@ def open_models(configured: Sequence[ModelSettings], nodes: Sequence[Node] | Non
 
 
 def deployment_suffix(name: str) -> str:
-    """Serve puts deployment names in file names and actor names."""
+    """The model's name in safe characters, because Serve uses deployment names in file names."""
     return "-" + re.sub(r"[^\w.-]", "_", name)
 
 
 def deployment_names(name: str, models: int) -> dict[str, str]:
-    """By stage, for a model that is one of `models`."""
+    """Each stage's deployment name. It has the model's name only if several `models` are served."""
     suffix = deployment_suffix(name) if models > 1 else ""
     return {stage: deployment + suffix for stage, deployment in DEPLOYMENTS.items()}
 

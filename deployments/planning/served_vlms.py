@@ -1,4 +1,4 @@
-"""Settles each configured VLM's model, name and share of a GPU, without downloading anything."""
+"""Chooses each configured VLM's checkpoint, name and share of a GPU, without loading any weights."""
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ from models.memory.vlm import vlm_memory
 from models.spec import Spec
 
 CPU_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-# The least GiB a GPU. The memory plan moves the VLM to the CPU if a model needs the room.
+# What `auto` chooses, each with the smallest GPU in GiB that suits it.
+# The memory plan moves the VLM to the CPU if a model needs the room.
 GPU_MODELS = ((39, "Qwen/Qwen3.5-4B"), (10, "Qwen/Qwen3.5-2B"))
 ANY_REQUEST = Spec("", 1, 1, 1, 1, 1)  # a VLM's memory does not depend on a clip's size
 
@@ -54,9 +55,9 @@ def open_vlms(
     real_gpus: bool = True,
     small: bool = False,
 ) -> list[ServedVlm]:
-    """`nodes` is None if they are still to come. `taken` has the other models' names.
+    """`nodes` is None with `wait_for_resources`. `taken` has the other models' names.
 
-    With `small`, `auto` passes over the larger of its two models for a GPU.
+    With `small`, `auto` skips the larger of its two models for a GPU.
     """
     vlms, free, suffixes = [], list(shares.free), [deployment_suffix(name) for name in taken]
     for settings in configured:
@@ -86,7 +87,7 @@ def open_vlms(
 
 @functools.cache
 def _memory(source: str, revision: str | None, dtype: str, max_batch_tokens: int) -> StageMemory | None:
-    """A VLM answers at any moment and takes no turns, so its working memory counts as always held."""
+    """A VLM does not take turns on its GPU, so its working memory counts as always in use."""
     source = str(Path(source).resolve()) if Path(source).is_dir() else source
     if (sizes := vlm_memory(source, revision, dtype, max_batch_tokens)) is None:
         return None

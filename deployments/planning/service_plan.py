@@ -1,4 +1,4 @@
-"""What a config would serve on some hardware, with every check that needs neither Ray nor weights."""
+"""Plans a whole config for some hardware: models, GPU shares and memory. It needs neither Ray nor weights."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -11,18 +11,17 @@ from deployments.planning.memory import PlacedModels, describe_choices, plan_mem
 from deployments.planning.placement import plan
 from deployments.planning.served_models import ServedModel, open_models
 from deployments.planning.served_vlms import ServedVlm, open_vlms
-from deployments.settings.compatibility import check_offload, check_settings
-from deployments.settings.model import GpuShares
+from deployments.settings.model import GpuShares, check_offload, check_settings
 from deployments.settings.service import Settings
 from deployments.settings.vlm import VlmSettings
 from models.errors import SetupError
-from models.memory.fit import FASTEST_FIRST, DoesNotFit
+from models.memory.plan import OFFLOAD_MODES, DoesNotFit
 
 ServicePlan = tuple[PlacedModels, list[ServedVlm]]
 
 
 def plan_service(settings: Settings, nodes: Sequence[Node] | None) -> ServicePlan:
-    """`nodes` is None where the hardware is yet to come."""
+    """`nodes` is None with `wait_for_resources`. Raises `SetupError` if the config cannot start."""
     models = open_models(settings.models, nodes)
     try:
         served, vlms = _with_room_for_vlms(models, settings.vlm, nodes)
@@ -53,7 +52,7 @@ def _place(
     try:
         return plan_memory(served, vlms, nodes, real_gpus=real_gpus)
     except DoesNotFit:
-        if not real_gpus and any(map(_wants_a_gpu, models)):  # then that is the cause to name
+        if not real_gpus and any(map(_wants_a_gpu, models)):  # then the unusable GPU is the real cause
             raise _unusable(_gpu_fault(nodes)) from None
         raise
 
@@ -70,32 +69,32 @@ def _with_room_for_vlms(
         return vlm if vlm.gpus is not None else vlm.model_copy(update={"gpus": 0})
 
     ours_on_cpu = [on_cpu(vlm) if vlm.source == "auto" else vlm for vlm in configured]
-    lineups = []
+    plans = []
     for vlms, small in ((configured, False), (configured, True), (ours_on_cpu, False)):
         with contextlib.suppress(DoesNotFit):
-            lineups.append(_place(models, vlms, nodes, small_vlm=small))
-            if _slowdown(lineups[-1]) == (0, 0):
+            plans.append(_place(models, vlms, nodes, small_vlm=small))
+            if _slowdown(plans[-1]) == (0, 0):
                 break
-    if lineups:
-        return min(lineups, key=_slowdown)
+    if plans:
+        return min(plans, key=_slowdown)
     return _place(models, [on_cpu(vlm) for vlm in configured], nodes)
 
 
-def _slowdown(lineup: ServicePlan) -> tuple[int, int]:
-    """Less is better: first tiles and the denoisers' offload, then the room for resident blocks."""
+def _slowdown(service_plan: ServicePlan) -> tuple[int, int]:
+    """A sort key, fastest plan first: less tiling and offload, then more room for resident blocks."""
     savings = resident_room = 0
-    for model, _ in lineup[0]:
+    for model, _ in service_plan[0]:
         for stage, setup in model.stages.items():
             if allowance := setup.allowance():
                 savings += allowance.choice.tiled
                 if stage == "denoiser":
-                    savings += FASTEST_FIRST.index(allowance.choice.offload)
+                    savings += OFFLOAD_MODES.index(allowance.choice.offload)
                     resident_room += allowance.budget.bytes * (allowance.choice.offload == "sequential")
     return savings, -resident_room
 
 
 def _advice(models: Sequence[ServedModel], vlms: Sequence[VlmSettings], nodes: Sequence[Node] | None) -> str:
-    """Names only changes that have been tried on the plan: each alone, or failing that, together."""
+    """Suggests settings that would make the config fit, found by planning again with each, then with all."""
 
     def fits(changed: Sequence[ServedModel], with_vlms: Sequence[VlmSettings] = vlms) -> bool:
         try:
@@ -138,7 +137,7 @@ def _remedies(models: Sequence[ServedModel]) -> Iterator[tuple[str, dict[str, An
 
 
 def _changed(model: ServedModel, change: dict[str, Any]) -> ServedModel:
-    """Unchanged if the change does not suit the model's family or its other settings."""
+    """The model with `change` applied, unless its family or its other settings rule that out."""
     settings = model.settings.model_copy(update=change)
     try:
         check_settings(settings, model.card)
@@ -148,7 +147,7 @@ def _changed(model: ServedModel, change: dict[str, Any]) -> ServedModel:
 
 
 def _gpu_fault(nodes: Sequence[Node] | None) -> str | None:
-    """Why the cluster's GPUs cannot be used. A node without any in Ray matters only if no other has one."""
+    """Why the cluster's GPUs cannot be used. Nodes without GPUs count only if no node has any."""
     with_gpus = [node for node in nodes or () if node.gpus]
     return next((node.gpu_fault for node in with_gpus or nodes or () if node.gpu_fault), None)
 
@@ -164,7 +163,7 @@ def _unusable(fault: str | None) -> SetupError:
 
 
 def _explained(model: ServedModel, fault: str | None) -> ServedModel:
-    """Adds what was chosen for it to its `reason`."""
+    """The model, with the choices of `auto` added to its `reason`."""
     reasons = [model.reason, describe_choices(model.stages)]
     if fault and _wants_a_gpu(model):
         if not model.stages["denoiser"].may_use_cpu:

@@ -13,7 +13,7 @@ class StageSetup:
     options: LoadOptions  # as configured, so `offload` may be "auto"
     memory: StageMemory | None = None
     plan: MemoryPlan = field(default_factory=MemoryPlan)
-    gpu_bytes: int | None = None  # None if the GPUs are still to come; each process then measures its own
+    gpu_bytes: int | None = None  # None with `wait_for_resources`; each process then measures its GPU
     # For each planned replica, how many GPUs further along its node it goes from the one that Ray gave it.
     gpu_offsets: tuple[int, ...] = (0,)
     may_use_cpu: bool = False  # if its GPU turns out to be unusable
@@ -23,12 +23,13 @@ class StageSetup:
     packed_plan: MemoryPlan = field(default_factory=MemoryPlan)
 
     def on_node_with(self, gpus: int) -> "StageSetup":
+        """This setup, without its offsets if the node has too few GPUs for them."""
         if gpus >= self.spread_over:
             return self
         return replace(self, plan=self.packed_plan, gpu_offsets=(0,) * len(self.gpu_offsets), spread_over=1)
 
     def with_share(self, share: float) -> "StageSetup":
-        """For the share that Ray really gives, which a `ray_actor_options` block may have replaced."""
+        """This setup, adjusted to the share that Ray gave. A `ray_actor_options` block can change it."""
         if not share:
             return replace(self, options=replace(self.options, device="cpu"), plan=MemoryPlan())
         if abs(share - self.share) < 1e-4:
@@ -36,7 +37,7 @@ class StageSetup:
         return replace(self, gpu_offsets=(0,) * len(self.gpu_offsets))
 
     def allowance(self, gpu_bytes: int | None = None, *, extra: bool = False) -> Allowance | None:
-        """None on the CPU, and where the GPU's size or the stage's is unknown."""
+        """The stage's memory budget and offload. None on the CPU, or if a size is unknown."""
         gpu_bytes = self.gpu_bytes or gpu_bytes
         if not gpu_bytes or self.name not in self.plan.demands:
             return None
@@ -45,6 +46,6 @@ class StageSetup:
         return self.plan.allowances(gpu_bytes)[self.name]
 
     def load_options(self, gpu_bytes: int | None = None, *, extra: bool = False) -> LoadOptions:
-        """With `auto` resolved. An `extra` replica is one beyond those planned for its node."""
+        """The options with `auto` resolved. An `extra` replica is one beyond those planned for its node."""
         allowance = self.allowance(gpu_bytes, extra=extra)
         return allowance.apply(self.options) if allowance else auto_offload_to_none(self.options)

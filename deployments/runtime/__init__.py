@@ -1,1 +1,1 @@
-"""What the service's processes share: the worker thread, metrics, errors and Ray's private API."""
+"""What all processes share: the worker thread, GPU set-up, metrics, errors and Ray's private API."""

@@ -1,4 +1,4 @@
-"""Our Prometheus metrics. Ray exports them beside Serve's own, with `ray_` before each name.
+"""The Prometheus metrics. Ray exports them beside Serve's own, with `ray_` before each name.
 
 Serve adds the labels `application`, `deployment` and `replica`. All are recorded by the ingress.
 """

@@ -1,4 +1,7 @@
-"""Every use of a private API of Ray. Check this file, and its tests, when you upgrade Ray.
+"""Every use of a private or undocumented part of Ray.
+
+tests/deployments/runtime/test_ray_private.py fails when one of them changes, so run it when you upgrade Ray.
+One more is in reelserve/packages.py, which cannot import this package: `RAY_preload_python_modules`.
 
 Each function imports what it needs, because Serve takes seconds to import and some callers do not need it.
 """
@@ -9,6 +12,15 @@ from pathlib import Path
 from typing import Any
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"  # only the head node has it
+REPLICA_FAILED_MESSAGE = "failed to start"  # in a deployment's status while its constructor keeps raising
+
+
+# Without it, Serve gives a frozen replica its whole drain time, and the replica keeps its GPU meanwhile.
+FORCE_STOP_UNHEALTHY_REPLICAS = "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS"
+LOOPBACK_ENV = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this binds 127.0.0.1 on Linux too
+    "RAY_USAGE_STATS_REPORT_URL": "off:",  # Ray posts a last report even when reports are disabled
+}
 
 
 class BuildsItsOwnAsgiApp:
@@ -78,6 +90,30 @@ def bind_replica_ports_to_loopback() -> None:
         return add_port(server, "127.0.0.1:0" if address == "[::]:0" else address)
 
     tls_utils.add_port_to_grpc_server = add_loopback_port
+
+
+def raylet_environ() -> dict[str, str]:
+    """The environment of the raylet, the node's process that started this worker."""
+    import psutil
+
+    return next(parent for parent in psutil.Process().parents() if parent.name() == "raylet").environ()
+
+
+def skip_cloud_detection(home: Path) -> None:
+    """Ray's dashboard asks cloud metadata addresses where it runs, unless this file is in its home folder."""
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+
+
+def serve_run(config: str) -> None:
+    """Deploys a config file on the connected cluster and returns. Only Serve's command line can do that."""
+    from ray.serve.scripts import cli
+
+    cli.main(["run", config, "--non-blocking"], standalone_mode=False)
+
+
+def metrics_port_option(port: int) -> dict[str, int]:
+    """The `ray.init` argument that sets the port of the Prometheus metrics."""
+    return {"_metrics_export_port": port}
 
 
 def temp_dir_option(folder: Path) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What all sections of the config share."""
+"""The base class and field types that all sections of the config share."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ class Section(BaseModel):
 
 
 def expand_home(path: str) -> str:
-    """The launcher gives Ray a stand-in home, and says in REELSERVE_HOME where the user's is."""
+    """Expands `~`. The launcher gives Ray a temporary HOME, so REELSERVE_HOME names the user's own."""
     home = os.environ.get("REELSERVE_HOME")
     if home and (path == "~" or path.startswith("~/")):
         return home + path[1:]

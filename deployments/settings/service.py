@@ -1,4 +1,4 @@
-"""The whole of `args`."""
+"""The top level of the config's `args`, and the function that validates it."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -24,7 +24,7 @@ class Settings(Section):
     step_dump_dir: Folder | None = None
     keep: int = Field(default=256, ge=0)
     max_queue: int = Field(default=64, ge=1)
-    deadline_s: float = Field(default=24 * 3600, gt=0)  # 16 clips of over an hour each
+    deadline_s: float = Field(default=24 * 3600, gt=0)  # enough for 16 clips of over an hour each
     api_keys_env: str = Field(default=DEFAULT_KEYS_ENV, min_length=1)
     database: str | None = Field(default=None, min_length=1)
     storage: Location | None = None

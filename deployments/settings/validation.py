@@ -1,4 +1,4 @@
-"""Pydantic's findings as one plain sentence each, for config files and requests alike."""
+"""Turns pydantic's validation errors into plain sentences, for config files and requests alike."""
 
 import difflib
 import typing
@@ -7,20 +7,17 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-_MOST_FAULTS = 5
+_MAX_FAULTS = 5
 
 
 def explain(error: ValidationError, model: type[BaseModel], noun: str) -> str:
-    """`noun` is what the reader calls a name: "key" or "field"."""
+    """`noun` is "key" for a config and "field" for a request."""
     sentences = []
-    for fault in error.errors()[:_MOST_FAULTS]:
+    for fault in error.errors()[:_MAX_FAULTS]:
         path = ".".join(str(part)[:60] for part in fault["loc"])
         reason = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "extra_forbidden":
-            valid = _names_beside(model, fault["loc"])
-            close = difflib.get_close_matches(str(fault["loc"][-1])[:60], valid, n=1)
-            hint = f" (did you mean {close[0]}?)" if close else ""
-            sentences.append(f"unknown {noun} {path}{hint}; valid: {', '.join(valid)}")
+            sentences.append(unknown_name(noun, path, _names_beside(model, fault["loc"])))
         elif fault["type"] == "missing":
             sentences.append(f"{path} is required")
         elif not path or fault["type"] == "value_error":
@@ -28,6 +25,12 @@ def explain(error: ValidationError, model: type[BaseModel], noun: str) -> str:
         else:
             sentences.append(f"{path}: {reason[0].lower()}{reason[1:]}, not {_short(fault['input'])}")
     return ". ".join(sentences)
+
+
+def unknown_name(noun: str, path: str, valid: Sequence[str]) -> str:
+    close = difflib.get_close_matches(path.rpartition(".")[2], valid, n=1)
+    hint = f" (did you mean {close[0]}?)" if close else ""
+    return f"unknown {noun} {path}{hint}; valid: {', '.join(valid)}"
 
 
 def _short(value: Any) -> str:

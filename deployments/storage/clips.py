@@ -1,4 +1,4 @@
-"""Finished `/v1/clips` results and their step dumps, and a place for unfinished files."""
+"""Keeps the results of `/v1/clips` and the image routes, and gives each request a scratch folder."""
 
 import contextlib
 import fcntl
@@ -74,7 +74,7 @@ class ClipStore:
                 return self.files.response(_name(clip, owner, suffix), MEDIA_TYPES[suffix], request)
             if suffix == STEPS and self.files.exists(_name(clip, owner, VIDEO)):
                 raise ApiError(404, "this clip has no step dump; ask for one with step_dump")
-        raise ApiError(404, "there is no such clip; it may have made room for newer ones")
+        raise ApiError(404, "there is no such clip; it may have been removed to make room for newer ones")
 
     def location(self, clip: str, owner: str) -> str:
         return self.files.location(_name(clip, owner, VIDEO))
@@ -96,8 +96,8 @@ def _name(clip: str, owner: str, suffix: str) -> str:
 def _claim_folder(parent: Path) -> tuple[Path, int]:
     """Makes a folder and locks it. Unlocked folders were left by dead processes, so they are removed."""
     parent.mkdir(parents=True, exist_ok=True)
-    with (parent / "lock").open("w") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    with (parent / "lock").open("w") as parent_lock:
+        fcntl.flock(parent_lock, fcntl.LOCK_EX)
         for folder in filter(Path.is_dir, parent.glob(f"{_SCRATCH_PREFIX}*")):
             with contextlib.suppress(OSError), (folder / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""A folder or a bucket, through fsspec. A file appears whole or not at all."""
+"""Reads and writes files in a folder or a bucket, through fsspec. Writes are atomic."""
 
 import contextlib
 import errno
@@ -27,7 +27,7 @@ class FileStorage:
 
     def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
         try:
-            # Other replicas write here too, so no listing may be remembered.
+            # Other replicas write here too, so folder listings must not be cached.
             self._fs, self._root = fsspec.url_to_fs(url, **{"use_listings_cache": False, **(options or {})})
         except ImportError as error:
             fix = "run pip install '.[s3]' in the project" if url.startswith("s3") else str(error)
@@ -40,7 +40,7 @@ class FileStorage:
         self.url = self.location("").rstrip("/")
 
     def check(self, scratch: Path) -> None:
-        """At start-up, so that a wrong bucket or password does not first show at the end of a job."""
+        """Writes a test file at start-up, so that a wrong bucket or password shows before any job runs."""
         name = f".probe-{secrets.token_hex(8)}"
         (scratch / name).write_bytes(b"reelserve")
         try:
@@ -54,7 +54,7 @@ class FileStorage:
         return self._path(name) if self._local else self._fs.unstrip_protocol(self._path(name))
 
     def move_in(self, source: Path, name: str, durable: bool = False) -> None:
-        """`durable` waits until the file would outlast a power cut."""
+        """Moves a local file into storage. With `durable`, it also waits for fsync."""
         target = self._path(name)
         if self._local:
             return _move(source, Path(target), durable)

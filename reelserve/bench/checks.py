@@ -1,4 +1,4 @@
-"""Whether a server did what it was asked. Each fault found makes the run invalid."""
+"""Checks that a server did what it was asked. Any fault makes the run invalid."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ _OPTIONAL = ("prompt", "task", "noise_seed", "acceleration", "output_format", "o
 _UNREPORTED = ("image", "user", "store", "metadata")
 
 
-class Judge:
+class Checker:
     """Remembers the run so far, since some faults show only across requests."""
 
     def __init__(self, workload: Workload, earlier: Sequence[Record] = ()) -> None:
@@ -98,7 +98,7 @@ def identity(effective: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _expected(request: Request) -> dict[str, Any]:
-    """By the names in `effective`. The settings come last, so an output size replaces the model's."""
+    """What `effective` should say. The settings come last, so an output size replaces the model's."""
     asked = {
         "acceleration": "exact",
         "seed": request.seed,
@@ -124,7 +124,7 @@ def _file_faults(record: Record, answer: Mapping[str, Any], request: Request) ->
 
 
 def _output_faults(decoded: Decoded, request: Request, effective: Mapping[str, Any]) -> Iterator[str]:
-    """Where the fixture leaves a value to the model, the file must at least match the server's word."""
+    """Where the fixture leaves a value to the model, the file must match what the server reported."""
     wanted = {**effective, **_expected(request)}
     for name in (
         ("width", "height", "frames", "fps", "audio") if request.fixture.is_clip else ("width", "height")

@@ -81,7 +81,7 @@ def _image(transport: Transport, answer: dict[str, Any]) -> bytes:
 
 
 def _follow(transport: Transport, link: str) -> bytes:
-    """Only on the server under test: the request carries its key."""
+    """Fetches a link, but only from the server under test, because the request carries the API key."""
     here, there = transport.address, transport.address.join(link)
     if (there.scheme, there.host, there.port) != (here.scheme, here.host, here.port):
         raise ValueError("the output's URL is on another server")

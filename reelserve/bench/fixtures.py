@@ -72,12 +72,12 @@ class Fixture(BaseModel):
 
     @property
     def fields(self) -> dict[str, Any]:
-        """As `/v1/clips` spells them."""
+        """The fields under the names of `/v1/clips`."""
         return self.model_dump(exclude={"id", "settings"}, exclude_none=True) | self.settings
 
     @property
     def shape(self) -> str:
-        """Equal for fixtures that one warm-up serves."""
+        """A key that is equal for fixtures which can share one warm-up."""
         content = ("prompt", "negative_prompt", "image")
         return json.dumps({k: k in content or v for k, v in self.fields.items()}, sort_keys=True)
 

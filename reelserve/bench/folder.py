@@ -1,4 +1,4 @@
-"""A run on disk. SHA256SUMS is written last and covers the rest, so damage and edits show."""
+"""Saves and loads a run's folder. SHA256SUMS is written last and covers the rest, so edits are detected."""
 
 import hashlib
 import json
@@ -27,11 +27,13 @@ _PACKAGES = ("reelserve", "ray", "torch", "diffusers", "transformers", "av", "ht
 class Run:
     folder: Path
     workload: Workload
-    client: dict[str, Any]  # the hardware and versions of the machine that holds the clock
+    client: dict[str, Any]  # the hardware and versions of the machine that took the timings
     note: str | None = None
     keeps_outputs: bool = True
     server: dict[str, Any] | None = None
-    sittings: list[str] = field(default_factory=list)  # when it was begun and extended
+    sittings: list[str] = field(
+        default_factory=list
+    )  # when the run was started, and each time it was extended
     rounds: list[dict[str, Any]] = field(default_factory=list)  # each one's seed and seconds
     records: list[Record] = field(default_factory=list)
     sums: dict[str, str] = field(default_factory=dict)
@@ -91,7 +93,7 @@ class Run:
 
 
 def scrub(value: Any, key: str, host: str) -> Any:
-    """Run folders are shared, and a server may repeat its address or our key in anything it says."""
+    """Removes the API key and the server's address from a response, because people share run folders."""
     if isinstance(value, dict):
         return {scrub(name, key, host): scrub(item, key, host) for name, item in value.items()}
     if isinstance(value, list):

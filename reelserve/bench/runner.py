@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 from reelserve.bench.chart import chart
-from reelserve.bench.checks import Judge, Record
+from reelserve.bench.checks import Checker, Record
 from reelserve.bench.exchange import Exchange, send, step_dump
 from reelserve.bench.folder import Run, scrub
 from reelserve.bench.summary import summarise
@@ -22,21 +22,21 @@ _FROM_THE_SERVER = ("effective", "cache", "stage_ms", "warnings", "faults")
 class Runner:
     def __init__(self, run: Run, transport: Transport, answered: Callable[[Request], None]) -> None:
         self._run, self._transport, self._answered = run, transport, answered
-        self._judge = Judge(run.workload, run.records)
+        self._checker = Checker(run.workload, run.records)
         self._warm_ups = run.workload.warm_up(len(run.sittings))
 
     def requests_in(self, rounds: int) -> int:
         return sum(map(len, self._warm_ups)) + rounds * len(self._run.workload.round(0, 0))
 
     def add_rounds(self, seeds: Sequence[int]) -> None:
-        """The folder is sealed after each round, so an interrupted run keeps the whole ones."""
+        """The folder is saved after each round, so an interrupted run keeps its complete rounds."""
         run = self._run
         self._warm_up()
         for seed in [] if run.faults else seeds:
             began = time.perf_counter()
             exchanges = self._send_all(run.workload.round(len(run.rounds), seed))
             seconds = time.perf_counter() - began
-            # Only now, so that decoding takes no core from a server on this machine while it is timed.
+            # Decode only after the round, so that it takes no core from a local server that is being timed.
             records = [
                 self._keep(exchange, f"{len(run.rounds) + 1}-{k + 1}") for k, exchange in enumerate(exchanges)
             ]
@@ -57,14 +57,14 @@ class Runner:
                 and (isinstance(error, Unreachable) or error.status == 401)
             ):
                 raise error  # there is no server to judge
-            records += [self._scrubbed(self._judge.record(exchange)) for exchange in exchanges]
+            records += [self._scrubbed(self._checker.record(exchange)) for exchange in exchanges]
             if faults := [fault for record in records for fault in record["faults"]]:
                 if run.rounds:
                     raise BadInput(f"{run.folder} is left as it was, because the warm-up found: {faults[0]}")
                 break
         run.records += records
         run.sittings.append(datetime.now(UTC).isoformat(timespec="seconds"))
-        run.server = self._judge.server and self._scrub(self._judge.server)
+        run.server = self._checker.server and self._scrub(self._checker.server)
         if run.faults:
             self._seal()
 
@@ -92,7 +92,7 @@ class Runner:
         return [exchanges[index] for index in range(len(requests))]
 
     def _keep(self, exchange: Exchange, name: str) -> Record:
-        run, record = self._run, self._judge.record(exchange)
+        run, record = self._run, self._checker.record(exchange)
         if record["decoded"] and run.keeps_outputs:
             record["output"] = run.put(f"outputs/{name}.{record['decoded']['format']}", exchange.output)
         if record["decoded"] and run.workload.step_dumps:

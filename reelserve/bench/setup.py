@@ -35,7 +35,7 @@ def check_extension(run: Run, workload: Workload, note: str | None, keeps_output
 
 
 def round_seeds(run: Run, rounds: int | None, listed: Sequence[int]) -> list[int]:
-    """For the rounds to add."""
+    """The seeds of the rounds to add."""
     done = len(run.rounds)
     if (run.workload.seed_policy == "list") != bool(listed):
         raise BadInput("--seeds and --seed-policy list go together")

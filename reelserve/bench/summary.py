@@ -82,7 +82,7 @@ def summarise(run: Run) -> dict[str, Any]:
 
 
 def _stages(records: Sequence[Record]) -> dict[str, float]:
-    """Means, which add up. These are the server's word; only their remainder is by our clock."""
+    """Mean stage times, which add up. The server reports them; only the remainder is measured here."""
     names = dict.fromkeys(name for record in records for name in record["stage_ms"])
     means = {name: float(np.mean([record["stage_ms"].get(name, 0) for record in records])) for name in names}
     total = 1000 * float(np.mean([record["seconds"] for record in records]))

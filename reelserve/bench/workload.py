@@ -1,4 +1,4 @@
-"""Every request of a run, settled before any is sent."""
+"""Defines every request of a run, with its seed, before any is sent."""
 
 import hashlib
 import json
@@ -38,7 +38,7 @@ class Request:
 
 
 class Workload(BaseModel):
-    """All that two runs must share to be one run."""
+    """The settings that must be equal for `--extend` to add to a run."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -57,7 +57,7 @@ class Workload(BaseModel):
 
     @property
     def copies(self) -> int:
-        """Of each fixture in a round, so that there are enough requests to run at once."""
+        """How often a round repeats each fixture, so that it has enough requests to run at once."""
         return math.ceil(self.concurrency / len(self.fixtures))
 
     def round_seed(self, index: int) -> int:
@@ -69,7 +69,7 @@ class Workload(BaseModel):
         return [Request(f, each, index, copy) for copy, each in enumerate(seeds) for f in self.fixtures]
 
     def warm_up(self, sitting: int) -> list[list[Request]]:
-        """Per shape, as many at once as a round may bring."""
+        """For each shape, as many concurrent requests as a round can have."""
         prompt, taken = _WARM_UP_PROMPT, {fixture.prompt for fixture in self.fixtures}
         while prompt in taken:
             prompt += " moving"

@@ -25,7 +25,7 @@ app.command("bench compare")(bench.compare)
 def run(arguments: Sequence[str]) -> int:
     """Returns the exit code. An error is one line on standard error."""
     arguments = list(arguments) or ["--help"]
-    if arguments[:2] == ["bench", "compare"]:  # a group would take a fixture file's name for a command
+    if arguments[:2] == ["bench", "compare"]:  # a typer group would read a file's name as a subcommand
         arguments[:2] = ["bench compare"]
     try:
         return app(arguments, prog_name="reelserve", standalone_mode=False) or 0
@@ -37,7 +37,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    # A background job starts with SIGINT ignored, and the others would skip our cleaning up.
+    # Treat all three as Ctrl-C, so that clean-up runs. A background job starts with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)

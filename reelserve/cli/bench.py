@@ -66,7 +66,7 @@ def bench(
     if seeds is not None and not re.fullmatch(r"[0-9]{1,18}(, ?[0-9]{1,18})*", seeds):
         raise BadInput(f"--seeds must be like 1,2,3; not {seeds!r}")
     earlier = Run.load(extend) if extend else None
-    if seed is None:  # unforeseeable, so that no server can have the answers ready
+    if seed is None:  # random, so that no server can have the results cached
         seed = earlier.workload.seed if earlier else secrets.randbelow(2**31)
     pins = {"model": model, "model_revision": revision, "dtype": dtype, "quant": quant}
     workload = Workload(

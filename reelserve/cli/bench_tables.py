@@ -1,4 +1,4 @@
-"""The benchmark's results as text."""
+"""Prints a benchmark's results and comparisons as tables."""
 
 from collections.abc import Mapping
 from pathlib import Path

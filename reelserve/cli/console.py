@@ -1,4 +1,4 @@
-"""What the commands share on screen. Results go to standard output, all else to standard error."""
+"""The commands' output. Results go to standard output, and everything else to standard error."""
 
 import enum
 import json

@@ -1,4 +1,4 @@
-"""Shows what a service that is starting is busy with."""
+"""Shows the progress of a service's start-up: which stages are loading, and how much is downloaded."""
 
 import contextlib
 import time
@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from reelserve.cli.console import err, plain, say
 
-QUIET_S = 10  # between lines about a download, where they cannot replace each other
+QUIET_S = 10  # between lines about a download, when the output is not a terminal
 
 
 class Downloads:
-    """Replicas do the downloading, so it is seen by the growth of the hub's cache."""
+    """Measures downloads by the growth of the hub's cache, because they happen in other processes."""
 
     def __init__(self, cache: Path | None = None) -> None:
         from huggingface_hub.constants import HF_HUB_CACHE

@@ -1,4 +1,4 @@
-"""Finds a service for a command, or starts one."""
+"""Connects a command to a running service, or starts a private one for it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ ConfigFile = Annotated[Path | None, typer.Option(help="That private service's co
 def connected(
     url: str | None, private: bool, config: Path | None, *, vlm_only: bool = False
 ) -> Iterator[Client]:
-    """A named service must answer: falling back would quietly use another model."""
+    """A client of the running service, or of a private one if none answers at the default address.
+
+    A service that the user named must answer, because a private one might serve another model.
+    """
     from reelserve.client import Client, ServiceError
     from reelserve.client.transport import URL_VARIABLE
 
@@ -66,7 +69,7 @@ def private_service(path: Path | None, *, vlm_only: bool = False) -> Iterator[Cl
     from reelserve.config import application, private_config, read_config, settings_of
     from reelserve.launch import Service
 
-    config, key = read_config(path), secrets.token_hex(16)  # other users of this machine stay out
+    config, key = read_config(path), secrets.token_hex(16)  # the key keeps other local users out
     with tempfile.TemporaryDirectory(prefix="reelserve-") as data_dir:
         config = private_config(config, Path(data_dir))
         if vlm_only and path is None:  # `auto` might download a video model that nobody asked for
@@ -101,7 +104,7 @@ def started(service: Service) -> Iterator[dict[str, Any]]:
 
 
 def _wait_for(client: Client, health: dict[str, Any]) -> None:
-    """A failed stage may be another model's, so the request itself is left to find out."""
+    """Waits while stages load. A failed stage is not an error here, since it may be another model's."""
     if health["status"] == "loading":
         with Loading() as loading:
             while health["status"] == "loading":

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from reelserve.files import BadInput
-
-FORMATS = {"mp4": "mp4", "png": "png", "jpg": "jpeg", "jpeg": "jpeg", "webp": "webp"}  # by ending
+from reelserve.files import FORMATS, BadInput
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Target:
 
 def single(prompt: str, output: Path | None, kind: str | None, n: int) -> Target:
     ending = _ending(kind, "--format")
-    if output is None or output.is_dir():  # a name of our choosing never overwrites
+    if output is None or output.is_dir():  # choose a name that overwrites nothing
         folder = _writable(output or Path())
         names = (_slug(prompt) + (f"_{k}" if k > 1 else "") for k in itertools.count(1))
         free = (Target(prompt, folder / name, ending, n) for name in names)
@@ -53,7 +51,7 @@ def single(prompt: str, output: Path | None, kind: str | None, n: int) -> Target
 def in_folder(
     prompts: Sequence[str], folder: Path, kind: str | None, n: int, fields: Mapping[str, Any]
 ) -> list[Target]:
-    """A name stands for its prompt and settings, not its line, so the file may be edited between runs."""
+    """Names depend on the prompt and settings, not the line, so the list may be edited between runs."""
     ending = _ending(kind, "--format")
     if folder.suffix[1:].lower() in FORMATS and not folder.is_dir():
         raise BadInput(f"with --prompts, -o names a folder, not the file {folder}")

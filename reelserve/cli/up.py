@@ -1,4 +1,4 @@
-"""`reelserve up`."""
+"""`reelserve up`: checks a config, runs it on a local Ray cluster, and prints its addresses."""
 
 import contextlib
 import os
@@ -12,14 +12,14 @@ from typing import Annotated, Any
 
 import typer
 
-from deployments.runtime.ray_private import ensure_auth_token
+from deployments.runtime.ray_private import ensure_auth_token, metrics_port_option
 from models.errors import SetupError
 from reelserve.cli.console import Exit, Failure, Json, say, show, show_json
 from reelserve.cli.services import started
 from reelserve.ports import free_port
 
 DASHBOARD_PORT = 8265
-# Ray runs in a stand-in home. It needs the user's logins for the storage and the database.
+# Ray runs with a temporary home folder. It needs the user's logins for the storage and the database.
 FROM_HOME = (".aws", ".config", ".netrc", ".pgpass", ".postgresql")
 
 
@@ -43,15 +43,15 @@ def up(
     http = content.get("http_options") or {}
     host, port = http.get("host", "127.0.0.1"), port or int(http.get("port", 8000))
     exposed = ApiKeys(settings_of(content).api_keys_env).warning(host)
-    # Checked first, or another service's /health would pass for ours.
-    if obstacle := _obstacle(host, port):
-        raise Failure(f"cannot listen on {host}:{port}: {obstacle}; choose a --port", Exit.NO_SERVICE)
+    # Check the port first, or another service's /health could be mistaken for ours.
+    if reason := _bind_error(host, port):
+        raise Failure(f"cannot listen on {host}:{port}: {reason}; choose a --port", Exit.NO_SERVICE)
     for name, wanted in (("dashboard", dashboard_port), ("metrics", metrics_port)):
-        if wanted and (obstacle := _obstacle("127.0.0.1", wanted)):
-            raise Failure(f"cannot use --{name}-port {wanted}: {obstacle}", Exit.NO_SERVICE)
+        if wanted and (reason := _bind_error("127.0.0.1", wanted)):
+            raise Failure(f"cannot use --{name}-port {wanted}: {reason}", Exit.NO_SERVICE)
     metrics_port = metrics_port or free_port()
     dashboard_port = dashboard_port or (
-        free_port() if _obstacle("127.0.0.1", DASHBOARD_PORT) else DASHBOARD_PORT
+        free_port() if _bind_error("127.0.0.1", DASHBOARD_PORT) else DASHBOARD_PORT
     )
     _check_memory(content)
     if exposed:
@@ -60,7 +60,7 @@ def up(
     ray_options: dict[str, Any] = {
         "include_dashboard": True,
         "dashboard_port": dashboard_port,
-        "_metrics_export_port": metrics_port,
+        **metrics_port_option(metrics_port),
     }
     service = Service(content, _token_env(), listen=(host, port), from_home=FROM_HOME, **ray_options)
     with contextlib.suppress(KeyboardInterrupt), started(service):
@@ -85,7 +85,7 @@ def up(
 
 
 def _check_memory(config: dict[str, Any]) -> None:
-    """The builder checks too, but Serve does not tell it how many replicas the config asks for."""
+    """Counts every replica's memory. The builder cannot, because Serve does not tell it their number."""
     from deployments.planning.hardware import this_node
     from reelserve.plan import lay_out
 
@@ -110,7 +110,7 @@ def _wants_token() -> bool:
 
 
 def _token_env() -> dict[str, str]:
-    """Has Ray use the token in the user's real home, where `ray get-auth-token` and `serve` look."""
+    """Makes Ray use the token in the user's real home, where `ray get-auth-token` and `serve` look."""
     if not _wants_token() or os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
         return {}
     try:
@@ -128,7 +128,7 @@ def _token_command() -> str | None:
     return shlex.join(["ray" if on_path else str(ray), "get-auth-token"])
 
 
-def _obstacle(host: str, port: int) -> str | None:
+def _bind_error(host: str, port: int) -> str | None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OverflowError as error:

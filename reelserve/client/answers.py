@@ -1,4 +1,4 @@
-"""What the client sends and returns."""
+"""The client's types: a request's fields, an output with its report, and a job."""
 
 import os
 from collections.abc import Mapping
@@ -66,7 +66,7 @@ class Output:
     report: Report
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """The file appears whole or not at all."""
+        """Writes the file atomically, and returns its path."""
         return write_whole(Path(path), self.data)
 
 
@@ -79,7 +79,7 @@ class Job:
     step: int
     steps: int
     error: str | None
-    clips: list[dict[str, Any]] = field(repr=False)  # the service's account of each, once completed
+    clips: list[dict[str, Any]] = field(repr=False)  # each clip's URL and report, once completed
     waiting_for: str | None = None  # why it cannot run now
 
     @property

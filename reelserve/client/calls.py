@@ -1,4 +1,4 @@
-"""One method for each thing that a service does."""
+"""`Client`: one method for each route of a service."""
 
 import base64
 import hashlib
@@ -21,7 +21,7 @@ MAX_FILE_BYTES = 47 * 2**20  # as base64 it still fits the service's 64 MiB
 class Client:
     """`url` and `api_key` default to REELSERVE_URL and REELSERVE_API_KEY.
 
-    A full queue is waited out for up to `patience_s`, and so is a restart while a job is followed.
+    It retries for up to `patience_s` when the queue is full, or when the service restarts during `wait`.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Client:
         return self.transport.json("GET", "/v1/models")["data"]
 
     def clip(self, prompt: str, **fields: Unpack[Fields]) -> Output:
-        """Waits for one clip. Nothing outlives the call: for that, use `submit`."""
+        """Waits for one clip. If the connection drops, the work is lost; `submit` survives that."""
         body = self._post("/v1/clips", _body(prompt, fields))
         if "video_b64" in body:
             return _checked(base64.b64decode(body["video_b64"]), body)
@@ -83,16 +83,16 @@ class Client:
 
     def wait(self, job: Job, progress: Callable[[Job], None] = lambda job: None) -> Job:
         """Follows a job to its end, and raises `ServiceError` unless it completed."""
-        heard = time.monotonic()
+        last_event_at = time.monotonic()
         while not job.finished:
             try:
                 for event in self.transport.events("GET", f"{_video(job.id)}/events"):
-                    job, heard = Job.of(json.loads(event)), time.monotonic()
+                    job, last_event_at = Job.of(json.loads(event)), time.monotonic()
                     progress(job)
             except ServiceError as error:
-                # Serve's proxy answers 404, without our words, until a restarted application has routes.
-                passing = (error.status or 500) >= 500 or str(error).startswith("HTTP 404")
-                if not passing or time.monotonic() - heard > self.patience_s:
+                # Serve's proxy answers a plain 404 until a restarted application has its routes.
+                transient = (error.status or 500) >= 500 or str(error).startswith("HTTP 404")
+                if not transient or time.monotonic() - last_event_at > self.patience_s:
                     raise
             if not job.finished:
                 time.sleep(0.5)
@@ -165,7 +165,7 @@ def _chat(media: bytes | Path, question: str) -> dict[str, Any]:
 
 
 def _is_video(data: bytes) -> bool:
-    """By the bytes, since names lie. What is neither goes as a video, for the service to refuse."""
+    """Judges by content, not by name. An unknown format is sent as a video, and the service refuses it."""
     import pillow_heif
     from PIL import Image
 
@@ -181,7 +181,7 @@ def _is_video(data: bytes) -> bool:
 
 
 def _image(body: dict[str, Any], item: Mapping[str, Any]) -> Output:
-    """The answer's `effective` is that of the first image."""
+    """The response's `effective` describes the first image, so give each image its own seeds."""
     own = {name: item[name] for name in ("seed", "noise_seed", "noise_sha256")}
     return Output(
         base64.b64decode(item["b64_json"]), Report.of(body | {"effective": body["effective"] | own})

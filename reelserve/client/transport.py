@@ -1,4 +1,4 @@
-"""HTTP to one service, with its failures as two exceptions."""
+"""The client's HTTP layer. Every failure becomes a `ServiceError` or an `Unreachable`."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Where a config's processes would land and what they would hold, without Ray and without weights."""
+"""`reelserve plan`: predicts each process's GPU and memory for a config, without Ray or weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,12 +12,12 @@ from deployments.planning.served_vlms import ServedVlm
 from deployments.planning.service_plan import plan_service
 from deployments.settings.service import Settings
 from models.errors import SetupError
-from models.memory.fit import DoesNotFit
+from models.memory.plan import DoesNotFit
 from models.memory.stage import GIB
 from reelserve.config import Config, application, settings_of
 from reelserve.plan.layout import CPU, Gpu, Layout, Process, Weights
 from reelserve.plan.peaks import size_gpu, size_stage, size_vlm
-from reelserve.plan.seating import Group, seat_largest_first, stranded_by_order
+from reelserve.plan.scheduling import ColocatedGroup, schedule_largest_first, unschedulable_in_worst_order
 
 Blocks = Mapping[str, Mapping[str, Any]]  # Serve's own settings, by deployment
 _IGNORED_LIMITS: tuple[dict[str, Any], ...] = ({}, {"host_gib": None}, {"host_gib": None, "gpu_gib": None})
@@ -40,7 +40,7 @@ def lay_out(config: Config, hardware: Sequence[Node]) -> Layout:
     for gpu in layout.gpus:
         gpu.gib = next(node.gpu_gib for node in hardware if node.id == gpu.node)
     if short:
-        layout.lack_memory(str(short))
+        layout.add_memory_problem(str(short))
     return layout
 
 
@@ -52,8 +52,12 @@ def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> La
     served, vlms = plan_service(settings, nodes)
 
     largest_node = max(node.gpus for node in hardware)
-    groups = [group for model, placed in served for group in _chain(model, placed, blocks, largest_node)]
-    groups += [group for vlm in vlms for group in _vlm(vlm, blocks.get(vlm.deployment, {}), size_unknown)]
+    groups = [
+        group for model, placed in served for group in _stage_groups(model, placed, blocks, largest_node)
+    ]
+    groups += [
+        group for vlm in vlms for group in _vlm_groups(vlm, blocks.get(vlm.deployment, {}), size_unknown)
+    ]
     processes = [process for group in groups for process in group.processes]
     valid = list(dict.fromkeys([*(p.deployment for p in processes), *([] if vlms else ["Vlm"]), "Ingress"]))
     if unknown := [name for name in blocks if name not in valid]:
@@ -66,20 +70,22 @@ def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> La
     reasons = [model.reason for model, _ in served] + [vlm.reason for vlm in vlms if not size_unknown]
     layout = Layout(processes, gpus, list(filter(None, reasons)))
 
-    stranded = stranded_by_order(groups, gpus)
-    seat_largest_first(groups, gpus)
-    _judge_seats(layout, stranded, settings.wait_for_resources)
+    stranded = unschedulable_in_worst_order(groups, gpus)
+    schedule_largest_first(groups, gpus)
+    _check_scheduling(layout, stranded, settings.wait_for_resources)
     for model, _ in served:
         for stage in model.stages:
             size_stage(layout, model, stage, hardware)
     for vlm in vlms:
         size_vlm(layout, vlm)
-    _judge_memory(layout)
-    _judge_hosts(layout, hardware)
+    _check_gpu_memory(layout)
+    _check_host_memory(layout, hardware)
     return layout
 
 
-def _chain(model: ServedModel, placed: Placement, blocks: Blocks, largest_node: int) -> Iterator[Group]:
+def _stage_groups(
+    model: ServedModel, placed: Placement, blocks: Blocks, largest_node: int
+) -> Iterator[ColocatedGroup]:
     settings = model.settings
     check_span(settings, placed.denoiser, largest_node)
     for stage, setup in model.stages.items():
@@ -97,20 +103,20 @@ def _chain(model: ServedModel, placed: Placement, blocks: Blocks, largest_node: 
             names = [f"{replica} rank {rank}" for rank in range(ranks)] if ranks > 1 else [replica]
             processes = [Process(each, name, model.name, share, dtype, weights) for each in names]
             for start in range(0, ranks, together):
-                yield Group(processes[start : start + together], block.get("max_replicas_per_node"))
+                yield ColocatedGroup(processes[start : start + together], block.get("max_replicas_per_node"))
 
 
-def _vlm(vlm: ServedVlm, block: Mapping[str, Any], size_unknown: bool) -> Iterator[Group]:
+def _vlm_groups(vlm: ServedVlm, block: Mapping[str, Any], size_unknown: bool) -> Iterator[ColocatedGroup]:
     model, size = "unknown", None
     if not (size_unknown and vlm.gpus and vlm.settings.source == "auto"):
         model, size = vlm.name, vlm.memory.weights if vlm.memory else None
     for name in _replicas(vlm.deployment, block, 1):
         process = Process(name, vlm.deployment, model, _share(block, vlm.gpus), vlm.dtype, Weights(size))
-        yield Group([process], block.get("max_replicas_per_node"))
+        yield ColocatedGroup([process], block.get("max_replicas_per_node"))
 
 
 def _replicas(name: str, block: Mapping[str, Any], usual: int) -> list[str]:
-    """Those at the start. A stage that begins with none needs room for one."""
+    """Names the replicas at start-up. A stage that starts with none still needs room for one."""
     scaling = block.get("autoscaling_config") or {}
     count = scaling.get("initial_replicas") or scaling.get("min_replicas", 1) if scaling else usual
     if isinstance(block.get("num_replicas"), int):
@@ -119,17 +125,17 @@ def _replicas(name: str, block: Mapping[str, Any], usual: int) -> list[str]:
 
 
 def _share(block: Mapping[str, Any], ours: float) -> float:
-    """A block's `ray_actor_options` replace ours whole."""
+    """The share of a GPU. A config's `ray_actor_options` replace ours entirely."""
     return (block["ray_actor_options"].get("num_gpus") or 0) if block.get("ray_actor_options") else ours
 
 
-def _judge_seats(layout: Layout, stranded: Sequence[Process], more_may_come: bool) -> None:
-    if unseated := ", ".join(process.name for process in layout.processes if process.device is None):
+def _check_scheduling(layout: Layout, stranded: Sequence[Process], more_may_come: bool) -> None:
+    if unscheduled := ", ".join(process.name for process in layout.processes if process.device is None):
         if more_may_come:
-            layout.notes.append(f"These wait for more nodes, which --gpus can describe: {unseated}")
+            layout.notes.append(f"These wait for more nodes, which --gpus can describe: {unscheduled}")
         else:
             layout.problems.append(
-                f"no GPU has room for {unseated}: lower the replicas or the shares in gpus"
+                f"no GPU has room for {unscheduled}: lower the replicas or the shares in gpus"
             )
     elif stranded:
         warning = f"if the small stages start first, no GPU is left for {', '.join(p.name for p in stranded)}"
@@ -139,11 +145,11 @@ def _judge_seats(layout: Layout, stranded: Sequence[Process], more_may_come: boo
             layout.problems.append(f"{warning}; make all their shares together fit beside one rank's")
 
 
-def _judge_memory(layout: Layout) -> None:
+def _check_gpu_memory(layout: Layout) -> None:
     for gpu in layout.gpus:
         size_gpu(gpu, [process for process in layout.processes if process.device == gpu.name])
         if gpu.peak_gib and gpu.usable_gib and gpu.peak_gib > gpu.usable_gib:
-            layout.lack_memory(
+            layout.add_memory_problem(
                 f"{gpu.name} would hold {gpu.peak_gib:.1f} GiB but has {gpu.usable_gib:.1f} after the "
                 "margin: lower the replicas, or use offload: auto"
             )
@@ -157,8 +163,8 @@ def _judge_memory(layout: Layout) -> None:
         layout.notes.append(f"The files do not tell the memory of {', '.join(unknown)}, so it is left out")
 
 
-def _judge_hosts(layout: Layout, hardware: Sequence[Node]) -> None:
-    """Counts every replica, where the builder knows of one each."""
+def _check_host_memory(layout: Layout, hardware: Sequence[Node]) -> None:
+    """Counts every replica. The builder counts only one for each deployment."""
     for node in hardware:
         devices = {gpu.name for gpu in layout.gpus if gpu.node == node.id} | (
             {CPU} if len(hardware) == 1 else set()
@@ -167,4 +173,4 @@ def _judge_hosts(layout: Layout, hardware: Sequence[Node]) -> None:
         try:
             spare_host_bytes(held, [node])
         except DoesNotFit as error:
-            layout.lack_memory(f"{error}; lower the replicas, or use quant")
+            layout.add_memory_problem(f"{error}; lower the replicas, or use quant")

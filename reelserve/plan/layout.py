@@ -56,6 +56,6 @@ class Layout:
     problems: list[str] = field(default_factory=list)
     fits_memory: bool = True
 
-    def lack_memory(self, problem: str) -> None:
+    def add_memory_problem(self, problem: str) -> None:
         self.problems.insert(0, problem)
         self.fits_memory = False

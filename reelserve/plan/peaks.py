@@ -1,4 +1,4 @@
-"""Moves seated processes to their planned GPUs, and adds up their memory."""
+"""Applies each process's GPU offset after scheduling, and adds up the memory on each GPU."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from deployments.planning.host_memory import held_on_host
 from deployments.planning.memory import default_spec
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
-from models.memory.fit import demand_of, usable_bytes
+from models.memory.plan import demand_of, usable_bytes
 from models.memory.stage import GIB
 from reelserve.plan.layout import CPU, Gpu, Layout, Process, Weights
 
@@ -23,7 +23,7 @@ def size_stage(layout: Layout, model: ServedModel, stage: str, hardware: Sequenc
         if gpu and (stage != "denoiser" or process.share <= 0.5):
             planned = len(setup.gpu_offsets)
             extra = on_node[gpu.node] >= planned
-            _move_along(process, layout, setup.gpu_offsets[on_node[gpu.node] % planned])
+            _apply_gpu_offset(process, layout, setup.gpu_offsets[on_node[gpu.node] % planned])
             on_node[gpu.node] += 1
         options, memory = setup.load_options(gpu_bytes, extra=extra), setup.memory
         process.offload, process.vae_tiling = (
@@ -35,7 +35,9 @@ def size_stage(layout: Layout, model: ServedModel, stage: str, hardware: Sequenc
         if memory is None:
             continue
         if budget := options.budget:
-            process.vae_tiling = memory.can_tile and budget.tiles(spec, options.offload, options.vae_tiling)
+            process.vae_tiling = memory.can_tile and budget.uses_tiling(
+                spec, options.offload, options.vae_tiling
+            )
             process.peak_gib = _gib(budget.peak(spec, options.offload, options.vae_tiling))
         else:
             process.peak_gib = _gib(memory.peak(spec, options.offload, tiled=process.vae_tiling))
@@ -47,7 +49,7 @@ def size_vlm(layout: Layout, vlm: ServedVlm) -> None:
     for process in (process for process in layout.processes if process.deployment == vlm.deployment):
         gpu = _gpu_of(process, layout)
         if gpu and process.share == vlm.gpus and len(_node_of(gpu, layout)) >= vlm.spread_over:
-            _move_along(process, layout, vlm.gpu_offset)
+            _apply_gpu_offset(process, layout, vlm.gpu_offset)
         if vlm.memory and process.weights.bytes is not None:
             process.peak_gib = process.idle_gib = _gib(vlm.peak_bytes)
             process.host_gib = _gib(vlm.memory.weights if process.device == CPU else 0)
@@ -67,7 +69,7 @@ def size_gpu(gpu: Gpu, processes: Sequence[Process]) -> None:
     for extra in extras:
         totals |= {round(total + extra, 3) for total in totals if total + extra <= limit + 1e-6}
     peak = max(*totals, base + max(extras, default=0))
-    # Resident blocks fill a GPU to the brim, and the rounded parts may then sum to a little more.
+    # Resident blocks fill a GPU exactly, so the rounded parts may add up to slightly more.
     gpu.peak_gib = round(limit if abs(peak - limit) < 0.01 else peak, 3)
     gpu.takes_turns = base + sum(extras) > gpu.peak_gib + 0.01
 
@@ -80,7 +82,7 @@ def _node_of(gpu: Gpu, layout: Layout) -> list[Gpu]:
     return [each for each in layout.gpus if each.node == gpu.node]
 
 
-def _move_along(process: Process, layout: Layout, offset: int) -> None:
+def _apply_gpu_offset(process: Process, layout: Layout, offset: int) -> None:
     if gpu := _gpu_of(process, layout):
         node = _node_of(gpu, layout)
         process.device = node[(node.index(gpu) + offset) % len(node)].name

@@ -3,12 +3,12 @@
 import contextlib
 import os
 
-from deployments.runtime.stage_process import StageProcess
-from models.memory.turns import GpuTurns
+from deployments.runtime.stage_device import StageDevice
+from models.memory.gpu_semaphore import GpuMemorySemaphore
 from tests.service.jobs import stunts
 
 _for_the_process = contextlib.ExitStack()
-_start, _someone_waits = StageProcess.__init__, GpuTurns.someone_waits
+_start, _someone_waits = StageDevice.__init__, GpuMemorySemaphore.has_waiters
 
 
 def _start_on_the_standin(self, *arguments, **keywords):
@@ -25,7 +25,7 @@ def _note_when_someone_waits(self):
     return waits
 
 
-StageProcess.__init__, GpuTurns.someone_waits = _start_on_the_standin, _note_when_someone_waits
+StageDevice.__init__, GpuMemorySemaphore.has_waiters = _start_on_the_standin, _note_when_someone_waits
 
 
 class OnStandin(stunts.Stunts):

@@ -1,4 +1,4 @@
-"""API keys. A key's jobs and clips are filed under a slow hash of it, never under the key."""
+"""Checks API keys. Jobs and clips are stored under an `owner`, a slow hash of the key, never the key."""
 
 import hashlib
 import hmac
@@ -22,11 +22,11 @@ class ApiKeys:
         self.required = bool(keys)
 
     def owner(self, authorization: str) -> str:
-        """Who sent this `Authorization` header."""
+        """The owner of the key in this `Authorization` header. Raises 401 for a wrong key."""
         if not self._owners:
             return NOBODY
         scheme, _, key = authorization.partition(" ")
-        sent = hashlib.sha256(key.strip().encode("latin-1")).digest()  # so that lengths are equal too
+        sent = hashlib.sha256(key.strip().encode("latin-1")).digest()  # hashed, so timing hides the length
         matches = [owner for digest, owner in self._owners if hmac.compare_digest(digest, sent)]
         if scheme.lower() == "bearer" and matches:
             return matches[0]
@@ -38,7 +38,7 @@ class ApiKeys:
         )
 
     def warning(self, host: str | None) -> str | None:
-        """For a service that listens on `host`."""
+        """A warning if the service has no keys and `host` is reachable from other machines."""
         if self._owners or host is None or _is_loopback(host):
             return None
         return (
@@ -48,7 +48,7 @@ class ApiKeys:
 
 
 def owner_of(key: bytes) -> str:
-    """This is stored, so it must never change."""
+    """The result is stored with jobs and clips, so this function must never change."""
     return hashlib.pbkdf2_hmac("sha256", key, b"reelserve owner", 50_000, 16).hex()
 
 

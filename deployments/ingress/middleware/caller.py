@@ -1,4 +1,4 @@
-"""What every `/v1` route has in common: the key, the deadline and `Retry-After`."""
+"""Middleware for the `/v1` routes: checks the API key, applies the deadline, and adds `Retry-After`."""
 
 import asyncio
 import json
@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from fastapi import Request
+from fastapi.sse import format_sse_event
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,7 +16,7 @@ from deployments.ingress.middleware.errors import error_response, openai_error, 
 from deployments.runtime.errors import ApiError, deadline_error
 
 DEADLINE_HEADER = "X-Deadline-Seconds"
-UPLOAD_S = 3600
+MAX_UPLOAD_S = 3600
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def caller_of(request: Request) -> Caller:
 
 
 class CallerMiddleware:
-    """ASGI middleware. It refuses before the body is read."""
+    """ASGI middleware. A bad key or deadline is refused before the body is read."""
 
     def __init__(self, app: ASGIApp, keys: ApiKeys, deadline_s: float) -> None:
         self._app, self._keys, self._deadline_s = app, keys, deadline_s
@@ -46,7 +47,7 @@ class CallerMiddleware:
         if request.method != "POST":
             seconds = None  # a download, or watching a job, may take as long as it likes
         elif route_path(scope) == "/v1/videos":
-            seconds = min(self._deadline_s, UPLOAD_S)  # the caller's deadline is the job's
+            seconds = min(self._deadline_s, MAX_UPLOAD_S)  # limits the upload; the header limits the job
         else:
             seconds = caller.deadline_s
         await self._answer(scope, receive, send, seconds)
@@ -81,7 +82,7 @@ class CallerMiddleware:
             if sent is None:
                 await error_response(scope, deadline_error(seconds))(scope, receive, send)
             elif sent.get("content-type", "").startswith("text/event-stream"):
-                last = f"data: {json.dumps(openai_error(deadline_error(seconds)))}\n\n"
-                await send({"type": "http.response.body", "body": last.encode()})
+                last = format_sse_event(data_str=json.dumps(openai_error(deadline_error(seconds))))
+                await send({"type": "http.response.body", "body": last})
             else:
                 raise

@@ -1,4 +1,4 @@
-"""Turns failures into HTTP answers. None carries a traceback."""
+"""Turns exceptions into JSON error responses, without tracebacks."""
 
 import errno
 import logging
@@ -15,7 +15,8 @@ from models.errors import GenerationError, Refused, SetupError
 
 logger = logging.getLogger("ray.serve")
 
-_OWN_SHAPE = ("/health", "/v1/clips")  # the other routes answer as OpenAI does
+# These routes answer {"error": "text"}. The others use OpenAI's error object.
+_PLAIN_ERROR_ROUTES = ("/health", "/v1/clips")
 
 
 def as_api_error(error: BaseException) -> ApiError:
@@ -58,9 +59,9 @@ def route_path(scope: Scope) -> str:
 
 
 def error_response(scope: Scope, error: ApiError) -> JSONResponse:
-    own = route_path(scope).startswith(_OWN_SHAPE)
+    plain = route_path(scope).startswith(_PLAIN_ERROR_ROUTES)
     return JSONResponse(
-        {"error": printable(error)} if own else openai_error(error), error.status, error.headers
+        {"error": printable(error)} if plain else openai_error(error), error.status, error.headers
     )
 
 

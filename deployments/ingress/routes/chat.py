@@ -1,10 +1,11 @@
-"""`/v1/chat/completions` and `/v1/score`."""
+"""`/v1/chat/completions` and `/v1/score`: the routes of the vision-language models."""
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
+from fastapi.sse import EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
 from deployments.generation.admission import Admission
@@ -17,11 +18,11 @@ from deployments.media.sources import MediaFetcher
 from deployments.settings.service import Settings
 
 
-class _EventStream(StreamingResponse):
-    """Cleans up on every exit. The generator cannot: a client may leave before it has started."""
+class _EventStream(EventSourceResponse):
+    """Runs `cleanup` when the response ends. A generator's `finally` misses clients that leave early."""
 
-    def __init__(self, events: AsyncIterator[str], cleanup: ExitStack) -> None:
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    def __init__(self, events: AsyncIterator[bytes], cleanup: ExitStack) -> None:
+        super().__init__(events, headers={"Cache-Control": "no-cache"})
         self._cleanup = cleanup
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -32,7 +33,7 @@ class _EventStream(StreamingResponse):
 def router(vlms: VlmClients, settings: Settings) -> APIRouter:
     reader = MessageReader(MediaFetcher(settings.media))
     routes = APIRouter(lifespan=reader.running)
-    admission = Admission(settings.max_queue)  # apart from the clips', which take far longer
+    admission = Admission(settings.max_queue)  # a separate queue, because clips take far longer
 
     @routes.post("/v1/chat/completions", openapi_extra=openapi_body(ChatFields))
     async def chat_completion(request: Request) -> Response:

@@ -1,7 +1,6 @@
-"""The `/v1/videos` routes."""
+"""`/v1/videos`: creates, lists, follows, downloads and deletes jobs, as OpenAI's video API does."""
 
 import asyncio
-import base64
 import hashlib
 import json
 from collections.abc import AsyncIterator
@@ -15,7 +14,8 @@ from deployments.ingress.body import openapi_body
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.schemas.openai import MAX_N
-from deployments.ingress.schemas.videos import VideoFields, read_video
+from deployments.ingress.schemas.videos import VideoFields
+from deployments.ingress.video_form import read_video
 from deployments.jobs.events import job_events
 from deployments.jobs.executor import JobExecutor, checkpoint_name, split_into_clips
 from deployments.jobs.job import ID, UNFINISHED, Job, fields_to_store
@@ -29,7 +29,7 @@ from models.errors import Refused
 
 MAX_PAGE = 100
 Variant = Literal["video", "thumbnail", "spritesheet", "steps"]
-_FINAL = {"X-Should-Retry": "false"}  # the openai client would repeat a 409
+_NO_RETRY = {"X-Should-Retry": "false"}  # otherwise the openai client retries a 409
 
 
 def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
@@ -37,14 +37,14 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
     executor, table = runner.executor, runner.executor.table
 
     def current(job: Job) -> Job:
-        """The database is a moment behind on the jobs held here."""
+        """Prefers this replica's copy of a job that it is running, which is newer than the database's."""
         active = runner.active.get(job.id)
         return active.job if active and job.status in UNFINISHED else job
 
     async def find(request: Request, video_id: str) -> Job:
         if job := await table.get(caller_of(request).owner, video_id):
             return current(job)
-        raise _unknown()
+        raise _not_found()
 
     @routes.post(
         "/v1/videos", openapi_extra=openapi_body(VideoFields, "application/json", "multipart/form-data")
@@ -56,13 +56,13 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
         fields, picture = await read_video(request)
         owner, key = caller_of(request).owner, _sha256(idempotency_key.encode()) if idempotency_key else None
         digest = await asyncio.to_thread(_digest, fields, picture) if key else None
-        while not (key and (job := await table.with_key(owner, key))):
+        while not (key and (job := await table.by_idempotency_key(owner, key))):
             job = Job(owner, await _accept(executor, request, fields, picture) | {"digest": digest}, key)
             if await runner.submit(job, picture):
                 return JSONResponse(job.view())
         if job.request["digest"] != digest:
             message = "this Idempotency-Key was used for a different request; send a new key"
-            raise ApiError(409, message, code="idempotency_conflict", headers=_FINAL)
+            raise ApiError(409, message, code="idempotency_conflict", headers=_NO_RETRY)
         return JSONResponse(current(job).view(route_prefix(request.scope)))
 
     @routes.get("/v1/videos")
@@ -86,13 +86,13 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
     @routes.delete("/v1/videos/{video_id}")
     async def delete_video(request: Request, video_id: str) -> dict[str, Any]:
         """Cancel the job if it is unfinished, and remove it with its files."""
-        if not (job := await table.hide(caller_of(request).owner, video_id)):
-            raise _unknown()
+        if not (job := await table.mark_deleted(caller_of(request).owner, video_id)):
+            raise _not_found()
         runner.cancel(job.id)
         if not job.completed_at:
             record(metrics.JOBS, model=job.request["fields"]["model"], outcome="cancelled")
         elif await executor.files.remove(job):
-            await table.drop(job.id)
+            await table.delete_rows(job.id)
         return {"id": job.id, "object": "video.deleted", "deleted": True}
 
     @routes.get("/v1/videos/{video_id}/content")
@@ -107,7 +107,7 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
         if job.status != "completed":
             why = f"it failed: {job.result['error']['message']}" if job.result else f"it is {job.status}"
             raise ApiError(
-                409, f"the job has no content, because {why}", code="not_completed", headers=_FINAL
+                409, f"the job has no content, because {why}", code="not_completed", headers=_NO_RETRY
             )
         return await asyncio.to_thread(_content, executor.files, job, index, variant, request)
 
@@ -126,12 +126,12 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
 async def _accept(
     executor: JobExecutor, request: Request, fields: VideoFields, picture: bytes | None
 ) -> dict[str, Any]:
-    """Checks the request, and returns what a job stores of it."""
+    """Checks the request, and returns the job's `request`."""
     generation, caller, n = executor.generation, caller_of(request), fields.count()
     model = generation.model(fields.model)
     sent, warnings = fields.for_model(model)
     if picture is not None:
-        sent["image"] = (await asyncio.to_thread(base64.b64encode, picture)).decode()
+        sent["image"] = picture
     resolved = await generation.resolve(sent)
     if n * resolved.fields.get("best_of", 1) > MAX_N:
         raise Refused(f"n x best_of must be at most {MAX_N}", "n")
@@ -167,7 +167,10 @@ def _content(results: JobFiles, job: Job, index: int, variant: Variant, request:
 
 
 def _digest(fields: VideoFields, picture: bytes | None) -> str:
-    """This is stored. Omitted fields are left out, so that a release with more fields agrees."""
+    """Identifies the request for its idempotency key.
+
+    It is stored. Omitted fields are left out, so that a later release with more fields gets the same digest.
+    """
     sent = json.dumps(fields.model_dump(exclude_none=True), sort_keys=True)
     return _sha256(sent.encode() + (picture or b""))
 
@@ -176,7 +179,7 @@ def _sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _unknown() -> ApiError:
+def _not_found() -> ApiError:
     return ApiError(
         404, "there is no such video; it may have expired or been deleted", code="video_not_found"
     )

@@ -13,7 +13,7 @@ MAX_MEDIA = 32  # pictures and videos
 
 
 def _text_or(form: Any, wrap: Any) -> BeforeValidator:
-    """Lets a bare string stand for a longer form."""
+    """Accepts a plain string too, and turns it into `form` with `wrap`."""
     return BeforeValidator(lambda sent: wrap(sent) if isinstance(sent, str) else sent, str | form)
 
 
@@ -32,7 +32,7 @@ class ImageUrl(_Fields):
 
 
 class VideoUrl(ImageUrl):
-    fps: float | None = Field(None, gt=0, le=60, description="Frames to sample a second")
+    fps: float | None = Field(None, gt=0, le=60, description="Frames to sample per second")
 
 
 class Part(_Fields):
@@ -55,7 +55,7 @@ class MessageFields(_Fields):
         Field(min_length=1, max_length=MAX_PARTS),
         _text_or(list[Part], lambda text: [{"type": "text", "text": text}]),
     ]
-    # Clients send an answer back as they got it. Chat templates leave earlier reasoning out.
+    # Accepted because clients send earlier replies back unchanged. Chat templates omit earlier reasoning.
     reasoning_content: str | None = None
     annotations: list[Any] = Field([], max_length=0)
     tool_calls: list[Any] = Field([], max_length=0)
@@ -64,7 +64,7 @@ class MessageFields(_Fields):
 class Conversation(_Fields):
     model: str | None = Field(None, max_length=200)
     messages: list[MessageFields] = Field(min_length=1, max_length=MAX_MESSAGES)
-    # These cannot change the result.
+    # Accepted and unused: these cannot change the result.
     user: str | None = None
     store: bool | None = None
     metadata: dict[str, Any] | None = None
@@ -74,7 +74,7 @@ class Conversation(_Fields):
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
-        parts = [part for turn in self.messages for part in turn.content]
+        parts = [part for message in self.messages for part in message.content]
         if len(parts) > MAX_PARTS:
             raise ValueError(f"the messages have {len(parts)} parts; the limit is {MAX_PARTS}")
         if (characters := sum(len(part.text or "") for part in parts)) > MAX_TEXT_CHARACTERS:
@@ -127,12 +127,12 @@ class ChatFields(Conversation):
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
 
-    # Three spellings of one switch.
+    # Three names for one switch, from different clients.
     enable_thinking: bool | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     reasoning_effort: Literal["none"] | None = None
 
-    # Accepted only with the value that asks for nothing.
+    # Unsupported features: each field is accepted only with the value that turns it off.
     n: int = Field(1, ge=1, le=1)
     response_format: ResponseFormat | None = None
     modalities: list[Literal["text"]] | None = None

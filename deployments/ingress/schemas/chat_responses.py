@@ -1,4 +1,4 @@
-"""Replies in OpenAI's shapes."""
+"""Builds chat completions and scores in OpenAI's format, whole or as server-sent events."""
 
 import dataclasses
 import json
@@ -7,58 +7,70 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
+from fastapi.sse import format_sse_event
+
 from deployments.ingress.middleware.errors import as_api_error, openai_error
 from deployments.ingress.schemas.chat import ChatFields
-from models.vlm.chat import Chat, Ending, Picture, Reply, Score, Token, Video
+from models.vlm.chat import (
+    ChatOutput,
+    ChatRequest,
+    FinishInfo,
+    ImagePart,
+    ScoreOutput,
+    TokenLogprob,
+    VideoPart,
+)
 
 
 class Completion:
-    def __init__(self, model: str, fields: ChatFields, chat: Chat) -> None:
+    def __init__(self, model: str, fields: ChatFields, chat: ChatRequest) -> None:
         self._fields = fields
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         parts = [part for message in chat.messages for part in message.parts]
         self._media = [_shown(part) for part in parts if not isinstance(part, str)]
 
-    def whole(self, reply: Reply) -> dict[str, Any]:
-        assert reply.ending is not None
+    def whole(self, reply: ChatOutput) -> dict[str, Any]:
+        assert reply.finish_info is not None
         message = {"role": "assistant", "content": "", **_texts(reply)}
-        choice = self._choice(reply, reply.ending.reason, message=message)
-        totals = {"usage": _usage(reply.ending), "effective": self._effective(reply.ending)}
+        choice = self._choice(reply, reply.finish_info.reason, message=message)
+        totals = {"usage": _usage(reply.finish_info), "effective": self._effective(reply.finish_info)}
         return {**self._head, "object": "chat.completion", "choices": [choice], **totals}
 
-    async def events(self, piece: Reply, rest: AsyncIterator[Reply]) -> AsyncIterator[str]:
-        yield self._chunk([self._choice(Reply(), delta={"role": "assistant", "content": ""})])
+    async def events(self, piece: ChatOutput, rest: AsyncIterator[ChatOutput]) -> AsyncIterator[bytes]:
+        yield self._chunk([self._choice(ChatOutput(), delta={"role": "assistant", "content": ""})])
         try:
             while True:
                 if piece.content or piece.reasoning or piece.tokens:
                     yield self._chunk([self._choice(piece, delta=_texts(piece))])
-                if piece.ending:
+                if piece.finish_info:
                     break
                 piece = await anext(rest)
-        except Exception as error:  # the status has gone; clients raise on this event
+        except Exception as error:  # the 200 is already sent; clients raise on this event
             yield _event(openai_error(as_api_error(error)))
         else:
-            closing = self._choice(Reply(), piece.ending.reason, delta={})
-            yield self._chunk([closing], effective=self._effective(piece.ending))
+            closing = self._choice(ChatOutput(), piece.finish_info.reason, delta={})
+            yield self._chunk([closing], effective=self._effective(piece.finish_info))
             if self._fields.stream_options and self._fields.stream_options.include_usage:
-                yield self._chunk([], usage=_usage(piece.ending))
-        yield "data: [DONE]\n\n"
+                yield self._chunk([], usage=_usage(piece.finish_info))
+        yield format_sse_event(data_str="[DONE]")
 
-    def _choice(self, reply: Reply, reason: str | None = None, **body: Any) -> dict[str, Any]:
+    def _choice(self, reply: ChatOutput, reason: str | None = None, **body: Any) -> dict[str, Any]:
         logprobs = None
         if self._fields.logprobs and (reply.tokens or "message" in body):
-            entries = [_token(t) | {"top_logprobs": [_token(r) for r in t.rivals]} for t in reply.tokens]
+            entries = [
+                _token(t) | {"top_logprobs": [_token(r) for r in t.top_logprobs]} for t in reply.tokens
+            ]
             logprobs = {"content": entries}
         return {"index": 0, **body, "logprobs": logprobs, "finish_reason": reason}
 
-    def _chunk(self, choices: list[dict[str, Any]], **more: Any) -> str:
+    def _chunk(self, choices: list[dict[str, Any]], **more: Any) -> bytes:
         return _event({**self._head, "object": "chat.completion.chunk", "choices": choices, **more})
 
-    def _effective(self, ending: Ending) -> dict[str, Any]:
-        return {**dataclasses.asdict(ending.sampling), "dtype": ending.dtype, "media": self._media}
+    def _effective(self, finish_info: FinishInfo) -> dict[str, Any]:
+        return {**dataclasses.asdict(finish_info.sampling), "dtype": finish_info.dtype, "media": self._media}
 
 
-def scored(model: str, score: Score) -> dict[str, Any]:
+def scored(model: str, score: ScoreOutput) -> dict[str, Any]:
     logprobs = [token.logprob for token in score.tokens]
     return {
         "model": model,
@@ -69,8 +81,8 @@ def scored(model: str, score: Score) -> dict[str, Any]:
     }
 
 
-def _shown(media: Picture | Video) -> dict[str, Any]:
-    if isinstance(media, Picture):
+def _shown(media: ImagePart | VideoPart) -> dict[str, Any]:
+    if isinstance(media, ImagePart):
         return {"type": "image", "width": media.image.width, "height": media.image.height}
     width, height = media.frames[0].size
     times = [round(moment, 3) for moment in media.times]
@@ -83,23 +95,23 @@ def _shown(media: Picture | Video) -> dict[str, Any]:
     }
 
 
-def _texts(reply: Reply) -> dict[str, str]:
+def _texts(reply: ChatOutput) -> dict[str, str]:
     texts = {"content": reply.content, "reasoning_content": reply.reasoning}
     return {name: text for name, text in texts.items() if text}
 
 
-def _token(token: Token) -> dict[str, Any]:
+def _token(token: TokenLogprob) -> dict[str, Any]:
     text = token.data.decode(errors="backslashreplace")
     return {"token": text, "bytes": list(token.data), "logprob": token.logprob}
 
 
-def _usage(ending: Ending) -> dict[str, int]:
-    return _counts(ending.prompt_tokens, ending.completion_tokens)
+def _usage(finish_info: FinishInfo) -> dict[str, int]:
+    return _counts(finish_info.prompt_tokens, finish_info.completion_tokens)
 
 
 def _counts(prompt: int, completion: int) -> dict[str, int]:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
-def _event(body: dict[str, Any]) -> str:
-    return f"data: {json.dumps(body)}\n\n"
+def _event(body: dict[str, Any]) -> bytes:
+    return format_sse_event(data_str=json.dumps(body))

@@ -13,7 +13,9 @@ MAX_BEST_OF = 16
 MAX_OUTPUT_SIDE = 4096
 
 Name = Annotated[str, Field(max_length=200)]
-Size = Annotated[int, Field(ge=-(2**31), le=2**31)]  # the model's grid gives the helpful refusal
+Size = Annotated[
+    int, Field(ge=-(2**31), le=2**31)
+]  # loose, so that the model's own check can name valid sizes
 Scale = Annotated[float, Field(ge=0, le=100)]
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
 Schedule = Annotated[
@@ -53,8 +55,8 @@ class ClipFields(BaseModel):
     enhance_prompt: bool | None = Field(None, description="The VLM rewrites the prompt first")
     best_of: int | None = Field(None, ge=1, le=MAX_BEST_OF, description="The VLM picks among this many seeds")
     step_dump: bool | None = None
-    timesteps: Schedule | None = Field(None, description="A schedule given outright, descending. Sets steps")
-    sigmas: Schedule | None = Field(None, description="The same as noise levels. Not with timesteps")
+    timesteps: Schedule | None = Field(None, description="A custom schedule, descending. It sets steps")
+    sigmas: Schedule | None = Field(None, description="A custom schedule of noise levels. Not with timesteps")
     model_revision: Name | None = Field(None, description="Refused unless it is what is loaded")
     dtype: Name | None = Field(None, description="Refused unless it is what is loaded")
     quant: Name | None = Field(None, description="Refused unless it is what is loaded")

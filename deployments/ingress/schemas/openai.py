@@ -1,4 +1,4 @@
-"""What the OpenAI image and video routes add to a clip's fields: other spellings, and `n`."""
+"""What the OpenAI image and video routes add to a clip's fields: aliases, and `n`."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class OpenAiFields(ClipFields):
     n: int | None = Field(None, ge=1, le=MAX_N)
     num_outputs_per_prompt: int | None = Field(None, ge=1, le=MAX_N, description="The same as n")
     num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="The same as steps")
-    # These cannot change the result.
+    # Accepted for OpenAI clients. These cannot change the result.
     user: str | None = Field(None, max_length=1000)
     safety_identifier: str | None = Field(None, max_length=1000)
     store: bool | None = None
@@ -24,14 +24,14 @@ class OpenAiFields(ClipFields):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        """Clients send null for every option they know of, ours or not."""
+        """Clients send null for every option that they know of, including those that we lack."""
         return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
 
     def count(self) -> int:
         return _agree("n", self.n, "num_outputs_per_prompt", self.num_outputs_per_prompt) or 1
 
     def clip_fields(self) -> dict[str, Any]:
-        """The fields that were sent, as `/v1/clips` spells them."""
+        """The fields that were sent, under the names of `/v1/clips`."""
         width, height = self._size()
         fields = self.model_dump(include=set(ClipFields.model_fields)) | {
             "steps": _agree("steps", self.steps, "num_inference_steps", self.num_inference_steps),

@@ -1,30 +1,14 @@
-"""The body of `POST /v1/videos`, as JSON or as a form."""
+"""The fields of `POST /v1/videos`."""
 
-import asyncio
 import contextlib
-import json
-import re
-from collections.abc import AsyncIterator
 from typing import Annotated, Any
-from urllib.parse import parse_qsl
 
-from fastapi import Request
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-from pydantic_core import from_json
-from starlette.datastructures import UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from deployments.generation.defaults import listed_defaults
-from deployments.ingress.body import MAX_BODY_BYTES, parse_json, read_body, refusal
 from deployments.ingress.schemas.openai import OpenAiFields
-from deployments.media.inline import decode_inline
 from deployments.planning.served_models import ServedModel
 from models.errors import Refused
-from models.spec import SCHEDULE_FIELDS
-
-MAX_FORM_FIELDS = 200
-MAX_METADATA_BYTES = 2**14
-_PICTURE_FIELDS = ("input_reference", "image")
 
 
 def _number(value: Any) -> Any:
@@ -53,7 +37,7 @@ class VideoFields(OpenAiFields):
     )
 
     def for_model(self, model: ServedModel) -> tuple[dict[str, Any], list[str]]:
-        """The fields as `/v1/clips` spells them, and warnings."""
+        """The fields under the names of `/v1/clips`, with `seconds` turned into frames; and warnings."""
         fields = self.clip_fields()
         if self.seconds is None:
             return fields, []
@@ -69,112 +53,3 @@ class VideoFields(OpenAiFields):
             raise Refused(message, "seconds")
         far = frames - wanted > valid.step
         return fields, [f"the shortest clip of {model.name} is {frames / fps:.3g} seconds"] if far else []
-
-
-def _is_text(schema: dict[str, Any]) -> bool:
-    return any(kind.get("type") == "string" for kind in schema.get("anyOf", [schema]))
-
-
-_TEXT_FIELDS = {
-    name for name, kind in VideoFields.model_json_schema()["properties"].items() if _is_text(kind)
-}
-
-
-async def read_video(request: Request) -> tuple[VideoFields, bytes | None]:
-    """The fields, less the picture; and the picture's file."""
-    body = await read_body(request)
-    kind = request.headers.get("content-type", "").lower()
-    files: list[bytes] = []
-    if kind.startswith("multipart/form-data"):
-        pairs, files = await _multipart(request, body)
-        fields = await asyncio.to_thread(_from_form, pairs)
-    elif kind.startswith("application/x-www-form-urlencoded") and not re.match(rb"\s*\{", body):
-        fields = await asyncio.to_thread(lambda: _from_form(_urlencoded(body)))
-    else:
-        fields = await parse_json(body, VideoFields)
-    if len(json.dumps(fields.metadata)) > MAX_METADATA_BYTES:
-        raise Refused(f"metadata is over the limit of {MAX_METADATA_BYTES:,} bytes", "metadata")
-    try:
-        json.dumps(fields.metadata, allow_nan=False, ensure_ascii=False).encode()
-    except ValueError:
-        raise Refused("metadata must be plain JSON, without NaN or broken characters", "metadata") from None
-    reference = fields.input_reference.image_url if fields.input_reference else None
-    inline = [text for text in (fields.image, reference) if text is not None]
-    if len(files) + len(inline) > 1:
-        raise Refused("send one picture, as input_reference or as image", "input_reference")
-    if inline and re.match("https?://", inline[0]):
-        raise Refused("a picture's URL is not fetched; send the file or a data URL", "input_reference")
-    files += [await asyncio.to_thread(decode_inline, text) for text in inline]
-    return fields.model_copy(update={"image": None, "input_reference": None}), next(iter(files), None)
-
-
-async def _multipart(request: Request, body: bytes) -> tuple[list[tuple[str, str]], list[bytes]]:
-    async def chunks() -> AsyncIterator[bytes]:
-        for start in range(0, len(body), 2**18):
-            yield body[start : start + 2**18]
-            await asyncio.sleep(0)
-
-    limits = {"max_files": 2, "max_fields": MAX_FORM_FIELDS, "max_part_size": MAX_BODY_BYTES}
-    parser = MultiPartParser(request.headers, chunks(), **limits)  # type: ignore[arg-type]
-    parser.spool_max_size = MAX_BODY_BYTES  # the body is in memory already
-    try:
-        form = await parser.parse()
-    except (MultiPartException, ValueError, LookupError) as error:
-        raise Refused(f"the form cannot be read: {getattr(error, 'message', error)}") from None
-    if not re.search(rb"--\s*$", body[-64:]):  # the parser would drop the last part without a word
-        raise Refused("the form is cut off: it lacks its closing boundary")
-    pairs, files = [], []
-    for name, value in form.multi_items():
-        if not isinstance(value, UploadFile):
-            pairs.append((name, value))
-        elif name not in _PICTURE_FIELDS:
-            raise Refused(f"{name[:60]} cannot be a file; only input_reference can", name[:60])
-        elif (data := await value.read()) or value.filename:  # a browser sends an unused file input too
-            files.append(data)
-    return pairs, files
-
-
-def _urlencoded(body: bytes) -> list[tuple[str, str]]:
-    try:
-        return parse_qsl(body.decode(), True, errors="strict", max_num_fields=MAX_FORM_FIELDS)
-    except ValueError as error:
-        raise Refused(f"the form cannot be read: {error}") from None
-
-
-def _from_form(pairs: list[tuple[str, str]]) -> VideoFields:
-    """A form has only text, so each value is read as its field's type.
-
-    `lora[name]` is a key of `lora`. A list is JSON, or an item a field: `sigmas[]`, or `sigmas[0]` and on.
-    """
-    values: dict[str, Any] = {}
-    lists: dict[str, list[Any]] = {}
-    for key, text in pairs:
-        name, bracket, inner = key.partition("[")
-        if bracket and name in SCHEDULE_FIELDS:
-            items = lists.setdefault(name, [])
-            if inner not in ("]", f"{len(items)}]"):
-                raise Refused(f"{key[:60]} is out of order; send {name}[] or {name}[{len(items)}]", name)
-            items.append(_parsed(text))
-            continue
-        within, last = (values.setdefault(name, {}), inner.removesuffix("]")) if bracket else (values, name)
-        if not isinstance(within, dict) or last in within:
-            raise Refused(f"{key[:60]} is sent twice; send it once", name[:60])
-        as_text = name in _TEXT_FIELDS or (bracket and name != "lora")
-        within[last] = text if as_text else _parsed(text)
-    if twice := sorted(lists.keys() & values.keys()):
-        raise Refused(f"{twice[0]} is sent twice; send it once", twice[0])
-    try:
-        return VideoFields.model_validate(values | lists)
-    except ValidationError as error:
-        raise refusal(error, VideoFields) from None
-
-
-def _parsed(text: str) -> Any:
-    """Text that is not JSON stays text, for the field's own check to refuse."""
-    words = {"": None, "true": True, "false": False}
-    if text.lower() in words:
-        return words[text.lower()]
-    for read in (int, float, from_json):
-        with contextlib.suppress(ValueError):
-            return read(text)
-    return text

@@ -4,7 +4,7 @@ import httpx
 import pytest
 from fastapi import Request
 
-from deployments.ingress.schemas.videos import read_video
+from deployments.ingress.video_form import read_video
 from models.errors import Refused
 
 

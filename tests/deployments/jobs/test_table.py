@@ -47,9 +47,9 @@ def test_replicas_that_start_together_migrate_once_and_share_jobs(connect):
 
 def test_one_claim_wins_and_the_old_holder_can_write_nothing(table):
     old = added(table, holder="old", lease_until=time.time() + 60)
-    assert run(table.unheld()) == [] and run(table.claim(old.id, 60)) is None
+    assert run(table.claimable()) == [] and run(table.claim(old.id, 60)) is None
     assert run(table.write({"old": {"lease_until": 1}})) == {"old"}
-    assert run(table.unheld()) == [old.id]
+    assert run(table.claimable()) == [old.id]
 
     async def race():
         return await asyncio.gather(*(table.claim(old.id, 60) for _ in range(8)))
@@ -65,26 +65,26 @@ def test_late_progress_cannot_reopen_a_finished_job(table):
     assert run(table.finish(replace(job, status="completed")))
     assert run(table.write({"h": {"status": "in_progress"}})) == set()
     assert run(table.get("ann", job.id)).status == "completed"
-    assert run(table.picture(job.id)) is None and run(table.unheld()) == []
+    assert run(table.picture(job.id)) is None and run(table.claimable()) == []
 
 
 def test_a_deleted_job_is_lost_to_its_holder_and_frees_its_key(table):
     job = added(table, holder="h", idempotency_key="k")
     assert not run(table.add(Job("ann", {}, "k"), None))
-    assert run(table.hide("ann", job.id)) and not run(table.hide("ann", job.id))
+    assert run(table.mark_deleted("ann", job.id)) and not run(table.mark_deleted("ann", job.id))
     assert run(table.write({"h": {}})) == set() and not run(table.finish(replace(job, status="completed")))
     added(table, idempotency_key="k")
 
 
 def test_an_owner_sees_only_its_own(table):
     job, other = added(table, idempotency_key="k"), added(table, owner="", idempotency_key="k")
-    assert run(table.get("", job.id)) is None and run(table.hide("", job.id)) is None
-    assert run(table.page("", None, 10, True)) == [other] and run(table.with_key("ann", "k")) == job
+    assert run(table.get("", job.id)) is None and run(table.mark_deleted("", job.id)) is None
+    assert run(table.page("", None, 10, True)) == [other] and run(table.by_idempotency_key("ann", "k")) == job
 
 
 def test_a_newer_releases_job_is_left_alone(table):
     job = added(table, format=FORMAT + 1, expires_at=1)
-    assert run(table.unheld()) == run(table.expired(10)) == [] and run(table.claim(job.id, 60)) is None
+    assert run(table.claimable()) == run(table.expired(10)) == [] and run(table.claim(job.id, 60)) is None
 
 
 def test_expiry_hides_a_job_at_once_and_the_sweep_removes_it_with_its_files(table, tmp_path):

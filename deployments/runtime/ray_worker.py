@@ -1,4 +1,4 @@
-"""The host of a stage that has a Ray actor's process to itself."""
+"""The worker of a stage that has a Ray actor's process to itself."""
 
 import contextlib
 import fcntl
@@ -10,15 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-import psutil
 import ray
 
 from deployments.planning.nvml import visible_devices
-from deployments.runtime.host import Host
+from deployments.runtime.ray_private import raylet_environ
+from deployments.runtime.worker import Worker
 from models.errors import DeviceFailed
 
 
-class RayHost(Host):
+class RayWorker(Worker):
     _index_lock: IO[bytes] | None = None
 
     @cached_property
@@ -79,6 +79,5 @@ class RayHost(Host):
 
 def _node_gpus(count: int) -> list[str]:
     """Ray overwrote this process's CUDA_VISIBLE_DEVICES, so read that of the raylet, which started it."""
-    raylet = next(parent for parent in psutil.Process().parents() if parent.name() == "raylet")
-    visible = raylet.environ().get("CUDA_VISIBLE_DEVICES")
+    visible = raylet_environ().get("CUDA_VISIBLE_DEVICES")
     return visible_devices(visible)[:count] if visible else [str(index) for index in range(count)]

@@ -1,19 +1,19 @@
-"""The host of a stage that shares its process, and so torch's global settings, with other stages."""
+"""The worker of a stage that shares its process, and so torch's global settings, with other stages."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 
-from deployments.runtime.host import Host
+from deployments.runtime.worker import Worker
 from models.errors import DeviceFailed
 
 # While transformers and diffusers load a model, they change torch's default dtype and patch `nn.Module` for
 # the whole process. So a load holds this lock, and starts only when no stage is computing.
 _torch_lock = threading.Condition()
-_computing: set["LocalHost"] = set()
+_computing: set["LocalWorker"] = set()
 
 
-class LocalHost(Host):
+class LocalWorker(Worker):
     failure: Exception | None = None  # why the stage cannot work. No new process will replace it
 
     @contextlib.contextmanager

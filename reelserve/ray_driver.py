@@ -1,4 +1,8 @@
-"""The process behind `Service`: `serve run` on a Ray cluster of its own, ending if start-up fails."""
+"""The Ray driver that `launch.Service` starts as a subprocess.
+
+It starts a Ray cluster, deploys the config, and runs until it is interrupted or its parent exits. If a
+deployment fails to start, it writes the cause to `failure_file`.
+"""
 
 import json
 import os
@@ -8,10 +12,9 @@ import time
 from pathlib import Path
 
 import ray
-from ray.serve.scripts import cli
 
 from deployments.backends.ray_serve import cause_in_log
-from deployments.runtime.ray_private import applications
+from deployments.runtime.ray_private import applications, serve_run
 
 
 def main(config: str, failure_file: str, init_options: str) -> None:
@@ -19,7 +22,7 @@ def main(config: str, failure_file: str, init_options: str) -> None:
     parent = os.getppid()
     ray.init(namespace="serve", **json.loads(init_options))
     try:
-        cli.main(["run", config, "--non-blocking"], standalone_mode=False)
+        serve_run(config)
         started = False
         while os.getppid() == parent:
             time.sleep(0.5)

@@ -1,4 +1,4 @@
-"""Imitates how Ray gives processes their GPUs."""
+"""Simulates Ray's scheduler, to predict which GPU each process gets."""
 
 import copy
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from reelserve.plan.layout import CPU, Gpu, Process
 
 
 @dataclass(frozen=True)
-class Group:
+class ColocatedGroup:
     """Processes that Ray puts on one node: a replica, or those of its ranks that must be together."""
 
     processes: list[Process]
@@ -19,24 +19,24 @@ class Group:
         return self.processes[0].share
 
 
-def seat_largest_first(groups: Sequence[Group], gpus: list[Gpu]) -> None:
+def schedule_largest_first(groups: Sequence[ColocatedGroup], gpus: list[Gpu]) -> None:
     """Sets each process's `device`, in the order that wastes the least."""
-    _seat(sorted(groups, key=lambda group: (-len(group.processes), -group.share)), gpus, spread=False)
+    _schedule(sorted(groups, key=lambda group: (-len(group.processes), -group.share)), gpus, spread=False)
 
 
-def stranded_by_order(groups: Sequence[Group], gpus: list[Gpu]) -> list[Process]:
+def unschedulable_in_worst_order(groups: Sequence[ColocatedGroup], gpus: list[Gpu]) -> list[Process]:
     """The processes that find no GPU if the small stages start first, on one node or on several."""
     for spread in (False, True):
         trial = sorted(copy.deepcopy(groups), key=lambda group: (group.share, len(group.processes)))
-        _seat(trial, copy.deepcopy(gpus), spread=spread)
+        _schedule(trial, copy.deepcopy(gpus), spread=spread)
         if stranded := [process for group in trial for process in group.processes if process.device is None]:
             return stranded
     return []
 
 
-def _seat(groups: Sequence[Group], gpus: list[Gpu], *, spread: bool) -> None:
+def _schedule(groups: Sequence[ColocatedGroup], gpus: list[Gpu], *, spread: bool) -> None:
     """Within a node, each process takes the fullest GPU that has room."""
-    seated: dict[str, list[str]] = {gpu.node: [] for gpu in gpus}  # the deployments on each node
+    scheduled: dict[str, list[str]] = {gpu.node: [] for gpu in gpus}  # the deployments on each node
     for group in groups:
         if not group.share:
             for process in group.processes:
@@ -44,13 +44,13 @@ def _seat(groups: Sequence[Group], gpus: list[Gpu], *, spread: bool) -> None:
             continue
         deployment, by_node = group.processes[0].deployment, dict[str, list[Gpu]]()
         for gpu in sorted(gpus, key=lambda gpu: gpu.free):
-            if gpu.free >= group.share - 1e-9 and seated[gpu.node].count(deployment) != group.max_per_node:
+            if gpu.free >= group.share - 1e-9 and scheduled[gpu.node].count(deployment) != group.max_per_node:
                 by_node.setdefault(gpu.node, []).append(gpu)
         if fitting := [free for free in by_node.values() if len(free) >= len(group.processes)]:
             scatter = spread and group.share <= 0.5
             chosen = min(
-                fitting, key=lambda free: (scatter * len(seated[free[0].node]), free[0].free, len(free))
+                fitting, key=lambda free: (scatter * len(scheduled[free[0].node]), free[0].free, len(free))
             )
-            seated[chosen[0].node].append(deployment)
+            scheduled[chosen[0].node].append(deployment)
             for process, gpu in zip(group.processes, chosen, strict=False):
                 process.device, gpu.free = gpu.name, round(gpu.free - group.share, 6)

@@ -1,4 +1,7 @@
-"""Where a stage's tensor work runs: on one thread, in a Ray actor or in the caller's process."""
+"""The thread that does a stage's tensor work, and what the stage needs to know about its process.
+
+`RayWorker` implements it for a Ray actor, and `LocalWorker` for the caller's own process.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -12,7 +15,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Host(ABC):
+class Worker(ABC):
     """Each stage has one. Its thread keeps the event loop free for health checks and cancels.
 
     Cancelling a call cannot stop the thread, so the next call queues behind it and the two never overlap.
@@ -22,7 +25,7 @@ class Host(ABC):
 
     @cached_property
     def _thread(self) -> ThreadPoolExecutor:
-        """Created on first use, so that a new host can be pickled and sent to its replica."""
+        """Created on first use, so that a new `Worker` can be pickled and sent to its replica."""
         return ThreadPoolExecutor(1, "tensors")
 
     async def load(self, function: Callable[..., T], *arguments: Any) -> T:
