@@ -34,8 +34,8 @@ def stock_class(family: Family, task: str) -> Any:
     name = str(family.checkpoint.json(INDEX).get("_class_name"))
     if isinstance(family, Ltx) and family.conditioned:
         name = "LTXConditionPipeline"
-    # One checkpoint may serve both t2v and i2v, whichever class its index names.
     elif not isinstance(family, Generic):
+        # One checkpoint may serve both t2v and i2v, whichever class its index names.
         name = name.replace("ImageToVideo", "").replace("LTXCondition", "LTX")
         name = name.replace("Pipeline", "ImageToVideoPipeline") if task == "i2v" else name
     return getattr(diffusers, name, None)

@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from models.errors import SetupError
-from models.loading.loader import device_for
+from models.loading.device import device_for
 from models.loading.options import DTYPES, LoadOptions
 from models.vlm.weight_prepack import pack_linears
 
@@ -40,8 +40,7 @@ def load(
             use_kernels=False,
             **options,
         )
-    # The hub, the file formats and the allocator each raise their own classes.
-    except Exception as error:
+    except Exception as error:  # the hub, the file formats and the allocator raise unrelated classes
         raise SetupError(f"cannot load the VLM {source}: {str(error).strip()[:1000]}") from None
     if (
         problem := _bad_weights(report)

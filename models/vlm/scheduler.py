@@ -99,8 +99,8 @@ class BatchScheduler:
         try:
             torch.cuda.empty_cache()  # other stages may share this GPU
             torch.zeros(1, device=self._model.device).item()
-        # After some CUDA errors every call fails, so the process must be replaced.
         except RuntimeError as error:
+            # After some CUDA errors every call fails, so the process must be replaced.
             self.broken = not is_out_of_memory(error)
 
     def _admit(self) -> None:

@@ -33,9 +33,7 @@ def attend(
 
 
 def check_backend(backend: str, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
-    """Tests the backend on a known case, because kernels differ in whether and how they return the
-    log-sum-exp.
-    """
+    """Tests the backend on a known case: kernels differ in whether and how they return the log-sum-exp."""
     tokens, sinks = 128, torch.tensor([4.0, 5.0], device=device)
     ones = torch.ones(1, tokens, len(sinks), head_dim, device=device, dtype=dtype)
     want = (tokens / (tokens + sinks.exp()))[:, None].expand(ones.shape)

@@ -150,9 +150,7 @@ class TransformerLayer(nn.Module):
 
 
 def _sinkhorn(logits: torch.Tensor) -> torch.Tensor:
-    """Sinkhorn normalisation: turns logits [tokens, n, n] into matrices whose rows and columns sum to about
-    1.
-    """
+    """Normalises logits [tokens, n, n] into matrices whose rows and columns each sum to about 1."""
     m = logits.permute(1, 2, 0).contiguous()  # tokens last, so that the sums run over long vectors
     m = (m - m.amax((0, 1))).exp_()
     for _ in range(SINKHORN_ROUNDS):
