@@ -62,7 +62,7 @@ class RequestOverrides:
 
 def default_request(family: Family) -> Spec:
     card = family.card
-    return Spec(PROMPT, task=card.tasks[0], audio=card.sample_rate is not None, **card.defaults)
+    return card.default_spec(PROMPT, audio=card.sample_rate is not None)
 
 
 def request_for(family: Family, default: Spec, device: str, overrides: RequestOverrides) -> Spec:

@@ -8,7 +8,7 @@ from functools import partial, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 from models.engines.base import Engine
-from models.families.protocol import Batch, DenoiseStage, Family, Sampler
+from models.families.protocol import Batch, DenoiseStage, Family, Sampler, optional_hook
 from models.loading.device import set_deterministic
 from models.loading.options import LoadOptions
 from models.optimize.attention import choose_backend
@@ -76,9 +76,8 @@ class DenoiseEngine(Engine[DenoiseStage]):
 
     @_abandons_on_error
     def _warm_up(self) -> None:
-        spec = Spec("", task=self.card.tasks[0], **self.card.defaults)
         with self.running():
-            self.stage.warm_up(spec)  # type: ignore[attr-defined]
+            optional_hook(self.stage, DenoiseStage.warm_up)(self.card.default_spec())
         self.release()
 
     @_abandons_on_error
@@ -122,7 +121,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
         sampler, index = run.sampler, run.steps_run
         with self.running():
             compute = partial(run_cfg_parallel, self.loader.mesh.cfg, predict=partial(sampler.predict, index))
-            phase = sampler.phase(index) if hasattr(sampler, "phase") else None
+            phase = optional_hook(sampler, Sampler.phase)(index)
             sampler.advance(index, run.step_cache.predict(index, sampler.branches(index), phase, compute))
             require_finite(f"denoising step {index + 1}", sampler.latents)
         run.steps_run += 1
@@ -177,8 +176,8 @@ class DenoiseEngine(Engine[DenoiseStage]):
 
     def _drop_run(self) -> None:
         run, self._run = self._run, None
-        if run and (close := getattr(run.sampler, "close", None)):
-            close()
+        if run:
+            optional_hook(run.sampler, Sampler.close)()
 
     def _current(self) -> _Run:
         if self._run is None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from models.engines.base import Engine
+from models.families.common.text import truncation_warning
 from models.families.protocol import Encoding, Family, Prompt, TextStage
 from models.loading.options import LoadOptions
 from models.optimize.lora import LoraAdapters
@@ -53,7 +54,7 @@ class TextEngine(Engine[TextStage]):
         notes = []
         for index, prompt in enumerate(prompts):
             used = [prompt, *negatives[index : index + 1]]
-            warnings = [cut_warning(p, cut) for p in used if (cut := found[p].cut)]
+            warnings = [truncation_warning(p, cut) for p in used if (cut := found[p].cut)]
             notes.append(Notes(warnings, ["fixed_negative_embedding"] if used[-1] in fixed else []))
         return EncodedText([packed[p] for p in prompts], [packed[p] for p in negatives], notes, trace)
 
@@ -65,8 +66,3 @@ class TextEngine(Engine[TextStage]):
 
 def _on_host(tensors: Tensors) -> Tensors:
     return {name: tensor.cpu() for name, tensor in tensors.items()}
-
-
-def cut_warning(prompt: Prompt, cut: tuple[int, int]) -> str:
-    name = "negative_prompt" if prompt.negative else "prompt"
-    return f"{name} has {cut[0]} tokens and was cut at {cut[1]}, the text encoder's limit"

@@ -7,9 +7,10 @@ to validate requests. Its loaders import the rest.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar
 
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from models.memory.stage import StageMemory
     from models.sampling.noise import Noise
     from models.tensors import Tensors
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -119,11 +122,10 @@ class Batch:
 
 
 class Sampler(Protocol):
-    """One batch's way from noise to latents. It owns all per-request state, the scheduler included.
+    """Denoises one batch. It owns all of the batch's state, the scheduler included.
 
-    Every rank has its own and calls it in step with the others. Tensors are batch first.
-    If it has `phase(step)`, `acceleration` estimates nothing across a change in its value.
-    If it has a `close` method, that is called when the batch ends, finished or not.
+    Every rank has its own sampler, and the engine calls them in lockstep. Tensors are batch first.
+    `phase` and `close` are optional: a sampler that lacks them gets the defaults below.
     """
 
     steps: int
@@ -139,11 +141,36 @@ class Sampler(Protocol):
         """Combine every branch's prediction and take the scheduler's step."""
 
     def result(self) -> Tensors:
-        """What the VAE stage needs."""
+        """The final latents, and anything else that the VAE stage needs."""
+
+    def phase(self, step: int) -> object:
+        """A value that changes when earlier predictions stop being a guide, as when Wan switches experts.
+
+        The step cache never estimates across such a change.
+        """
+        return None
+
+    def close(self) -> None:
+        """Called when the batch ends, whether or not it finished."""
+        return
 
 
 class DenoiseStage(Protocol):
+    """The loaded transformer or UNet. `warm_up` is optional."""
+
     def start(self, batch: Batch) -> Sampler: ...
+
+    def warm_up(self, spec: Spec) -> None:
+        """Runs the model on blank inputs of this size, so that `compile` does its work at start-up."""
+        return
+
+
+def optional_hook(instance: object, default: Callable[..., Result]) -> Callable[..., Result]:
+    """`instance`'s own version of an optional method, such as `Sampler.phase`, or else that default.
+
+    A plug-in's classes need not inherit from the protocols, so they may lack the method altogether.
+    """
+    return getattr(instance, default.__name__, None) or partial(default, instance)
 
 
 class VaeStage(ABC):

@@ -1,18 +1,17 @@
 """Loads a stage's components, and no others."""
 
-import contextlib
 import importlib
-import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from models import private_api
 from models.errors import SetupError
 from models.loading.checkpoint import Checkpoint
+from models.loading.device import device_for
 from models.loading.options import DTYPES, LoadOptions
 from models.optimize.quant import DENOISERS, quantise_on_load
-from models.out_of_memory import is_out_of_memory, use_expandable_segments
+from models.out_of_memory import is_out_of_memory
 from models.parallel.mesh import Mesh
 
 
@@ -50,7 +49,7 @@ class Loader:
             arguments["quantization_config"] = quantise_on_load(quantising, self.outline(component))
         try:
             # Quantising a layer takes several times its size for a moment, so only one thread does it.
-            with _shards_in_threads(not quantising):
+            with private_api.parallel_shard_loading(not quantising):
                 module, info = self._load(component, **arguments)
         except SetupError as error:
             if not (arguments.pop("device_map", None) and isinstance(error.__cause__, NotImplementedError)):
@@ -130,51 +129,6 @@ class Loader:
                     if is_out_of_memory(second):
                         raise
             raise SetupError(f"cannot load {component} from {source}: {error}") from error
-
-
-def device_for(options: LoadOptions) -> torch.device:
-    if options.device == "cpu":
-        return torch.device("cpu")
-    use_expandable_segments()
-    if not torch.cuda.is_available():
-        raise SetupError(f"this stage has a GPU that PyTorch cannot use: {_why_no_cuda()}")
-    device = torch.device("cuda", torch.cuda.current_device())
-    major, minor = torch.cuda.get_device_capability(device)
-    for key in ("dtype", "vae_dtype"):
-        if getattr(options, key) == "bf16" and major < 8:
-            raise SetupError(
-                f"{key}: bf16 needs an Ampere GPU or later (compute capability 8.0), but "
-                f"{torch.cuda.get_device_name(device)} has {major}.{minor}; set {key}: fp16"
-            )
-    return device
-
-
-def _why_no_cuda() -> str:
-    if torch.version.cuda is None:
-        return f"torch {torch.__version__} was built without CUDA; install a CUDA build"
-    cause = "it finds no device"
-    try:
-        torch.cuda.init()  # unlike is_available, this raises the driver's own complaint
-    except RuntimeError as error:
-        cause = str(error).strip().rstrip(".")
-    return (
-        f"{cause}. This torch is built for CUDA {torch.version.cuda}, and the default wheels (CUDA 13) need "
-        "NVIDIA driver 580 or later. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and give a container --gpus"
-    )
-
-
-@contextlib.contextmanager
-def _shards_in_threads(wanted: bool) -> Iterator[None]:
-    """diffusers reads HF_ENABLE_PARALLEL_LOADING only as it is imported. transformers always uses threads."""
-    from diffusers.models import modeling_utils
-
-    before = modeling_utils.HF_ENABLE_PARALLEL_LOADING
-    if "HF_ENABLE_PARALLEL_LOADING" not in os.environ:
-        modeling_utils.HF_ENABLE_PARALLEL_LOADING = wanted
-    try:
-        yield
-    finally:
-        modeling_utils.HF_ENABLE_PARALLEL_LOADING = before
 
 
 def _component_class(library: str, name: str) -> Any:

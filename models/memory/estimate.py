@@ -136,8 +136,8 @@ def _dtype(family: Family, component: str, options: LoadOptions) -> str:
         return "fp32" if family.checkpoint.config("vae").get("force_upcast", True) else "fp16"
     if isinstance(family, Generic) and not family.blocks and component == "vae":
         config = family.checkpoint.config("vae")
-        upcasts = options.dtype == "fp16" and "force_upcast" in family.call.source
-        if (upcasts and config.get("force_upcast", True)) or config.get("_class_name") == "AutoencoderKLWan":
+        upcasts = options.dtype == "fp16" and family.upcasts_vae
+        if upcasts or config.get("_class_name") == "AutoencoderKLWan":
             return "fp32"
     return "fp32" if component in family.FLOAT32_COMPONENTS else options.dtype
 

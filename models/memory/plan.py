@@ -232,7 +232,7 @@ def auto_offload_to_none(options: LoadOptions) -> LoadOptions:
 
 def plan_single_gpu(family: Family, options: LoadOptions, gpu_bytes: int) -> dict[str, LoadOptions]:
     """Each stage's load options, for one model that has one GPU to itself."""
-    spec = Spec("", task=family.card.tasks[0], **family.card.defaults)
+    spec = family.card.default_spec()
     memories = {stage: family.memory(stage, options) for stage in STAGES}
     demands = [demand_of(stage, stage, memory, spec, options) for stage, memory in memories.items() if memory]
     given = MemoryPlan([demands]).allowances(gpu_bytes)

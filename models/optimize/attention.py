@@ -4,16 +4,18 @@ import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, attention_backend, dispatch_attention_fn
 
 from models.errors import SetupError
-from models.loading.loader import Loader, device_for
+from models.loading.device import device_for
+from models.loading.loader import Loader
 from models.loading.options import DTYPES, LoadOptions
-from models.parallel import ulysses
 from models.spec.card import Card
-
-_exchanged = torch.compiler.disable(ulysses.attend)  # collectives stay out of compiled graphs
 
 
 class Attention:
-    """For a family's attention processors. Tensors are [batch, tokens, heads, head size]."""
+    """The configured backend, for a family's attention processors.
+
+    Tensors are [batch, tokens, heads, head size]. For sequence parallelism, make a `TokenSplit` on `axis`
+    and pass `local` to its `attend`.
+    """
 
     def __init__(self, loader: Loader) -> None:
         self.axis = loader.mesh.sequence
@@ -28,12 +30,6 @@ class Attention:
         # Most other kernels take no mask.
         backend = backend_for_keys(self._backend, k) if mask is None else "native"
         return dispatch_attention_fn(q, k, v, attn_mask=mask, backend=backend)
-
-    def across(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sizes: list[int]) -> torch.Tensor:
-        """Self-attention over a sequence of which rank r holds `sizes[r]` tokens."""
-        if self.axis.size == 1:
-            return self.local(q, k, v)
-        return _exchanged(self.axis, q, k, v, sizes, self.local)
 
 
 def backend_for_keys(backend: str, k: torch.Tensor) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from models import private_api
 from models.errors import OutOfMemory, SetupError
 from models.loading.loader import Loader
 
@@ -15,10 +16,10 @@ def compile_blocks(loader: Loader, warm_up: Callable[[], None]) -> bool:
         block
         for module in loader.modules.values()
         for block in module.modules()
-        if type(block).__name__ in getattr(module, "_repeated_blocks", ())
+        if type(block).__name__ in private_api.repeated_block_names(module)
     ]
     # Each new shape or task takes graphs of its own. Past the limit it would run uncompiled without a word.
-    torch._dynamo.config.recompile_limit = 64
+    private_api.set_recompile_limit(64)
     for block in blocks:  # `forward` alone, so that hooks stay outside the graph
         block.forward = torch.compile(block.forward)
     try:
@@ -32,7 +33,7 @@ def compile_blocks(loader: Loader, warm_up: Callable[[], None]) -> bool:
             ) from error
         # Smaller clips may well fit, and are compiled when they come.
         logging.getLogger(__name__).warning("The default clip does not fit; set smaller `defaults`")
-    except torch._dynamo.exc.TorchDynamoException as error:
+    except private_api.compile_error() as error:
         # A rank that went on alone would be out of step with the others.
         if loader.options.compile or loader.mesh.size > 1:
             raise SetupError(f"compile failed: {str(error)[:500]}; set it to false") from error

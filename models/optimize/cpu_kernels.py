@@ -8,13 +8,14 @@ from functools import partial
 
 import torch
 
+from models import private_api
+
 _SMALLEST_WEIGHT = 2**18  # below this oneDNN's set-up costs more than it saves
-_AVAILABLE = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _suits(weight: torch.Tensor) -> bool:
     plain = type(weight.data) is torch.Tensor  # not quantised
-    return _AVAILABLE and plain and weight.is_cpu and weight.dtype == torch.float32
+    return private_api.HAS_ONEDNN_LINEAR and plain and weight.is_cpu and weight.dtype == torch.float32
 
 
 def speed_up_linear_layers(modules: Iterable[torch.nn.Module]) -> None:
@@ -30,7 +31,7 @@ def speed_up_linear_layers(modules: Iterable[torch.nn.Module]) -> None:
 def _linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     if not x.numel():
         return torch.nn.functional.linear(x, layer.weight, layer.bias)
-    return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
+    return private_api.onednn_linear(x, layer.weight, layer.bias)
 
 
 def conv3d(

@@ -7,6 +7,7 @@ from typing import Any
 import diffusers
 import torch
 
+from models import private_api
 from models.errors import SetupError
 from models.loading.checkpoint import INDEX
 from models.loading.loader import Loader
@@ -50,7 +51,7 @@ def _host(loader: Loader) -> Any:
     mixin: Any = next((base for base in bases if base.__name__.endswith("LoraLoaderMixin")), None)
     if mixin is None:
         raise SetupError(f"loras: diffusers cannot load LoRAs for {loader.checkpoint.source}; remove them")
-    wanted = {*mixin._lora_loadable_modules, "transformer_2"} & set(loader.checkpoint.components())
+    wanted = {*private_api.lora_components(mixin), "transformer_2"} & set(loader.checkpoint.components())
     if not wanted & set(loader.modules):
         return None
     host = mixin()
@@ -78,7 +79,7 @@ def _load(host: Any, name: str, adapter: str, lora: Lora) -> None:
     parts = host.components.values()
     if not any(f".{adapter}." in key for part in parts for key, _ in part.named_parameters()):
         raise SetupError(f"loras.{name}: {lora.source} matches no layer of this model")
-    if _shapes(host) != before or any(getattr(part, "_transformer_norm_layers", None) for part in parts):
+    if _shapes(host) != before or any(map(private_api.lora_replaced_norms, parts)):
         raise SetupError(f"loras.{name}: {lora.source} alters the base model, so it cannot be switched off")
 
 

@@ -4,8 +4,8 @@ import socket
 from dataclasses import dataclass
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 # Long, because a rank on a shared GPU may wait for its turn while the others are in a collective.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
@@ -13,7 +13,7 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 @dataclass(frozen=True)
 class Axis:
-    """This rank's place along one kind of parallelism."""
+    """One dimension of the mesh: its size, this rank's index along it, and its process group."""
 
     size: int = 1
     rank: int = 0
@@ -22,6 +22,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Mesh:
+    """This rank's view of the device mesh. `Mesh()` is a single process, without torch.distributed."""
+
     cfg: Axis = Axis()
     sequence: Axis = Axis()
 
@@ -33,10 +35,10 @@ class Mesh:
 def join(
     rank: int, cfg: int, sequence: int, device: str, address: tuple[str, int], listener: socket.socket | None
 ) -> Mesh:
-    """Meet the other ranks at `address`, where rank 0 has opened `listener`.
+    """Starts torch.distributed with the other ranks at `address`, where rank 0 has opened `listener`.
 
-    Given its own socket, the store does not bind every interface. Neighbouring ranks form a sequence
-    group, because those exchange the most.
+    The store is given that socket, because by itself it would listen on every network interface.
+    On GPUs, call `torch.cuda.set_device` first.
     """
     world = cfg * sequence
     store = dist.TCPStore(
@@ -48,18 +50,23 @@ def join(
     )
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)
-    return build_mesh(cfg, sequence)
+    return build_mesh(cfg, sequence, device)
 
 
-def build_mesh(cfg: int, sequence: int) -> Mesh:
-    """Lay the joined ranks out. All of them must call this together."""
-    grid = torch.arange(dist.get_world_size()).view(-1, cfg, sequence)
-    return Mesh(cfg=_axis(grid.transpose(1, 2).flatten(0, 1)), sequence=_axis(grid.flatten(0, 1)))
+def build_mesh(cfg: int, sequence: int, device: str = "cpu") -> Mesh:
+    """Creates the process groups, so every rank must call it. Spare ranks form further copies of the mesh.
+
+    Sequence is the last dimension: its ranks exchange the most, and neighbours usually share a node.
+    """
+    shape = dist.get_world_size() // (cfg * sequence), cfg, sequence
+    mesh = init_device_mesh(device, shape, mesh_dim_names=("copy", "cfg", "sequence"))
+    return Mesh(cfg=_axis(mesh["cfg"]), sequence=_axis(mesh["sequence"]))
 
 
-def _axis(groups: torch.Tensor) -> Axis:
-    if groups.shape[1] == 1:
+def _axis(dimension: DeviceMesh) -> Axis:
+    if dimension.size() == 1:
         return Axis()
-    group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timeout=COLLECTIVE_TIMEOUT)
-    assert isinstance(group, dist.ProcessGroup)
-    return Axis(groups.shape[1], dist.get_rank(group), group)
+    group = dimension.get_group()
+    if dist.get_backend(group) == "nccl":  # its new groups get 10 minutes; other backends' get 30 already
+        group.set_timeout(COLLECTIVE_TIMEOUT)
+    return Axis(dimension.size(), dimension.get_local_rank(), group)

@@ -5,11 +5,12 @@ import torch
 from models.parallel import ulysses
 from models.parallel.mesh import Axis
 
-_attend = torch.compiler.disable(ulysses.attend)  # collectives stay out of compiled graphs
-
 
 class TokenSplit:
-    """With more ranks than tokens every rank keeps them all, since models cannot reshape an empty share."""
+    """For one forward pass: `take` this rank's shard, `attend` in each block, and `gather` the output.
+
+    With more ranks than tokens every rank keeps them all, because models cannot reshape an empty shard.
+    """
 
     def __init__(self, axis: Axis, tokens: int) -> None:
         self.axis = axis if tokens >= axis.size else Axis()
@@ -29,19 +30,19 @@ class TokenSplit:
         kernel: ulysses.Kernel,
         sizes: list[int] | None = None,
     ) -> torch.Tensor:
-        """Self-attention among the split tokens. Give `sizes` if ranks hold other tokens beside them."""
-        if self.axis.size == 1:
-            return kernel(q, k, v)
-        return _attend(self.axis, q, k, v, sizes or self.sizes, kernel)
+        """Self-attention over all shards. Give `sizes` if the ranks also hold shards of the text."""
+        return ulysses.attend(self.axis, q, k, v, sizes or self.sizes, kernel)
 
-    def answer(
+    def cross_attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: ulysses.Kernel
     ) -> torch.Tensor:
-        """Attention from queries that every rank holds in full to the split tokens."""
-        return kernel(q, k, v) if self.axis.size == 1 else self._answer(q, k, v, kernel)
+        """Attention from queries that every rank holds in full to keys and values that are sharded."""
+        return kernel(q, k, v) if self.axis.size == 1 else self._cross_attend(q, k, v, kernel)
+
+    answer = cross_attend  # its name in release 0.1, which plug-ins may call
 
     @torch.compiler.disable
-    def _answer(
+    def _cross_attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: ulysses.Kernel
     ) -> torch.Tensor:
         axis = self.axis

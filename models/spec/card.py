@@ -37,7 +37,12 @@ class Card:
     # The checkpoint's scheduler file, against which `timesteps` and `sigmas` are checked.
     scheduler_config: Mapping[str, Any] = field(default_factory=dict)
 
+    def default_spec(self, prompt: str = "", **fields: Any) -> Spec:
+        """The model's default request, with `fields` changed."""
+        return Spec(prompt, **{"task": self.tasks[0], **self.defaults, **fields})
+
     def guided(self, spec: Spec) -> bool:
+        """Whether this request uses classifier-free guidance, and so needs its negative prompt encoded."""
         return any((getattr(spec, name) or 0) > self.guided_above for name in self.guided_by)
 
 

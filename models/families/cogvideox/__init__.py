@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from models.errors import SetupError
-from models.families.common.options import Option, read_options
+from models.families.common.options import boolean, integer, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
@@ -60,11 +60,11 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     if task is None:
         raise SetupError("this CogVideoX takes a mask or a control video; use a T2V or I2V checkpoint")
     rotary = dit.get("use_rotary_positional_embeddings")
-    length = Option(int, TEXT_LENGTH, 2, 4096)
+    length = integer(TEXT_LENGTH, 2, 4096)
     if not rotary or dit.get("use_learned_positional_embeddings"):  # a table of positions fixes the length
         fixed = dit["max_text_seq_length"]
-        length = Option(int, fixed, fixed, fixed)
-    table = {"use_dynamic_cfg": Option(bool, False), "max_sequence_length": length}
+        length = integer(fixed, fixed, fixed)
+    table = {"use_dynamic_cfg": boolean(False), "max_sequence_length": length}
 
     time, space = strides(vae)
     grid = Grid(_side(dit, "sample_width", space), _side(dit, "sample_height", space), Range(1, time, 1025))

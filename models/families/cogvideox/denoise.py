@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from models.families.cogvideox import strides
 from models.families.cogvideox.transformer import CogVideoXTransformer
-from models.families.protocol import Batch, Sampler
+from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import apply_cfg, cfg_branches, embeddings_for, forward_groups
@@ -17,7 +17,7 @@ from models.sampling.schedulers import make_scheduler, scheduler_step
 from models.tensors import Tensors
 
 
-class CogVideoXDenoiser:
+class CogVideoXDenoiser(DenoiseStage):
     def __init__(self, loader: Loader, dynamic_cfg: bool) -> None:
         self.transformer = CogVideoXTransformer(loader.model("transformer"), Attention(loader))
         self.vae = loader.checkpoint.config("vae")
@@ -28,7 +28,7 @@ class CogVideoXDenoiser:
         return CogVideoXSampler(self, batch)
 
 
-class CogVideoXSampler:
+class CogVideoXSampler(Sampler):
     def __init__(self, model: CogVideoXDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec, (time, space) = batch.spec, strides(model.vae)

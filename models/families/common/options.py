@@ -1,41 +1,44 @@
-"""A family's `options`, checked against a table of types, defaults and ranges. Torch-free."""
+"""Validates a family's `options` from the config file with pydantic. It does not import torch.
+
+Which options exist, and their defaults, depend on the checkpoint, so each family builds a table of them.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, ValidationError, create_model
 
 from models.errors import SetupError
 from models.families import check_options
 
+Option = tuple[Any, Any]  # a type and a pydantic `Field`, whose description completes "it must be ..."
 
-@dataclass(frozen=True)
-class Option:
-    kind: type  # bool, int, float, or list for a list of integers
-    default: Any
-    low: float = 0
-    high: float = 100
 
-    def accepts(self, value: object) -> bool:
-        if self.kind is bool:
-            return isinstance(value, bool)
-        if self.kind is list:
-            return isinstance(value, list) and bool(value) and all(self._fits(v, (int,)) for v in value)
-        return self._fits(value, (int, self.kind))
+def boolean(default: bool) -> Option:
+    return bool, Field(default, description="true or false")
 
-    def describe(self) -> str:
-        if self.kind is bool:
-            return "true or false"
-        noun = {int: "an integer", float: "a number", list: "a list of integers"}[self.kind]
-        return f"{noun} from {self.low} to {self.high}"
 
-    def _fits(self, value: Any, kinds: tuple[type, ...]) -> bool:
-        return type(value) in kinds and self.low <= value <= self.high
+def integer(default: int, low: int = 0, high: int = 100) -> Option:
+    return int, Field(default, ge=low, le=high, description=f"an integer from {low} to {high}")
+
+
+def number(default: float | None, low: float = 0, high: float = 100) -> Option:
+    return float, Field(default, ge=low, le=high, description=f"a number from {low} to {high}")
+
+
+def integer_list(default: list[int], low: int = 0, high: int = 100) -> Option:
+    items: Any = Annotated[int, Field(ge=low, le=high)]
+    return list[items], Field(default, min_length=1, description=f"a list of integers from {low} to {high}")
 
 
 def read_options(family: str, given: Mapping[str, Any], table: Mapping[str, Option]) -> dict[str, Any]:
-    """Every option in the table, with defaults filled in. List only those that the checkpoint can apply."""
+    """The value of every option in `table`, in its order, with defaults filled in."""
     check_options(family, given, tuple(table))
-    for name, value in given.items():
-        if not table[name].accepts(value):
-            raise SetupError(f"options: {name} must be {table[name].describe()}, not {value!r}")
-    return {name: given.get(name, option.default) for name, option in table.items()}
+    fields: dict[str, Any] = dict(table)
+    model = create_model("Options", __config__=ConfigDict(strict=True), **fields)
+    try:
+        return dict(model.model_validate(dict(given)))
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        valid = model.model_fields[name].description
+        raise SetupError(f"options: {name} must be {valid}, not {given[name]!r}") from None

@@ -1,4 +1,4 @@
-"""Texts to a fixed number of tokens, noting which had to be cut."""
+"""Tokenising prompts: counting their tokens, truncating them, and the warning that says so. Also plain T5."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,23 +8,43 @@ import torch
 from models.families.protocol import Encoding, Prompt
 from models.loading.loader import Loader
 
-Truncation = tuple[int, int] | None  # the token count and the limit
+Truncation = tuple[int, int] | None  # the prompt's token count and the limit; None if the prompt fitted
+
+
+def count_tokens(tokenizer: Any, text: str, **arguments: Any) -> int:
+    """Before any truncation. `verbose=False` silences the tokenizer's own warning about long texts."""
+    return len(tokenizer(text, verbose=False, **arguments).input_ids)
+
+
+def truncation(count: int, limit: int) -> Truncation:
+    return (count, limit) if count > limit else None
+
+
+def truncation_warning(prompt: Prompt, cut: tuple[int, int]) -> str:
+    name = "negative_prompt" if prompt.negative else "prompt"
+    return f"{name} has {cut[0]} tokens and was cut at {cut[1]}, the text encoder's limit"
 
 
 def tokenize(
-    tokenizer: Any, texts: Sequence[str], length: int, device: torch.device
+    tokenizer: Any, texts: Sequence[str], limit: int, device: torch.device, *, pad_to_longest: bool = False
 ) -> tuple[Any, list[Truncation]]:
-    counts = [len(ids) for ids in tokenizer(list(texts), verbose=False).input_ids]
+    """The texts' tokens, truncated to `limit` and padded to it, and how each text was truncated.
+
+    `pad_to_longest` saves work for an encoder that masks padding. It is ignored if a text has no tokens at
+    all, because a row that is wholly masked depends on its length.
+    """
+    counts = [count_tokens(tokenizer, text) for text in texts]
+    length = min(max(counts), limit) if pad_to_longest and min(counts) else limit
     tokens = tokenizer(
         list(texts), padding="max_length", truncation=True, max_length=length, return_tensors="pt"
     )
-    return tokens.to(device), [(count, length) if count > length else None for count in counts]
+    return tokens.to(device), [truncation(count, limit) for count in counts]
 
 
 class PaddedT5:
-    """Gives "text", a row per position, and "mask", true at the prompt's own tokens.
+    """The text stage of LTX-Video and CogVideoX. It gives "text", and "mask", which is false at padding.
 
-    Unless `masked`, the model was trained with T5 attending to the padding, so none can be left out.
+    Without `masked`, T5 attends to the padding as it did in training, so prompts are padded to `length`.
     """
 
     def __init__(self, loader: Loader, length: int, *, masked: bool = False) -> None:
@@ -33,14 +53,12 @@ class PaddedT5:
         self._device, self._length, self._masked = loader.device, length, masked
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
-        texts, limit = [prompt.text for prompt in prompts], self._length
-        counts = [len(ids) for ids in self._tokenizer(texts, verbose=False).input_ids]
-        length = min(max(counts), limit) if self._masked and min(counts) else limit
-        tokens = self._tokenizer(
-            texts, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
-        ).to(self._device)
+        texts = [prompt.text for prompt in prompts]
+        tokens, cuts = tokenize(
+            self._tokenizer, texts, self._length, self._device, pad_to_longest=self._masked
+        )
         rows = self._encoder(tokens.input_ids, tokens.attention_mask if self._masked else None)[0]
         return [
-            Encoding({"text": row, "mask": mask.bool()}, (count, limit) if count > limit else None)
-            for row, mask, count in zip(rows, tokens.attention_mask, counts, strict=True)
+            Encoding({"text": row, "mask": mask.bool()}, cut)
+            for row, mask, cut in zip(rows, tokens.attention_mask, cuts, strict=True)
         ]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from models.errors import Refused
 from models.families.common.configs import ONE_FRAME, require_components, vae_stride
-from models.families.common.options import Option, read_options
+from models.families.common.options import integer, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from models.loading.loader import Loader
 
 PIPELINES = ("FluxPipeline",)
-OPTIONS = {"max_sequence_length": Option(int, 512, 2, 512)}
+OPTIONS = {"max_sequence_length": integer(512, 2, 512)}
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch.nn.functional import pixel_unshuffle
 
 from models.families.common.configs import vae_stride
 from models.families.common.images import stack_embeddings
-from models.families.protocol import Batch, Sampler
+from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.sdpa_override import SdpaOverride
 from models.parallel import ulysses
@@ -22,7 +22,7 @@ from models.spec.scheduler_names import read_scheduler_config
 from models.tensors import Tensors
 
 
-class FluxDenoiser:
+class FluxDenoiser(DenoiseStage):
     cfg_field = "true_cfg_scale"
 
     def __init__(self, loader: Loader) -> None:
@@ -78,7 +78,7 @@ def coordinates(*sizes: int) -> torch.Tensor:
     return torch.cartesian_prod(*(torch.arange(size, dtype=torch.float32) for size in sizes))
 
 
-class FluxSampler:
+class FluxSampler(Sampler):
     def __init__(self, model: FluxDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec = batch.spec

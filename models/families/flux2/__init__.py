@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from models.errors import Refused, SetupError
 from models.families.common.configs import require_components
-from models.families.common.options import Option, read_options
+from models.families.common.options import integer_list, read_options
 from models.families.flux import OPTIONS, read_card
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.loading.checkpoint import INDEX, Checkpoint
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 PIPELINES = ("Flux2KleinPipeline",)
 # The encoder layers whose outputs, side by side, are the transformer's text. No file records them.
-TEXT_LAYERS = {"text_encoder_out_layers": Option(list, [9, 18, 27])}
+TEXT_LAYERS = {"text_encoder_out_layers": integer_list([9, 18, 27])}
 
 
 @dataclass

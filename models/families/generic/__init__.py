@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from models.errors import Refused, SetupError
 from models.families import check_options
-from models.families.common.options import Option, read_options
+from models.families.common.options import boolean, read_options
 from models.families.generic.card import FRAME_COUNTS, FRAME_RATES, denoiser_config, read_card
+from models.families.generic.pipeline_table import BINNED_SAMPLE_SIZES, UPCASTS_VAE
 from models.families.generic.presets import TURBO, looks_turbo
 from models.families.generic.signature import Signature, read_signature
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
@@ -50,6 +51,11 @@ class Generic(Family):
     call: Signature
     arguments: Mapping[str, Any]  # for every call
     blocks: str | None  # None runs the pipeline whole
+
+    @property
+    def upcasts_vae(self) -> bool:
+        """Whether the stock pipeline would run this checkpoint's VAE in float32 when the rest is fp16."""
+        return self.pipeline in UPCASTS_VAE and self.checkpoint.config("vae").get("force_upcast", True)
 
     def review(self, spec: Spec) -> list[str]:
         if spec.step_dump and not self.call.first("callback_on_step_end", "callback"):
@@ -110,10 +116,10 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     distilled_qwen = pipeline == "QwenImagePipeline" and denoiser.get("guidance_embeds")
     blocks = None if arguments or distilled_qwen else BLOCKS.get(str(pipeline))
     if call.defaults.get("use_resolution_binning"):  # its tables cover the released sizes only
-        sizes = call.numbers(r"sample_size == (\d+)")
+        sizes = BINNED_SAMPLE_SIZES.get(str(pipeline))
         arguments.setdefault("use_resolution_binning", not sizes or denoiser.get("sample_size") in sizes)
     turbo = options.get("turbo", has_turbo and looks_turbo(checkpoint, str(pipeline)))
-    read_options("generic", {"turbo": turbo}, {"turbo": Option(bool, False)})
+    read_options("generic", {"turbo": turbo}, {"turbo": boolean(False)})
     card = read_card(checkpoint, str(pipeline), call, turbo)
     if arguments.keys() & SCHEDULE_FIELDS:  # the option fixes the schedule of every call
         card = replace(card, settings=card.settings.difference(SCHEDULE_FIELDS))

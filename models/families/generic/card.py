@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from models.families.common.configs import ONE_FRAME, vae_stride
+from models.families.generic import pipeline_table as table
 from models.families.generic.presets import recommended
 from models.families.generic.signature import Signature
 from models.loading.checkpoint import Checkpoint
@@ -16,8 +17,6 @@ from models.spec.scheduler_names import FLOW_SCHEDULERS, default_shift, read_sch
 DENOISERS = ("transformer", "unet")
 FRAME_COUNTS = ("num_frames", "video_length", "frames")
 FRAME_RATES = ("fps", "frame_rate")
-# No config file records a frame rate. Most pipelines' examples do; these are the exceptions.
-KNOWN_RATES = {"Mochi": 30, "AnimateDiff": 8, "Latte": 8}
 
 
 def denoiser_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -28,16 +27,12 @@ def denoiser_config(checkpoint: Checkpoint) -> dict[str, Any]:
 def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature, turbo: bool = False) -> Card:
     found = checkpoint.components()
     vae, denoiser = checkpoint.config("vae") if "vae" in found else {}, denoiser_config(checkpoint)
-    grid = _grid(call, vae, denoiser)
-    defaults = _size(call, grid, _space_stride(vae), denoiser) | ONE_FRAME
+    grid = _grid(pipeline, call, vae, denoiser)
+    defaults = _default_size(pipeline, call, grid, _space_stride(vae), denoiser) | ONE_FRAME
     defaults["steps"] = call.defaults["num_inference_steps"] or 50
     if frames := call.first(*FRAME_COUNTS):
         defaults["num_frames"] = grid.num_frames.neighbours(call.defaults[frames] or 49)[0]
-        rates = [
-            *(call.defaults.get(name) for name in FRAME_RATES),
-            *call.numbers(r"export_to_video\(.*fps=(\d+)"),
-            *(rate for name, rate in KNOWN_RATES.items() if pipeline.startswith(name)),
-        ]
+        rates = *(call.defaults.get(name) for name in FRAME_RATES), table.FPS.get(pipeline)
         defaults["fps"] = next(filter(None, rates), 24)
 
     settings = {name for name in ("guidance_scale", "guidance_scale_2", "true_cfg_scale") if name in call}
@@ -48,7 +43,7 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature, turbo: boo
         defaults.setdefault("guidance_scale", 1.0)  # the embedding needs a number
     # Some count guidance from 0. Those with a guider and no scale always guide, as `steps` is never 0.
     scale = call.first("true_cfg_scale", "guidance_scale") or ("steps" if "guider" in found else None)
-    from_zero = scale == "steps" or "return self._guidance_scale > 0\n" in call.source
+    from_zero = scale == "steps" or pipeline in table.GUIDED_ABOVE_ZERO
     scheduler = read_scheduler_config(checkpoint) if "scheduler" in found else None
     if (
         scheduler
@@ -77,30 +72,25 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature, turbo: boo
     )
 
 
-def _grid(call: Signature, vae: Mapping[str, Any], denoiser: Mapping[str, Any]) -> Grid:
+def _grid(pipeline: str, call: Signature, vae: Mapping[str, Any], denoiser: Mapping[str, Any]) -> Grid:
     patch = denoiser.get("patch_size") or denoiser.get("all_patch_size") or 1
     patch = patch[-1] if isinstance(patch, list) else patch
-    # Some pipelines pack latent cells into tokens themselves, and some check for a fixed multiple.
-    packing = call.numbers(r"height % \(self\.vae_scale_factor \* (\d+)\)")
-    cell = _space_stride(vae) * math.lcm(patch, *packing)
-    step = math.lcm(cell, *call.numbers(r"height % (\d+) != 0"))
+    cell = _space_stride(vae) * math.lcm(patch, 2 if pipeline in table.PACKS_LATENTS else 1)
+    step = math.lcm(cell, table.SIZE_MULTIPLE.get(pipeline, 1))
     side = multiples(step, max(step, min(4096, cell * (denoiser.get("pos_embed_max_size") or 4096))))
     if not call.first(*FRAME_COUNTS):
         return Grid(side, side)
     return Grid(side, side, Range(1, _time_stride(vae), 1025))
 
 
-def _size(call: Signature, grid: Grid, stride: int, denoiser: Mapping[str, Any]) -> dict[str, Any]:
+def _default_size(
+    pipeline: str, call: Signature, grid: Grid, stride: int, denoiser: Mapping[str, Any]
+) -> dict[str, Any]:
     own = denoiser.get("sample_size")
-    cells = call.numbers(r"self\.default_sample_size = (\d+)\n") or [own if isinstance(own, int) else 0]
+    sample_size = table.DEFAULT_SAMPLE_SIZE.get(pipeline, own if isinstance(own, int) else 0)
     size = {}
-    for name in ("width", "height"):
-        stated = [
-            call.defaults[name],
-            *call.numbers(rf"self\.default_{name} = (\d+)"),
-            cells[0] * stride,
-            1024,
-        ]
+    for name, fixed in zip(("width", "height"), table.DEFAULT_SIZE.get(pipeline, (0, 0)), strict=True):
+        stated = call.defaults[name], fixed, sample_size * stride, 1024
         size[name] = getattr(grid, name).neighbours(next(filter(None, stated)))[0]
     return size
 

@@ -17,7 +17,7 @@ from models.families.generic.stepping import (
     pin_device,
 )
 from models.families.generic.truncation import TruncationWatcher
-from models.families.protocol import Batch, Encoding, Prompt, Sampler, VaeStage
+from models.families.protocol import Batch, DenoiseStage, Encoding, Prompt, Sampler, VaeStage
 from models.loading.loader import Loader
 from models.sampling.schedulers import make_scheduler
 from models.spec.scheduler_names import read_scheduler_config
@@ -60,7 +60,7 @@ class BlockText:
         return encodings
 
 
-class BlockDenoiser:
+class BlockDenoiser(DenoiseStage):
     def __init__(self, loader: Loader, family: Generic) -> None:
         self._block = _stage(loader, family, "denoise", ("transformer",))
         self._loops = PipelineRunner(loader, [self._block.transformer])

@@ -1,63 +1,72 @@
-"""What a diffusers pipeline's call takes. It is read from the source, since importing it would load torch."""
+"""The parameters of a diffusers pipeline's `__call__`, from `inspect.signature`.
 
-import ast
+Importing a pipeline imports torch, which the builder and the ingress must not do. So a process without torch
+runs this file as a child, with the pipeline's name as its argument, and reads JSON from it.
+"""
+
+import contextlib
 import functools
-import importlib.util
-import re
-from collections.abc import Mapping
+import inspect
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+_CHILD_TIMEOUT_S = 300
 
 
 @dataclass(frozen=True)
 class Signature:
-    defaults: Mapping[str, Any]  # of every parameter; None unless the default is a literal
-    required: tuple[str, ...]
-    source: str  # of the file that defines the call
+    defaults: Mapping[str, Any]  # of every parameter; None unless the default is a number, bool or string
+    required: Sequence[str]
 
     def __contains__(self, name: str) -> bool:
         return name in self.defaults
 
     def first(self, *names: str) -> str | None:
-        """Pipelines spell some parameters differently."""
+        """The first of these parameters that the call has. Pipelines spell some of them differently."""
         return next((name for name in names if name in self), None)
-
-    def numbers(self, pattern: str) -> list[int]:
-        """The constants that the file has where `pattern` has its group."""
-        return [int(number) for number in re.findall(pattern, self.source)]
 
 
 @functools.cache
 def read_signature(pipeline: str) -> Signature | None:
     """None if the installed diffusers has no such pipeline."""
-    if not (found := _find_class(pipeline)):
+    fields = _inspect(pipeline) if "torch" in sys.modules else _inspect_in_child(pipeline)
+    return Signature(**fields) if fields else None
+
+
+def _inspect(pipeline: str) -> dict[str, Any] | None:
+    import diffusers
+
+    cls = getattr(diffusers, pipeline, None)
+    if not (inspect.isclass(cls) and issubclass(cls, diffusers.DiffusionPipeline)):
         return None
-    node, source = found
-    for method in node.body:
-        if isinstance(method, ast.FunctionDef) and method.name == "__call__":
-            names = [argument.arg for argument in method.args.args[1:]]
-            given = dict(zip(reversed(names), reversed(method.args.defaults), strict=False))
-            keywords = zip(method.args.kwonlyargs, method.args.kw_defaults, strict=True)
-            nodes = {name: given.get(name) for name in names} | {key.arg: value for key, value in keywords}
-            return Signature(
-                {
-                    name: value.value if isinstance(value, ast.Constant) else None
-                    for name, value in nodes.items()
-                },
-                tuple(name for name, value in nodes.items() if value is None),
-                source,
-            )
-    parents = [base.id for base in node.bases if isinstance(base, ast.Name) and "Pipeline" in base.id]
-    return next(filter(None, map(read_signature, parents)), None)
+    _self, *parameters = inspect.signature(cls.__call__).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return {
+        "defaults": {p.name: p.default if isinstance(p.default, int | float | str) else None for p in named},
+        "required": [p.name for p in named if p.default is p.empty],
+    }
 
 
-def _find_class(name: str) -> tuple[ast.ClassDef, str] | None:
-    package = importlib.util.find_spec("diffusers")
-    assert package and package.origin
-    for path in sorted(Path(package.origin).parent.glob("pipelines/**/*.py")):
-        code = path.read_bytes()
-        if f"\nclass {name}(".encode() in code:
-            classes = (node for node in ast.parse(code).body if isinstance(node, ast.ClassDef))
-            return next(((node, code.decode()) for node in classes if node.name == name), None)
-    return None
+def _inspect_in_child(pipeline: str) -> dict[str, Any] | None:
+    from models.errors import SetupError  # here, because the child may be unable to import this project
+
+    if not pipeline.isidentifier():
+        return None
+    command = [sys.executable, "-P", __file__, pipeline]
+    try:
+        child = subprocess.run(command, capture_output=True, text=True, timeout=_CHILD_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        raise SetupError(f"importing {pipeline} from diffusers took over {_CHILD_TIMEOUT_S} s") from None
+    if child.returncode:
+        raise SetupError(f"cannot import {pipeline} from diffusers: {child.stderr.strip()[-500:]}")
+    return json.loads(child.stdout)
+
+
+if __name__ == "__main__":
+    with contextlib.redirect_stdout(sys.stderr):
+        found = _inspect(sys.argv[1])
+    json.dump(found, sys.stdout)

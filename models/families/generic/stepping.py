@@ -6,14 +6,14 @@ import inspect
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from models import private_api
 from models.errors import GenerationError, Refused, Stopped
-from models.families.protocol import Batch
+from models.families.protocol import Batch, Sampler
 from models.loading.loader import Loader
 from models.optimize.sdpa_override import SdpaOverride
 from models.sampling.noise import Noise
@@ -50,7 +50,7 @@ class PipelineRunner:
             sampler.reach_loop()
 
 
-class PipelineSampler:
+class PipelineSampler(Sampler):
     """The caller's thread and the pipeline's take turns, so they never run together."""
 
     def __init__(self, loops: PipelineRunner, batch: Batch, work: Work, count: Callable[[], int]) -> None:
@@ -191,10 +191,6 @@ def impose_schedule(scheduler: Any, spec: Spec) -> None:
 
 
 def pin_device(pipeline: Any, loader: Loader) -> None:
-    """A pipeline puts inputs where its modules are, but offloaded ones reach the device only when called."""
-    cls = type(pipeline)
-    members = {"_execution_device": loader.device, "__module__": cls.__module__}
-    pipeline.__class__ = type(cls.__name__, (cls,), members)
-    if loader.options.offload != "none":
-        for module in loader.modules.values():  # where diffusers looks up a module's device
-            vars(module)["_hf_hook"] = SimpleNamespace(execution_device=loader.device)
+    """Makes the pipeline run on the stage's device, wherever its weights are at the moment."""
+    offloaded = () if loader.options.offload == "none" else loader.modules.values()
+    private_api.set_execution_device(pipeline, loader.device, offloaded)

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from models.families.common.text import Truncation
+from models.families.common.text import Truncation, count_tokens
 
 
 class TruncationWatcher:
@@ -30,7 +30,7 @@ class TruncationWatcher:
         ]
         if self._length and self._tokenizers:
             reader = max(reversed(self._tokenizers), key=lambda tokenizer: tokenizer.model_max_length)
-            count = len(reader(text, verbose=False).input_ids)
+            count = count_tokens(reader, text)
             found += [(count, self._length)] if count > self._length else []
         return max(found, key=lambda cut: cut[1], default=None)
 
@@ -42,7 +42,7 @@ class TruncationWatcher:
                 limit = kwargs.get("max_length") or self.model_max_length
                 special = kwargs.get("add_special_tokens", True)
                 for one in [text] if isinstance(text, str) else text:
-                    count = len(cls.__call__(self, one, add_special_tokens=special, verbose=False).input_ids)
+                    count = count_tokens(self, one, add_special_tokens=special)
                     if count > limit:
                         cuts.append((one, count, limit))
             return cls.__call__(self, text, *args, **kwargs)

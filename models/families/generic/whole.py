@@ -9,8 +9,9 @@ from typing import Any
 import diffusers
 import torch
 
-from models.engines.text import cut_warning
+from models import private_api
 from models.errors import GenerationError, SetupError
+from models.families.common.text import truncation_warning
 from models.families.generic import Generic
 from models.families.generic.card import DENOISERS, FRAME_COUNTS, FRAME_RATES
 from models.families.generic.stepping import (
@@ -21,7 +22,7 @@ from models.families.generic.stepping import (
     pin_device,
 )
 from models.families.generic.truncation import TruncationWatcher
-from models.families.protocol import Batch, Encoding, Prompt, Sampler, VaeStage
+from models.families.protocol import Batch, DenoiseStage, Encoding, Prompt, Sampler, VaeStage
 from models.families.sd.vae import FLAGGED
 from models.loading.checkpoint import INDEX
 from models.loading.loader import Loader
@@ -44,7 +45,7 @@ class ReadyFrames(VaeStage):
             yield pixels.permute(0, 4, 1, 2, 3) / 127.5 - 1
 
 
-class WholePipeline:
+class WholePipeline(DenoiseStage):
     def __init__(self, loader: Loader, family: Generic) -> None:
         if loader.options.cache_negative:
             raise SetupError(
@@ -127,9 +128,9 @@ class WholePipeline:
         spec = batch.spec
         negative = spec.negative_prompt if self._family.card.guided(spec) else None
         if cut := self._cuts.cut(spec.prompt, negative):
-            batch.warn(0, cut_warning(Prompt(spec.prompt, False, spec.task), cut))
+            batch.warn(0, truncation_warning(Prompt(spec.prompt, False, spec.task), cut))
         if negative and (cut := self._cuts.cut(negative, spec.prompt)):
-            batch.warn(0, cut_warning(Prompt(negative, True, spec.task), cut))
+            batch.warn(0, truncation_warning(Prompt(negative, True, spec.task), cut))
         if any(any(getattr(output, name, None) or ()) for name in ("nsfw_content_detected", "nsfw_detected")):
             batch.warn(0, FLAGGED)
 
@@ -150,7 +151,7 @@ class WholePipeline:
 def _load_vae(loader: Loader, family: Generic) -> Any:
     """In `vae_dtype`. Most pipelines assume that the VAE has their own dtype, so its input is cast."""
     config = loader.checkpoint.config("vae")
-    upcasts = "force_upcast" in family.call.source and config.get("force_upcast", True)
+    upcasts = family.upcasts_vae
     overflows = upcasts and loader.dtype == torch.float16
     is_wan = config.get("_class_name") == "AutoencoderKLWan"  # its model cards advise float32
     dtype = loader.vae_dtype(torch.float32 if overflows or is_wan else None)
@@ -177,7 +178,7 @@ def _assemble(loader: Loader, name: str, components: dict[str, Any]) -> Any:
                 arguments[key] = components[key]
             elif key in index:  # a setting, or [null, null] for a component that is left out
                 arguments[key] = None if index[key] == [None, None] else index[key]
-            elif key in cls._optional_components and parameter.default is parameter.empty:
+            elif key in private_api.optional_components(cls) and parameter.default is parameter.empty:
                 arguments[key] = None
         pipeline = cls(**arguments)
     except Exception as error:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from models.families.common.options import Option, read_options
+from models.families.common.options import boolean, integer, number, read_options
 from models.families.ltx.config import (
     decode_options,
     is_distilled,
@@ -61,14 +61,14 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     # As in the stock pipeline, the noise follows a decode_timestep that is set alone.
     noise_follows = "decode_timestep" in options and not distilled
     table = {
-        "distilled": Option(bool, distilled),
-        "condition_pipeline": Option(bool, conditioned),
-        "max_sequence_length": Option(int, 256 if conditioned else 128, 2, 4096),
-        "guidance_rescale": Option(float, 0.0, high=1),
+        "distilled": boolean(distilled),
+        "condition_pipeline": boolean(conditioned),
+        "max_sequence_length": integer(256 if conditioned else 128, 2, 4096),
+        "guidance_rescale": number(0.0, high=1),
         **decode_options(checkpoint, 0.05, None if noise_follows else 0.025),
     }
     if conditioned:
-        table["image_cond_noise_scale"] = Option(float, 0.0 if distilled else 0.15, high=1)
+        table["image_cond_noise_scale"] = number(0.0 if distilled else 0.15, high=1)
     defaults: dict[str, Any] = grid.nearest(width=704, height=480, num_frames=161) | {"fps": 25}
     if distilled:
         defaults |= {"steps": 8, "guidance_scale": 1.0}

@@ -56,7 +56,9 @@ class VideoSequenceParallel:
         self._split = TokenSplit(attention.axis, 0)
         special = {
             "attn1": Processor(lambda q, k, v: self._split.attend(q, k, v, attention.local)),
-            "video_to_audio_attn": Processor(lambda q, k, v: self._split.answer(q, k, v, attention.local)),
+            "video_to_audio_attn": Processor(
+                lambda q, k, v: self._split.cross_attend(q, k, v, attention.local)
+            ),
         }
         for block in model.transformer_blocks:
             for name, module in block.named_children():

@@ -5,7 +5,7 @@ from typing import Any
 
 from models.errors import SetupError
 from models.families.common.configs import name_contains
-from models.families.common.options import Option
+from models.families.common.options import Option, number
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
 from models.spec.grid import Grid, Range, multiples
@@ -49,8 +49,8 @@ def decode_options(checkpoint: Checkpoint, timestep: float, noise: float | None)
     if not checkpoint.config("vae").get("timestep_conditioning"):
         return {}
     return {
-        "decode_timestep": Option(float, timestep, high=1),
-        "decode_noise_scale": Option(float, noise, high=1),
+        "decode_timestep": number(timestep, high=1),
+        "decode_noise_scale": number(noise, high=1),
     }
 
 

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from models.families.ltx.attention import VideoSequenceParallel
 from models.families.ltx.config import on_distilled_schedule, strides, without_size_shift
 from models.families.ltx.latents import VideoLatents, shifted_schedule
-from models.families.protocol import Batch, Sampler
+from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import apply_cfg, cfg_branches, embeddings_for, forward_groups
@@ -22,7 +22,7 @@ from models.tensors import Tensors
 DISTILLED_TIMESTEPS = (1000, 993, 987, 981, 975, 909, 725, 0.03)
 
 
-class LtxDenoiser:
+class LtxDenoiser(DenoiseStage):
     def __init__(self, loader: Loader, options: Mapping[str, Any], conditioned: bool) -> None:
         self.transformer = loader.model("transformer")
         self.ranks = VideoSequenceParallel(self.transformer, Attention(loader))
@@ -35,7 +35,7 @@ class LtxDenoiser:
         return (ConditionSampler if self.conditioned else LtxSampler)(self, batch)
 
 
-class LtxSampler:
+class LtxSampler(Sampler):
     """Follows LTXPipeline and LTXImageToVideoPipeline."""
 
     def __init__(self, model: LtxDenoiser, batch: Batch) -> None:

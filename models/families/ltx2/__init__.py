@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from models.errors import Refused, SetupError
-from models.families.common.options import Option, read_options
+from models.families.common.options import Option, boolean, integer, integer_list, number, read_options
 from models.families.ltx.config import decode_options, is_distilled, read_grid, schedule_warnings
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.loading.checkpoint import Checkpoint
@@ -119,19 +119,19 @@ def _option_table(checkpoint: Checkpoint, distilled: bool) -> dict[str, Option]:
     dit = checkpoint.config("transformer")
     gemma4 = checkpoint.config("text_encoder").get("model_type", "").startswith("gemma4")
     table = {
-        "distilled": Option(bool, distilled),
-        "max_sequence_length": Option(int, 1024, 2, 4096),
-        "use_cross_timestep": Option(bool, True),
-        "image_crf": Option(int, 18 if gemma4 else 33, high=51),
+        "distilled": boolean(distilled),
+        "max_sequence_length": integer(1024, 2, 4096),
+        "use_cross_timestep": boolean(True),
+        "image_crf": integer(18 if gemma4 else 33, high=51),
         **decode_options(checkpoint, 0.0, None),
     }
     for sense in ("", "audio_"):
-        table[f"{sense}modality_scale"] = Option(float, 1.0 if distilled else 3.0, low=1)
-        table[f"{sense}guidance_rescale"] = Option(float, 0.0 if distilled else 0.7, high=1)
+        table[f"{sense}modality_scale"] = number(1.0 if distilled else 3.0, low=1)
+        table[f"{sense}guidance_rescale"] = number(0.0 if distilled else 0.7, high=1)
     if dit.get("perturbed_attn"):  # otherwise the perturbed pass equals the plain one
         layers = dit["num_layers"]
-        table[STG_BLOCKS] = Option(list, [STG_BLOCK] if layers > STG_BLOCK else [], high=layers - 1)
-        table["stg_scale"] = table["audio_stg_scale"] = Option(float, 0.0 if distilled else 1.0)
+        table[STG_BLOCKS] = integer_list([STG_BLOCK] if layers > STG_BLOCK else [], high=layers - 1)
+        table["stg_scale"] = table["audio_stg_scale"] = number(0.0 if distilled else 1.0)
     return table
 
 

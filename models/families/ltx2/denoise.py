@@ -17,7 +17,7 @@ from models.families.ltx.attention import VideoSequenceParallel
 from models.families.ltx.config import on_distilled_schedule
 from models.families.ltx.latents import VideoLatents, shifted_schedule
 from models.families.ltx2 import STG_BLOCKS
-from models.families.protocol import Batch, Sampler
+from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import cfg_branches, embeddings_for, forward_groups
@@ -59,7 +59,7 @@ class Guidance:
         return (latents - guided) / sigma
 
 
-class Ltx2Denoiser:
+class Ltx2Denoiser(DenoiseStage):
     def __init__(self, loader: Loader, options: Mapping[str, Any]) -> None:
         self.transformer = loader.model("transformer")
         self.ranks = VideoSequenceParallel(self.transformer, Attention(loader))
@@ -72,7 +72,7 @@ class Ltx2Denoiser:
         return Ltx2Sampler(self, batch)
 
 
-class Ltx2Sampler:
+class Ltx2Sampler(Sampler):
     def __init__(self, model: Ltx2Denoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec = batch.spec

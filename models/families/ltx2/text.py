@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import pad
 
+from models.families.common.text import count_tokens, tokenize
 from models.families.protocol import Encoding, Prompt
 from models.loading.loader import Loader
 
@@ -25,12 +26,9 @@ class Ltx2Text:
 
     def _encode(self, text: str) -> Encoding:
         length = self._length
-        count = len(self._tokenizer(text, verbose=False).input_ids)
-        tokens = self._tokenizer(
-            text, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
-        ).to(self._device)
+        tokens, [cut] = tokenize(self._tokenizer, [text], length, self._device)
         # Gemma masks the padding and the connectors blank its rows, so only the real tokens are encoded.
-        start = length - max(1, min(count, length))
+        start = length - max(1, min(count_tokens(self._tokenizer, text), length))
         layers = self._encoder(
             input_ids=tokens.input_ids[:, start:],
             attention_mask=tokens.attention_mask[:, start:],
@@ -42,4 +40,4 @@ class Ltx2Text:
         states = pad(torch.stack(layers, dim=-1).flatten(2).to(self._dtype), (0, 0, start, 0))
         # The mask that comes back is all ones: the transformer attends to every row.
         video, audio, _ = self._connectors(states, tokens.attention_mask, padding_side="left")
-        return Encoding({"video": video[0], "audio": audio[0]}, (count, length) if count > length else None)
+        return Encoding({"video": video[0], "audio": audio[0]}, cut)

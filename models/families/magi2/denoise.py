@@ -12,13 +12,13 @@ from models.families.magi2.config import SPATIAL_COMPRESSION, Magi2Config
 from models.families.magi2.sequence import BranchInputs
 from models.families.magi2.transformer import Magi2Transformer
 from models.families.magi2.weights import load_transformer
-from models.families.protocol import Batch, Sampler
+from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.sampling.guidance import apply_cfg, cfg_branches
 from models.tensors import Tensors
 
 
-class Magi2Denoiser:
+class Magi2Denoiser(DenoiseStage):
     def __init__(self, loader: Loader, config: Magi2Config) -> None:
         sinks.check_backend(loader.options.attention, config.arch.head_dim, loader.device, loader.dtype)
         self.transformer = loader.adopt("transformer", load_transformer(loader, config.arch))
@@ -33,7 +33,7 @@ class Magi2Denoiser:
         return Magi2Sampler(self.transformer, batch, {"video": video, "audio": audio})
 
 
-class Magi2Sampler:
+class Magi2Sampler(Sampler):
     def __init__(self, transformer: Magi2Transformer, batch: Batch, noise: Tensors) -> None:
         spec = batch.spec
         self.steps, self.latents = spec.steps, noise["video"]

@@ -8,6 +8,7 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import AutoTokenizer, Qwen3_5TextModel
 
 from models.errors import SetupError
+from models.families.common.text import count_tokens, truncation
 from models.families.magi2.captions import FIGURE, render_caption, with_image_reference
 from models.families.magi2.config import TEXT_ENCODER, Magi2Config
 from models.families.magi2.weights import check_names
@@ -50,7 +51,7 @@ class Magi2Text:
     def _encode(self, prompt: Prompt) -> Encoding:
         pictured = prompt.task == "i2v" and not prompt.negative
         text = render_caption(with_image_reference(prompt.text) if pictured else prompt.text)
-        count = len(self._tokenizer(text, verbose=False).input_ids)
+        count = count_tokens(self._tokenizer, text)
         tokens = self._tokenizer(text, truncation=True, max_length=self._limit, return_offsets_mapping=True)
         if count:
             ids = torch.tensor([tokens.input_ids], device=self._device)
@@ -60,7 +61,7 @@ class Magi2Text:
         tensors = {"text": rows}
         if pictured:
             tensors["figure"] = _figure(rows, tokens.offset_mapping, text.find(FIGURE))
-        return Encoding(tensors, (count, self._limit) if count > self._limit else None)
+        return Encoding(tensors, truncation(count, self._limit))
 
 
 def _figure(rows: torch.Tensor, spans: Sequence[tuple[int, int]], at: int) -> torch.Tensor:

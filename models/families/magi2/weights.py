@@ -13,6 +13,7 @@ from models.families.magi2.config import SHARD_INDEX, list_some, require, shard_
 from models.families.magi2.transformer import Magi2Transformer
 from models.loading.checkpoint import Checkpoint
 from models.loading.loader import Loader
+from models.out_of_memory import is_out_of_memory
 from models.tensors import Tensors
 
 LOADING_THREADS = 8
@@ -94,9 +95,9 @@ def _reading(where: str) -> Iterator[None]:
         yield
     except SetupError:
         raise
-    except torch.OutOfMemoryError:
-        raise SetupError(
-            f"the GPU ran out of memory at {where}; raise sequence_parallel or set offload: sequential"
-        ) from None
     except Exception as error:  # each file format raises its own classes
+        if is_out_of_memory(error):
+            raise SetupError(
+                f"ran out of memory at {where}; raise sequence_parallel or set offload: sequential"
+            ) from None
         raise SetupError(f"cannot read {where} as plain tensors: {str(error)[:600]}") from error

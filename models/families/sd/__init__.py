@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from models.errors import Refused, SetupError
 from models.families.common.configs import ONE_FRAME, name_contains, require_components, vae_stride
-from models.families.common.options import Option, read_options
+from models.families.common.options import boolean, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
@@ -84,8 +84,8 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         scheduler |= {"steps_offset": 1, "clip_sample": False}
     embeds_guidance = unet.get("time_cond_proj_dim") is not None
     table = {
-        "turbo": Option(bool, not embeds_guidance and _looks_turbo(checkpoint, scheduler, unet)),
-        "safety_checker": Option(bool, "safety_checker" in checkpoint.components()),
+        "turbo": boolean(not embeds_guidance and _looks_turbo(checkpoint, scheduler, unet)),
+        "safety_checker": boolean("safety_checker" in checkpoint.components()),
     }
     turbo, check = read_options("sd", options, table).values()
     if check:

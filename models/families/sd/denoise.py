@@ -8,7 +8,7 @@ import torch
 
 from models.families.common.configs import vae_stride
 from models.families.common.images import stack_embeddings
-from models.families.protocol import Batch, Sampler
+from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.checkpoint import INDEX
 from models.loading.loader import Loader
 from models.optimize.sdpa_override import SdpaOverride
@@ -17,7 +17,7 @@ from models.sampling.schedulers import custom_schedule, make_scheduler, schedule
 from models.tensors import Tensors
 
 
-class SdDenoiser:
+class SdDenoiser(DenoiseStage):
     def __init__(self, loader: Loader, xl: bool, scheduler: Mapping[str, Any]) -> None:
         self.unet = loader.model("unet")
         SdpaOverride(self.unet, loader)
@@ -32,7 +32,7 @@ class SdDenoiser:
         return SdSampler(self, batch)
 
 
-class SdSampler:
+class SdSampler(Sampler):
     def __init__(self, model: SdDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec = batch.spec

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from models.errors import Refused, SetupError
-from models.families.common.options import Option, read_options
+from models.families.common.options import boolean, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.families.wan.presets import DMD_TIMESTEPS, distilled_from, recommended
 from models.loading.checkpoint import INDEX, Checkpoint
@@ -68,7 +68,7 @@ class Wan(Family):
 
 
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
-    table = {"distilled": Option(bool, checkpoint.json(INDEX).get("_class_name") == DMD_PIPELINE)}
+    table = {"distilled": boolean(checkpoint.json(INDEX).get("_class_name") == DMD_PIPELINE)}
     distilled = read_options("wan", options, table)["distilled"]
     return Wan(checkpoint, read_card(checkpoint, distilled), distilled=distilled)
 

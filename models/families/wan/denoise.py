@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from models.families.protocol import Batch, Sampler
+from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.families.wan.presets import DMD_TIMESTEPS
 from models.families.wan.transformer import Context, WanTransformer
 from models.loading.checkpoint import INDEX
@@ -22,7 +22,7 @@ from models.tensors import Tensors
 CLIP_TOKENS = 257
 
 
-class WanDenoiser:
+class WanDenoiser(DenoiseStage):
     def __init__(self, loader: Loader, distilled: bool = False) -> None:
         self.distilled = distilled
         index = loader.checkpoint.json(INDEX)
@@ -68,7 +68,7 @@ class WanDenoiser:
         return (spec.num_frames - 1) // time + 1, spec.height // space, spec.width // space
 
 
-class WanSampler:
+class WanSampler(Sampler):
     def __init__(self, model: WanDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec = batch.spec

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import ftfy
 
+from models.families.common.text import count_tokens, tokenize
 from models.families.protocol import Encoding, Prompt
 from models.families.wan import TEXT_LENGTH
 from models.loading.loader import Loader
@@ -18,18 +19,11 @@ class WanText:
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
         texts = [_clean(prompt.text) for prompt in prompts]
-        counts = [len(ids) for ids in self._tokenizer(texts, verbose=False).input_ids]
-        tokens = self._tokenizer(
-            texts,
-            padding="max_length",
-            truncation=True,
-            max_length=max(1, min(max(counts), TEXT_LENGTH)),
-            return_tensors="pt",
-        ).to(self._device)
+        tokens, cuts = tokenize(self._tokenizer, texts, TEXT_LENGTH, self._device, pad_to_longest=True)
+        counts = [count_tokens(self._tokenizer, text) for text in texts]
         rows = self._encoder(tokens.input_ids, tokens.attention_mask).last_hidden_state
         return [
-            Encoding({"text": row[:count]}, (count, TEXT_LENGTH) if count > TEXT_LENGTH else None)
-            for row, count in zip(rows, counts, strict=True)
+            Encoding({"text": row[:count]}, cut) for row, count, cut in zip(rows, counts, cuts, strict=True)
         ]
 
 

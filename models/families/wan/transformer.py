@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch.nn.functional import pad
 
 from models.families.wan import TEXT_LENGTH
 from models.optimize.attention import Attention
-from models.parallel import ulysses
+from models.parallel.tokens import TokenSplit
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -56,7 +55,7 @@ class WanTransformer:
         self._model = model
         self._attention = attention
         self._context: Context | None = None
-        self._sizes: list[int] = []
+        self._split = TokenSplit(attention.axis, 0)
         self._copies = 1
         for block in model.blocks:
             block.attn1.set_processor(self._self_attention)
@@ -68,12 +67,10 @@ class WanTransformer:
 
     def __call__(self, latents: torch.Tensor, timestep: torch.Tensor, context: Context) -> torch.Tensor:
         """`timestep` is [batch], or [batch, tokens]. The context has a batch for each guidance branch."""
-        axis = self._attention.axis
         tokens = math.prod(latents.shape[2:]) // math.prod(self._model.config.patch_size)
-        self._sizes = ulysses.shard_sizes(axis, tokens)
+        self._split = TokenSplit(self._attention.axis, tokens)
         if timestep.ndim == 2:
-            own = ulysses.split(axis, timestep)
-            timestep = own if own.numel() else timestep[:, 0]
+            timestep = self._split.take(timestep)
         self._context, self._copies = context, len(context.text) // len(latents)
         latents, timestep = torch.cat([latents] * self._copies), torch.cat([timestep] * self._copies)
         # Once projected, the text need not be embedded again: one row keeps the shapes valid.
@@ -85,11 +82,10 @@ class WanTransformer:
             self._context = None
 
     def _split_tokens(self) -> None:
-        axis, model = self._attention.axis, self._model
-        split = partial(ulysses.split, axis)
-        model.rope.register_forward_hook(lambda _, __, out: tuple(map(split, out)))
-        model.blocks[0].register_forward_pre_hook(lambda _, args: (split(args[0]), *args[1:]))
-        model.proj_out.register_forward_hook(lambda _, __, out: ulysses.gather(axis, out, self._sizes))
+        model = self._model
+        model.rope.register_forward_hook(lambda _, __, out: tuple(map(self._split.take, out)))
+        model.blocks[0].register_forward_pre_hook(lambda _, args: (self._split.take(args[0]), *args[1:]))
+        model.proj_out.register_forward_hook(lambda _, __, out: self._split.gather(out))
 
     def _with_projected_text(self, block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Hands the block its keys and values, made once a request, where it expects the text."""
@@ -116,7 +112,7 @@ class WanTransformer:
     ) -> torch.Tensor:
         q = _rotate(_heads(attn, attn.norm_q(attn.to_q(x))), *rotary)
         k = _rotate(_heads(attn, attn.norm_k(attn.to_k(x))), *rotary)
-        out = self._attention.across(q, k, _heads(attn, attn.to_v(x)), self._sizes)
+        out = self._split.attend(q, k, _heads(attn, attn.to_v(x)), self._attention.local)
         return attn.to_out[0](out.flatten(2))
 
     def _cross_attention(self, attn: Any, x: torch.Tensor, keys: Projected, *_: None) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import WanCausalConv3d, WanResample, WanRMS_norm
 from torch.nn.functional import pad
 
+from models import private_api
 from models.optimize.cpu_kernels import conv3d
 
 _LAYOUT = torch.channels_last_3d
@@ -25,7 +26,7 @@ def speed_up(vae: torch.nn.Module) -> None:
 
 def _causal_convolution(conv: Any, x: torch.Tensor, earlier: torch.Tensor | None = None) -> torch.Tensor:
     """Pads inside the kernel instead of in a copy, and skips the taps that would meet only zeros."""
-    across, _, down, _, missing, _ = conv._padding
+    missing, rows, columns = private_api.causal_padding(conv)
     weight, frames = conv.weight, x.shape[2]
     x = x.contiguous(memory_format=_LAYOUT)
     if missing and earlier is not None:
@@ -35,7 +36,7 @@ def _causal_convolution(conv: Any, x: torch.Tensor, earlier: torch.Tensor | None
         weight = weight[:, :, missing:].contiguous(memory_format=_LAYOUT)
     elif missing:
         x = pad(x, (0, 0, 0, 0, missing, 0))
-    return conv3d(x, weight, conv.bias, conv.stride, (0, down, across))
+    return conv3d(x, weight, conv.bias, conv.stride, (0, rows, columns))
 
 
 def _norm(norm: Any, x: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from models import private_api
 from models.optimize.offload.transfer import Uploader
 
 
@@ -28,11 +29,11 @@ class Weight:
     def all_in(cls, module: torch.nn.Module) -> list["Weight"]:
         weights: dict[int, Weight] = {}
         for part in module.modules():
-            for name, tensor in (*part._parameters.items(), *part._buffers.items()):
-                if tensor is not None:
-                    if id(tensor) not in weights:
-                        weights[id(tensor)] = cls(tensor)
-                    weights[id(tensor)].places.append((part, name))
+            own = {"recurse": False, "remove_duplicate": False}
+            for name, tensor in (*part.named_parameters("", **own), *part.named_buffers("", **own)):
+                if id(tensor) not in weights:
+                    weights[id(tensor)] = cls(tensor)
+                weights[id(tensor)].places.append((part, name))
         return list(weights.values())
 
     def point_at(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -47,7 +48,7 @@ class Weight:
         if self._is_parameter:
             value = torch.nn.Parameter(value, requires_grad=False)
         for part, name in self.places:
-            (part._parameters if name in part._parameters else part._buffers)[name] = value
+            private_api.replace_tensor(part, name, value)
 
 
 class WeightGroup:

@@ -14,7 +14,7 @@ from models.families.generic.signature import Signature
 from models.loading.options import LoadOptions
 from models.local import LocalPipeline
 from tests.models.families.image_parity import count_kernel_calls, first_draw, open_family, request, stock
-from tests.models.parity import assert_matches, load
+from tests.models.parity import assert_matches, load, shared, shared_stock
 from tests.tiny.generic import save_generic
 from tests.tiny.sd import save_sd
 
@@ -40,18 +40,18 @@ picture = functools.partial(request, width=32, height=16)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda form: save_generic(form, tmp_path_factory.mktemp("generic")))
+def folder(saved):
+    return functools.partial(saved, save_generic)
 
 
 @pytest.fixture(scope="module")
 def ours(folder):
-    return functools.cache(lambda form: load(folder(form)))
+    return lambda form: shared(folder(form))
 
 
 def reference(folder, form, spec):
     absent = {"text_encoder_3": None, "tokenizer_3": None} if form == "sd3-without-t5" else {}
-    pipeline = DiffusionPipeline.from_pretrained(folder(form), **absent)
+    pipeline = shared_stock(DiffusionPipeline, folder(form), **absent)
     if form != "pixart":
         return stock(pipeline, spec, **{"use_resolution_binning": False} if form == "sana" else {})
     steps = []  # it has only the older callback
@@ -84,7 +84,7 @@ def test_a_solver_with_extra_steps_is_counted_and_a_safety_checker_reported(tmp_
 def test_a_pipeline_without_a_callback_counts_steps_but_refuses_a_dump(folder):
     family = open_family(folder("pixart"))
     defaults = {name: value for name, value in family.call.defaults.items() if name != "callback"}
-    family.call = Signature(defaults, (), "")
+    family.call = Signature(defaults, ())
     with pytest.raises(Refused, match="no step callback"):
         family.review(picture())
     spec = picture(**GUIDED)
@@ -169,12 +169,15 @@ def test_a_whole_pipeline_weighs_on_the_denoiser_alone(folder):
     assert sizes[0] == sizes[2] == 0 < sizes[1]
 
 
-@pytest.mark.parametrize("offload", ["model", "sequential"])
 @pytest.mark.parametrize("form", ["sd3", "pixart"])
-def test_offloading_changes_nothing(folder, ours, form, offload):
+def test_offloading_changes_nothing(gpu, folder, form):
     spec = picture(**GUIDED)
-    frames = load(folder(form), offload=offload).generate([spec]).frames
-    assert np.array_equal(frames, ours(form).generate([spec]).frames)
+    want = load(folder(form), device="cuda").generate([spec])
+    for offload in ("model", "sequential"):
+        got = load(folder(form), device="cuda", offload=offload).generate([spec])
+        assert got.trace.effective["offload"] == offload
+        assert got.trace.effective["offload_bytes_per_step"] > 0
+        assert np.array_equal(got.frames, want.frames)
 
 
 def test_cards_follow_the_signatures(folder):

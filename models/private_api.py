@@ -1,0 +1,127 @@
+"""Every use that models/ makes of a private API of torch, diffusers, transformers or accelerate.
+
+Read this file when upgrading one of them. tests/models/test_private_api.py checks each entry against the
+installed versions, and fails if a private attribute or import turns up elsewhere without being listed here.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+# Uses that belong to the algorithm around them, with the place that has them.
+USED_IN_PLACE = {
+    # Public attention does not return the log-sum-exp, which MAGI-2's attention sinks need.
+    "_fused_sdp_choice": "families/magi2",
+    "_scaled_dot_product_cudnn_attention": "families/magi2",
+    "_scaled_dot_product_efficient_attention": "families/magi2",
+    "_scaled_dot_product_flash_attention": "families/magi2",
+    "_scaled_dot_product_flash_attention_for_cpu": "families/magi2",
+    # oneDNN's linear layer, with weights that are packed once.
+    "_linear_pointwise": "vlm",
+    "_reorder_linear_weight": "vlm",
+    # The positions that `generate` would compute. Qwen's have three dimensions.
+    "_prepare_position_ids_for_generation": "vlm",
+    # Mapping over the tensors in nested arguments.
+    "_pytree": "check",
+    # torch's protocol for tensor subclasses: how to reach the data and scales inside a quantised weight.
+    "__tensor_flatten__": "optimize",
+    "__tensor_unflatten__": "optimize",
+}
+
+# Modules outside the libraries' documented API, from which we import helpers to compute just what they do.
+INTERNAL_MODULES = (
+    "diffusers.models.attention_dispatch",
+    "diffusers.models.autoencoders.autoencoder_kl_ltx2_audio",
+    "diffusers.models.autoencoders.autoencoder_kl_wan",
+    "diffusers.models.autoencoders.autoencoder_oobleck",
+    "diffusers.models.embeddings",
+    "diffusers.models.transformers.transformer_ltx2",
+    "diffusers.pipelines.cogvideo.pipeline_cogvideox",
+    "diffusers.pipelines.flux.pipeline_flux",
+    "diffusers.pipelines.flux2.pipeline_flux2_klein",
+    "diffusers.pipelines.ltx.pipeline_ltx",
+    "diffusers.pipelines.ltx.pipeline_ltx_condition",
+    "diffusers.pipelines.ltx2.utils",
+    "diffusers.utils.peft_utils",
+    "diffusers.utils.torch_utils",
+    "transformers.cache_utils",
+    "transformers.convert_slow_tokenizer",
+    "transformers.modeling_layers",
+)
+
+HAS_ONEDNN_LINEAR = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def set_recompile_limit(limit: int) -> None:
+    """How many graphs torch.compile makes for one function before it silently runs it uncompiled."""
+    torch._dynamo.config.recompile_limit = limit
+
+
+def compile_error() -> type[Exception]:
+    """The base class of torch.compile's failures. A function, because importing the compiler is slow."""
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def replace_tensor(module: torch.nn.Module, name: str, tensor: Any) -> None:
+    """Swaps a parameter or buffer without `setattr`'s checks and hooks, since offload does it every step."""
+    (module._parameters if name in module._parameters else module._buffers)[name] = tensor
+
+
+def repeated_block_names(model: torch.nn.Module) -> Iterable[str]:
+    """The class names of the blocks that diffusers' `compile_repeated_blocks` would compile."""
+    return getattr(model, "_repeated_blocks", ())
+
+
+def lora_components(loader_mixin: Any) -> Iterable[str]:
+    """The pipeline components that a diffusers LoRA loader mixin can load into."""
+    return loader_mixin._lora_loadable_modules
+
+
+def lora_replaced_norms(model: torch.nn.Module) -> bool:
+    """Whether a FLUX LoRA has overwritten this transformer's norm layers."""
+    return bool(getattr(model, "_transformer_norm_layers", None))
+
+
+def optional_components(pipeline_class: Any) -> Iterable[str]:
+    """The components that a pipeline accepts as None."""
+    return pipeline_class._optional_components
+
+
+def causal_padding(convolution: Any) -> tuple[int, int, int]:
+    """Of a `WanCausalConv3d`: the frames added before its input, and the rows and columns on each side."""
+    columns, _, rows, _, frames, _ = convolution._padding
+    return frames, rows, columns
+
+
+def set_execution_device(pipeline: Any, device: torch.device, offloaded: Iterable[torch.nn.Module]) -> None:
+    """Makes a pipeline put its inputs on `device`, though offloaded weights get there only when called."""
+    cls = type(pipeline)
+    members = {"_execution_device": device, "__module__": cls.__module__}
+    pipeline.__class__ = type(cls.__name__, (cls,), members)
+    for module in offloaded:  # accelerate's hook is where diffusers looks up an offloaded module's device
+        vars(module)["_hf_hook"] = SimpleNamespace(execution_device=device)
+
+
+@contextlib.contextmanager
+def parallel_shard_loading(enabled: bool) -> Iterator[None]:
+    """Sets whether diffusers reads weight files in threads, unless the user has chosen with the variable.
+
+    diffusers reads HF_ENABLE_PARALLEL_LOADING only when it is imported. transformers always uses threads.
+    """
+    from diffusers.models import modeling_utils
+
+    before = modeling_utils.HF_ENABLE_PARALLEL_LOADING
+    if "HF_ENABLE_PARALLEL_LOADING" not in os.environ:
+        modeling_utils.HF_ENABLE_PARALLEL_LOADING = enabled
+    try:
+        yield
+    finally:
+        modeling_utils.HF_ENABLE_PARALLEL_LOADING = before
