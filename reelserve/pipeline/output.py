@@ -1,0 +1,45 @@
+"""What `Pipeline.generate` returns: the file, its frames and its report."""
+
+import base64
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from deployments.generation.writers import OutputFile
+from reelserve.client import Output, Report
+from reelserve.files import FORMATS, BadInput
+
+
+@dataclass(frozen=True)
+class PipelineOutput(Output):
+    """The client's `Output`, with what is at hand only in the process that made it."""
+
+    format: str  # "mp4", "png", "jpeg" or "webp"
+    # uint8 [frames, height, width, 3] as the VAE decoded them, before resizing and compression.
+    frames: np.ndarray = field(repr=False, compare=False)
+    step_dump: bytes | None = field(repr=False)  # safetensors, if the request had `step_dump`
+
+    @classmethod
+    def read(cls, file: OutputFile, started: float) -> Self:
+        assert file.frames is not None
+        report, dump = Report.of(file.report.body(started)), file.step_dump and file.step_dump.read_bytes()
+        return cls(file.path.read_bytes(), report, file.path.suffix[1:], file.frames, dump)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes `data` atomically. It does not convert, so it refuses the ending of another format."""
+        if FORMATS.get(Path(path).suffix[1:].lower(), self.format) != self.format:
+            raise BadInput(
+                f"this result is {self.format}, so it cannot be saved as {path}; "
+                "change the ending, or pass output_format to generate"
+            )
+        return super().save(Path(path).expanduser())
+
+    def _repr_html_(self) -> str:
+        """Shows the result in a notebook."""
+        data = base64.b64encode(self.data).decode()
+        if self.format == "mp4":
+            return f'<video controls loop src="data:video/mp4;base64,{data}"></video>'
+        return f'<img src="data:image/{self.format};base64,{data}">'
