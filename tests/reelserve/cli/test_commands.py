@@ -18,7 +18,7 @@ from reelserve.client.calls import _is_video
 from reelserve.config import DEFAULT, private_config, settings_of
 from reelserve.launch import Service, serve_config
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def test_help_imports_nothing_heavy():
