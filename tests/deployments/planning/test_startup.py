@@ -9,7 +9,7 @@ import pytest
 from deployments.planning import served_models as catalog
 from deployments.planning.hardware import Node
 from deployments.planning.placement import plan
-from deployments.settings.compatibility import check_offload
+from deployments.settings.model import check_offload
 from deployments.settings.service import read_settings
 from models.demo import FOLDER
 from models.errors import SetupError
