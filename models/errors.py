@@ -1,8 +1,8 @@
-"""Failures that callers tell apart. They cross process boundaries, so they carry plain values only."""
+"""The errors that callers tell apart. Ray pickles them between processes, so they hold plain values only."""
 
 
 class Refused(ValueError):
-    """The request is wrong. The message says what is wrong and what would be right."""
+    """The request is invalid. The message says what would be valid, and `param` names the field."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""The three stages in one process, for scripts and tests."""
+"""Runs the three stages one after another in this process, without Ray, for scripts and tests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +28,8 @@ class Output:
 
 
 class LocalPipeline:
+    """Takes `Spec`s, which are not validated. `reelserve.Pipeline` takes and checks a request's fields."""
+
     def __init__(self, family: Family, options: LoadOptions, mesh: Mesh | None = None) -> None:
         self.text = TextEngine(family, options)
         self.denoiser = DenoiseEngine(family, options, mesh or Mesh())

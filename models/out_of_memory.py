@@ -1,4 +1,7 @@
-"""Recognises out-of-memory errors, and helps to avoid them and to recover. Importing it loads no torch."""
+"""Detects out-of-memory errors for every stage, and helps to avoid them and to recover from them.
+
+Importing this module does not import torch.
+"""
 
 import contextlib
 import ctypes
@@ -24,7 +27,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def clear_frames(error: BaseException | None) -> None:
-    """Frees the tensors that the tracebacks of an error and of its causes hold.
+    """Frees the tensors that are kept alive by the tracebacks of an error and of its causes.
 
     Even a cleared frame keeps its function's closure, so each traceback is replaced by its text.
     """
@@ -38,9 +41,10 @@ def clear_frames(error: BaseException | None) -> None:
 
 @contextlib.contextmanager
 def host_tensors_unmapped_when_freed() -> Iterator[None]:
-    """glibc keeps freed blocks of up to 32 MiB in its heap, where replacing weights leaves a model's worth.
+    """Makes glibc return freed tensors to the operating system at once, while weights are being replaced.
 
-    Setting the threshold ends its automatic growth, so afterwards it is left at the most that it grows to.
+    By default it keeps freed blocks of up to 32 MiB, which adds up to a second copy of the model. Setting
+    the threshold turns off its automatic growth for good, so on exit we set it to that maximum.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt:
@@ -66,9 +70,10 @@ FIRST_HOLD_S, LONGEST_HOLD_S = 30.0, 600.0
 
 
 class RecoveringLimit:
-    """The shortage may be a neighbour's and pass, so the configured value is tried again later.
+    """A limit, such as a batch size, that is lowered for a while after running out of memory.
 
-    Each try that fails wastes a batch, so the wait doubles for as long as the shortage keeps coming back.
+    Another process may have caused that and may finish, so the configured value is tried again later. Each
+    failed try wastes a batch, so the wait doubles for as long as memory keeps running out.
     """
 
     def __init__(self, configured: int) -> None:

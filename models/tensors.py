@@ -1,4 +1,4 @@
-"""Tensors to and from the wire, and the check that they hold numbers."""
+"""Converts tensors to and from the arrays in `wire.py`, and checks tensors for NaN and infinity."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """Through pinned memory, which a GPU writes to directly."""
+    """Copies a GPU tensor to the CPU, into pinned memory, which the GPU can write to directly."""
     if not tensor.is_cuda:
         return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)

@@ -1,4 +1,7 @@
-"""What the stages send each other. Torch-free, so the ingress and the coordinator can hold it."""
+"""The messages that the stages send each other.
+
+They hold no torch objects, so the ingress and the denoiser's coordinator can handle them without torch.
+"""
 
 from dataclasses import dataclass, field
 
@@ -28,7 +31,7 @@ class Span:
 
 @dataclass
 class Trace:
-    """What has happened to a batch so far. Each stage adds to it and passes it on."""
+    """A batch's timings, peak memory and effective settings. Each stage adds its own and passes it on."""
 
     spans: list[Span] = field(default_factory=list)
     peak_memory_mb: dict[str, float] = field(default_factory=dict)
@@ -44,15 +47,15 @@ class Trace:
 
 @dataclass(frozen=True)
 class NoiseState:
-    """A request's generator on its way to the next stage, with the draws that are still to be hashed."""
+    """An item's generator state, so that the next stage continues the same random sequence."""
 
     generator: np.ndarray
-    drawn: bytes = b""
+    drawn: bytes = b""  # the noise drawn so far, which the denoiser includes in `noise_sha256`
 
 
 @dataclass(frozen=True)
 class Notes:
-    """What the answer says about one item."""
+    """The warnings, and the caches that were used, to report for one item."""
 
     warnings: list[str] = field(default_factory=list)
     cache: list[str] = field(default_factory=list)
@@ -60,6 +63,8 @@ class Notes:
 
 @dataclass(frozen=True)
 class EncodedText:
+    """The text encoder's output, for the denoiser. Lists have one entry for each item."""
+
     prompts: list[Arrays]
     negatives: list[Arrays]  # empty when guidance is off
     notes: list[Notes]
@@ -68,6 +73,8 @@ class EncodedText:
 
 @dataclass(frozen=True)
 class EncodedPictures:
+    """The VAE's encoding of the input pictures, for the denoiser."""
+
     pictures: list[Arrays]
     noise: list[NoiseState]
     trace: Trace
@@ -75,6 +82,8 @@ class EncodedPictures:
 
 @dataclass(frozen=True)
 class Step:
+    """The progress event for one finished denoising step."""
+
     index: int
     total: int
     ms: float
@@ -101,6 +110,8 @@ class Denoised:
 
 @dataclass(frozen=True)
 class Frames:
+    """The next chunk of decoded frames."""
+
     pixels: np.ndarray  # uint8 [batch, frames, height, width, 3]
     trace: Trace
     warnings: dict[int, list[str]] = field(default_factory=dict)  # by item, since the last frames

@@ -1,1 +1,1 @@
-"""One engine per stage: it runs any family, speaks the wire types, and measures itself."""
+"""One engine for each stage. It runs any family, takes and returns `wire.py`'s messages, and times itself."""

@@ -1,4 +1,4 @@
-"""What the three engines share: loading, and running a piece of work under measurement."""
+"""The base class of the three engines: loading weights, handling device errors, and measuring the work."""
 
 import contextlib
 import gc
@@ -37,7 +37,7 @@ class Engine(Generic[Stage]):
         self.card = family.card
         torch.set_num_threads(options.threads or family.card.cpu_threads or max(1, cores() // mesh.size))
         set_deterministic(options.deterministic)
-        options = replace(options, offload=_offload_form(name, options))
+        options = replace(options, offload=_offload_mode(name, options))
         self.loader = Loader(family.checkpoint, options, mesh)
         self.loader.effective[_OFFLOAD_KEYS[name]] = options.offload
         self.loader.effective["deterministic"] = torch.are_deterministic_algorithms_enabled()
@@ -55,22 +55,22 @@ class Engine(Generic[Stage]):
                 raise
             clear_frames(error)
             self.loader.modules.clear()
-            raise SetupError(_does_not_load(name, self.loader)) from error
+            raise SetupError(_loading_error_message(name, self.loader)) from error
         self.release()  # loading leaves cached memory that another stage may need
 
     def adapt(self) -> None:
-        """Changes to the weights, made before offload takes charge of them."""
+        """A subclass applies quantisation and LoRAs here: after loading, and before offload is set up."""
 
     def release(self) -> None:
         """Gives offloaded weights and cached memory back to the GPU's driver, so that another stage can run.
 
-        It may be called between any two steps or chunks. The request then goes on to the same result.
+        It is safe between any two steps or chunks, and does not change the request's result.
         """
         with self._on_device():
             self.offloader.release()
 
     def end_request(self) -> None:
-        """Call it once the request's tensors have been dropped, since it may empty the cache."""
+        """Call it after dropping the request's tensors, because it may empty torch's CUDA cache."""
         with self._on_device():
             self.offloader.end_request()
 
@@ -86,12 +86,12 @@ class Engine(Generic[Stage]):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Device and gradient mode belong to the thread, so each call sets them."""
+        """Wraps all tensor work: sets this thread's device and no-grad mode, and raises `OutOfMemory`."""
         try:
             with torch.no_grad(), self._on_device():
                 yield
                 if self.device.type == "cuda":
-                    torch.cuda.current_stream().synchronize()  # a prefetch on the copy stream goes on
+                    torch.cuda.current_stream().synchronize()  # offload's copy stream may keep prefetching
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -104,7 +104,7 @@ class Engine(Generic[Stage]):
 
     @contextlib.contextmanager
     def measured(self, stage: str) -> Iterator[Trace]:
-        """Like `running`; the trace is filled in on the way out, after the device has finished."""
+        """Like `running`, and on exit fills in the trace with the time and peak memory."""
         trace, start = Trace(), time.time()
         with self.running():
             yield trace
@@ -116,7 +116,7 @@ class Engine(Generic[Stage]):
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
         else:
-            with contextlib.suppress(OSError):  # elsewhere than Linux the peak is the process's
+            with contextlib.suppress(OSError):  # only Linux can reset a process's peak
                 Path("/proc/self/clear_refs").write_text("5")
 
     def peak_memory_mb(self) -> float:
@@ -128,15 +128,15 @@ class Engine(Generic[Stage]):
         return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, 1)
 
 
-def _offload_form(stage: str, options: LoadOptions) -> str:
-    """The form in force. `auto` is left unresolved only where there is no memory plan to choose by."""
+def _offload_mode(stage: str, options: LoadOptions) -> str:
+    """The mode to use. `auto` gets this far only when there is no memory plan, and then means none."""
     if options.device == "cpu" or options.offload in ("none", "auto"):
         return "none"
     # Moving a VAE block by block would cost more than it saves.
     return "model" if stage == "vae_decoder" else options.offload
 
 
-def _does_not_load(stage: str, loader: Loader) -> str:
+def _loading_error_message(stage: str, loader: Loader) -> str:
     quant = stage == "denoiser" and not loader.options.quant
     if loader.weights_device.type == "cuda":
         place, fixes = "GPU", ["set offload: sequential"]

@@ -1,4 +1,7 @@
-"""The denoise loop of every family. The caller drives it a step at a time, alike on all ranks."""
+"""The denoising loop of every family.
+
+The caller runs `start`, then `step` once for each step, then `finish`, in lockstep on all ranks.
+"""
 
 import gc
 import time
@@ -31,6 +34,8 @@ Result = TypeVar("Result")
 
 @dataclass
 class _Run:
+    """The state of the batch that is being denoised."""
+
     batch: Batch
     sampler: Sampler
     notes: list[Notes]
@@ -46,7 +51,7 @@ class _Run:
 def _abandons_on_error(
     method: Callable[Concatenate["DenoiseEngine", Arguments], Result],
 ) -> Callable[Concatenate["DenoiseEngine", Arguments], Result]:
-    """A decorator, because the method's own frame holds the run's tensors until it has been left."""
+    """Frees the batch's tensors when `method` fails. Inside it, its own locals would keep them alive."""
 
     @wraps(method)
     def guarded(engine: "DenoiseEngine", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -82,7 +87,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
 
     @_abandons_on_error
     def start(self, specs: Sequence[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
-        """Returns the number of steps to take."""
+        """Begins a batch, and returns its number of steps."""
         self._drop_run()
         self.offloader.begin_request(specs[0], len(specs))
         self.reset_peak_memory()
@@ -104,7 +109,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
 
     @_abandons_on_error
     def step_and_preview(self) -> Step:
-        """Previews need the starting noise, so the first step must be taken this way."""
+        """`step` with a preview. Previews need the starting noise, so use this for the first step too."""
         run = self._current()
         with self.running():
             run.previewer = run.previewer or Previewer(run.batch.spec, run.sampler.latents)
@@ -143,7 +148,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
             require_finite("the denoiser", *result.values())
             latents = Latents(pack_all(result), noise.states(with_draws=False))
         moved = self.offloader.bytes_moved - run.bytes_moved_before
-        streams = self.loader.options.offload == "sequential"
+        sequential = self.loader.options.offload == "sequential"
         drawn = run.started + noise.seconds
         trace = Trace(
             [Span("noise", run.started, drawn), Span("denoise", drawn, time.time())],
@@ -155,7 +160,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 "attention": self.loader.options.attention,
                 "compile": self._compiled,
                 "offload_bytes_per_step": moved // max(1, run.steps_run),
-                "resident_blocks": run.resident_blocks if streams else None,
+                "resident_blocks": run.resident_blocks if sequential else None,
                 "quant": self.loader.options.quant,
                 "cfg_parallel": mesh.cfg.size,
                 "sequence_parallel": mesh.sequence.size,
@@ -170,7 +175,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
         return latents, Denoised(noise.sha256(), notes, run.trace | trace)
 
     def abandon(self) -> None:
-        """Drop the current batch's tensors, and only then empty the cache."""
+        """Ends the current batch. Its tensors are dropped first, so that their memory can be released."""
         self._drop_run()
         self.end_request()
 

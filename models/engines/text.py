@@ -1,4 +1,4 @@
-"""Prompts to embeddings."""
+"""The text encoder's engine: it turns a batch's prompts and negative prompts into embeddings."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,14 +18,16 @@ from models.wire import EncodedText, Notes
 class TextEngine(Engine[TextStage]):
     def __init__(self, family: Family, options: LoadOptions) -> None:
         super().__init__("text_encoder", family, family.load_text, options, Mesh())
-        self._fixed: dict[Prompt, Encoding] = {}
+        self._cached_negatives: dict[Prompt, Encoding] = {}
         if options.cache_negative:
             default = self.card.defaults.get("negative_prompt") or ""
             prompts = [Prompt(default, True, task) for task in self.card.tasks]
             with self.running():
                 encodings = self._encode(prompts)
                 # In host memory, so that an idle stage holds nothing on the GPU but its weights.
-                self._fixed = {p: replace(e, tensors=_on_host(e.tensors)) for p, e in encodings.items()}
+                self._cached_negatives = {
+                    p: replace(e, tensors=_on_host(e.tensors)) for p, e in encodings.items()
+                }
             del encodings
             self.release()
 
@@ -48,14 +50,14 @@ class TextEngine(Engine[TextStage]):
         negatives = [Prompt(s.negative_prompt or "", True, s.task) for s in specs if self.card.guided(s)]
         with self.measured("text_encode") as trace:
             self._adapters.select(specs[0].lora)
-            fixed = {} if specs[0].lora else self._fixed  # a LoRA may change the encoder
-            found = fixed | self._encode([p for p in dict.fromkeys(prompts + negatives) if p not in fixed])
+            cached = {} if specs[0].lora else self._cached_negatives  # a LoRA may change the encoder
+            found = cached | self._encode([p for p in dict.fromkeys(prompts + negatives) if p not in cached])
             packed = {prompt: pack_all(found[prompt].tensors) for prompt in {*prompts, *negatives}}
         notes = []
         for index, prompt in enumerate(prompts):
             used = [prompt, *negatives[index : index + 1]]
             warnings = [truncation_warning(p, cut) for p in used if (cut := found[p].cut)]
-            notes.append(Notes(warnings, ["fixed_negative_embedding"] if used[-1] in fixed else []))
+            notes.append(Notes(warnings, ["fixed_negative_embedding"] if used[-1] in cached else []))
         return EncodedText([packed[p] for p in prompts], [packed[p] for p in negatives], notes, trace)
 
     def _encode(self, prompts: list[Prompt]) -> dict[Prompt, Encoding]:

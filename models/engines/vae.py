@@ -1,4 +1,4 @@
-"""Pictures to latents, and latents to frames and sound."""
+"""The VAE's engine: it encodes input pictures to latents, and decodes latents to frames and sound."""
 
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -19,9 +19,9 @@ from models.spec import Spec
 from models.tensors import Tensors, pack_all, require_finite, unpack_all
 from models.wire import EncodedPictures, Frames, Latents, Sound
 
-# After running out of memory, the pauses before trying the same way again: the shortage may be a neighbour's.
+# Pauses before retrying after running out of memory: another process on the GPU may free some meanwhile.
 RETRY_PAUSES_S = (0.5, 2.0)
-VALUES_PER_SLICE = 2**24  # of a clip, converted to 8 bits at a time
+VALUES_PER_SLICE = 2**24  # how much of a clip is converted to 8 bits at once
 
 
 class VaeEngine(Engine[VaeStage]):
@@ -58,15 +58,15 @@ class VaeEngine(Engine[VaeStage]):
     def decode(
         self, specs: Sequence[Spec], latents: Latents, part: int = 0, parts: int = 1
     ) -> Generator[Sound | Frames]:
-        """The sound, if asked for, then the frames as they become ready.
+        """Yields the sound, if it was asked for, and then chunks of frames as they become ready.
 
-        Several replicas can share the work as one part each. The first decodes the sound.
+        With `vae_parallel`, each replica decodes one of `parts` parts, and part 0 includes the sound.
         """
         self.reset_peak_memory()
         try:
             if specs[0].audio and self.card.sample_rate and part == 0:
                 yield self._sound(specs, latents, self.card.sample_rate)
-            yield from self._fitted_frames(specs, latents, part, parts)
+            yield from self._frames_with_retries(specs, latents, part, parts)
         except BaseException as error:
             clear_frames(error)
             raise
@@ -85,9 +85,9 @@ class VaeEngine(Engine[VaeStage]):
         return Sound(wave, sample_rate, trace)
 
     def _attempts(self, tiled: bool, batch: int) -> Iterator[bool]:
-        """Whether each attempt tiles. Tiles change the pixels, so they come last, for this request only."""
+        """For each attempt, whether to use tiling. Tiling changes the pixels, so it is the last resort."""
         yield tiled
-        if batch > 1:  # a batch is better halved, which the caller does
+        if batch > 1:  # the caller retries a batch in two halves instead
             return
         for pause in RETRY_PAUSES_S:
             time.sleep(pause)
@@ -95,7 +95,7 @@ class VaeEngine(Engine[VaeStage]):
         if not tiled and self.tiling.allowed:
             yield True
 
-    def _fitted_frames(self, specs: Sequence[Spec], latents: Latents, *part: int) -> Iterator[Frames]:
+    def _frames_with_retries(self, specs: Sequence[Spec], latents: Latents, *part: int) -> Iterator[Frames]:
         attempts = self._attempts(self.tiling.for_decode(specs[0], len(specs)), len(specs))
         tiled, sent = next(attempts), 0
         while True:

@@ -1,7 +1,8 @@
 """Finds the family that serves a checkpoint.
 
-A family is a package here with `PIPELINES`, the diffusers class names it serves, and
-`open_family(checkpoint, options)`. One whose checkpoints have no index adds `recognises(checkpoint)`.
+A family is one model architecture, such as Wan or FLUX. Each is a package here with `PIPELINES`, the
+diffusers classes that it serves, and `open_family(checkpoint, options)`. If its checkpoints have no
+model_index.json, it also has `recognises(checkpoint)`.
 """
 
 import importlib

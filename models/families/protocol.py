@@ -1,4 +1,4 @@
-"""What a family provides. docs/models.md walks through adding one.
+"""The interface that a model family implements. `wan/` is the example to follow.
 
 A family's `__init__.py` reads config files and must not import torch: the ingress holds the family
 to validate requests. Its loaders import the rest.
@@ -31,12 +31,14 @@ Result = TypeVar("Result")
 
 @dataclass
 class Family(ABC):
+    """One opened checkpoint: its card, its checks on requests, and a loader for each stage."""
+
     checkpoint: Checkpoint
     card: Card
-    FLOAT32_COMPONENTS: ClassVar[tuple[str, ...]] = ()  # loaded so whatever the dtype
+    FLOAT32_COMPONENTS: ClassVar[tuple[str, ...]] = ()  # components loaded in float32 whatever `dtype` is
 
     def review(self, spec: Spec) -> list[str]:
-        """Warnings about a request that fits the card. Raises `Refused` for what a card cannot express."""
+        """Extra checks on a request that the card allows. Returns warnings, or raises `Refused`."""
         return []
 
     def check_picture(self, spec: Spec, size: tuple[int, int]) -> None:
@@ -44,7 +46,7 @@ class Family(ABC):
         return
 
     def weight_bytes(self, stage: str, sequence_parallel: int, dtype: str) -> int | None:
-        """What one process of "text_encoder", "denoiser" or "vae_decoder" holds; None if unknown.
+        """The weights in one process of "text_encoder", "denoiser" or "vae_decoder"; None if unknown.
 
         Every rank holds the whole denoiser, so a family that shards its weights overrides this.
         """
@@ -58,7 +60,7 @@ class Family(ABC):
         return None if None in sizes else sum(filter(None, sizes))
 
     def memory(self, stage: str, options: LoadOptions, cfg: int = 1, sequence: int = 1) -> StageMemory | None:
-        """The estimate for one process of a stage, from config files. None if they do not tell."""
+        """The memory estimate for one process of a stage, from config files. None if they do not say."""
         from models.memory.estimate import estimate
 
         return estimate(self, stage, options, cfg, sequence)
@@ -85,6 +87,8 @@ class Family(ABC):
 
 @dataclass(frozen=True)
 class Prompt:
+    """One text for the text encoder."""
+
     text: str
     negative: bool
     task: str
@@ -92,11 +96,15 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Encoding:
+    """One prompt's embeddings, under names that the family's denoiser knows."""
+
     tensors: Tensors
-    cut: tuple[int, int] | None = None  # the token count and the limit, if the text did not fit
+    cut: tuple[int, int] | None = None  # the token count and the limit, if the text was truncated
 
 
 class TextStage(Protocol):
+    """The loaded tokenizers and text encoders."""
+
     def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]: ...
 
 
@@ -112,7 +120,7 @@ class Batch:
     warnings: dict[int, list[str]] = field(default_factory=dict)  # by item
 
     def warn(self, item: int, message: str) -> None:
-        """Add to the warnings in an item's answer."""
+        """Adds a warning to the response for one item."""
         self.warnings.setdefault(item, []).append(message)
 
     @property
@@ -135,10 +143,10 @@ class Sampler(Protocol):
         """The forward passes that this step needs, such as ("cond", "uncond")."""
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
-        """Run the branches dealt to this rank. All branches return the same names and shapes."""
+        """Computes the branches given to this rank. All branches return the same names and shapes."""
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
-        """Combine every branch's prediction and take the scheduler's step."""
+        """Combines the predictions of all branches, and takes the scheduler's step."""
 
     def result(self) -> Tensors:
         """The final latents, and anything else that the VAE stage needs."""
@@ -174,11 +182,13 @@ def optional_hook(instance: object, default: Callable[..., Result]) -> Callable[
 
 
 class VaeStage(ABC):
-    truncates = False  # whether the reference cuts pixels down to 8 bits instead of rounding them
+    """The loaded VAE, and any other model that encodes pictures or decodes sound."""
+
+    truncates = False  # True if the reference code truncates pixels to 8 bits instead of rounding them
 
     @abstractmethod
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
-        """Consecutive runs of frames, [batch, 3, frames, height, width] from -1 to 1, not clamped."""
+        """Yields chunks of frames in order: [batch, 3, frames, height, width] from -1 to 1, not clamped."""
 
     def decode_part(self, batch: Batch, latents: Tensors, part: int, parts: int) -> Iterator[torch.Tensor]:
         """Like `decode`, for one of `parts` consecutive ranges along the card's `decode_axis`."""

@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face hub. Reading them needs no torch."""
+"""Reads a checkpoint's files, from a folder or from the Hugging Face Hub. It does not import torch."""
 
 import json
 from dataclasses import dataclass
@@ -70,8 +70,8 @@ class Checkpoint:
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 return None
             raise SetupError(
-                f"source {self.source} is not a folder, and its {name} is neither cached nor to be had "
-                "from the hub; check the name, the network and HF_TOKEN"
+                f"source {self.source} is not a folder, and its {name} is not cached and cannot be "
+                "downloaded from the hub; check the name, the network and HF_TOKEN"
             ) from error
         except EntryNotFoundError:
             return None

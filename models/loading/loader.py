@@ -1,4 +1,4 @@
-"""Loads a stage's components, and no others."""
+"""Loads the components that one stage needs from a checkpoint, in the configured dtype and device."""
 
 import importlib
 from typing import Any
@@ -16,9 +16,10 @@ from models.parallel.mesh import Mesh
 
 
 class Loader:
-    """Handed to a family's loaders. Modules come back on `weights_device`, and offload moves them later.
+    """What a family's `load_*` methods load their components with.
 
-    So a stage puts its inputs on `device` and never asks a module where it is.
+    With offload, modules come back on the CPU and move to the GPU only while they run. So a stage puts its
+    inputs on `device`, and never asks a module for its device.
     """
 
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions, mesh: Mesh) -> None:
@@ -29,11 +30,11 @@ class Loader:
         self.device = device_for(options)
         self.weights_device = self.device if options.offload == "none" else torch.device("cpu")
         self.modules: dict[str, torch.nn.Module] = {}
-        self.mapped: set[str] = set()  # modules too large to pin, which stay mapped from their files
-        self.effective: dict[str, object] = {}  # what the stage adds to an answer's `effective`
+        self.mapped: set[str] = set()  # modules that stay memory-mapped, being too large for pinned memory
+        self.effective: dict[str, object] = {}  # settings that this stage reports in a response's `effective`
 
     def vae_dtype(self, reference: torch.dtype | None = None) -> torch.dtype:
-        """The configured one. Under `auto` it is `reference`, if the stock pipeline does not use `dtype`."""
+        """The configured `vae_dtype`. Under `auto`: `reference` if the family gives one, else `dtype`."""
         name = self.options.vae_dtype
         dtype = getattr(torch, DTYPES[name]) if name else reference or self.dtype
         self.effective["vae_dtype"] = next(
@@ -42,7 +43,7 @@ class Loader:
         return dtype
 
     def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
-        """A component with weights, as the class that the checkpoint names."""
+        """Loads a component that has weights, as the class that model_index.json names."""
         arguments = self.loading_arguments(self._class(component))
         arguments |= {"dtype": dtype or self.dtype, "output_loading_info": True}
         if quantising := self._quantises(component):
@@ -54,7 +55,7 @@ class Loader:
         except SetupError as error:
             if not (arguments.pop("device_map", None) and isinstance(error.__cause__, NotImplementedError)):
                 raise
-            # diffusers fails to move a tensor that the files lack. On the host, it says which.
+            # With a device_map, a missing tensor gives an obscure error. Loading on the CPU names it.
             module, info = self._load(component, **arguments)
         if missing := sorted(info["missing_keys"]):
             raise SetupError(
@@ -64,7 +65,7 @@ class Loader:
         return self.adopt(component, module)
 
     def loading_arguments(self, cls: Any) -> dict[str, Any]:
-        """For `cls.from_pretrained`, so that weights which live on the GPU are read straight to it."""
+        """Arguments for `cls.from_pretrained`. Without offload, they load weights straight to the GPU."""
         arguments: dict[str, Any] = {}
         if self.weights_device.type == "cuda":
             arguments["device_map"] = {"": self.weights_device}
@@ -74,7 +75,7 @@ class Loader:
         return arguments
 
     def adopt(self, component: str, module: torch.nn.Module) -> Any:
-        """Take charge of a module that the family loaded itself."""
+        """Registers a module that the family loaded itself, so that offload and LoRAs apply to it."""
         self.modules[component] = module.eval().requires_grad_(False)
         return module
 
@@ -88,7 +89,7 @@ class Loader:
         return self.model(component) if has_weights else self.processor(component)
 
     def outline(self, component: str) -> Any:
-        """Another stage's model without its weights, for code that reads its settings."""
+        """A component built on the meta device, without weights, for code that only reads its config."""
         cls, config = self._class(component), self.checkpoint.config(component)
         with torch.device("meta"):
             return cls.from_config(config) if hasattr(cls, "from_config") else cls(cls.config_class(**config))

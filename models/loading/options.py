@@ -1,4 +1,4 @@
-"""How a model is loaded. Torch-free, so the builder can make it."""
+"""The settings with which one stage is loaded. It does not import torch, so the builder can create them."""
 
 import os
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 class Lora:
     source: str  # a file, a folder or a hub id
     weight_name: str | None = None
-    expert: str = "high"  # of Wan's two: "high" or "low" noise, or "both"
+    expert: str = "high"  # which of Wan 2.2's experts it applies to: "high" or "low" noise, or "both"
 
 
 def cores() -> int:
@@ -25,13 +25,13 @@ class LoadOptions:
     dtype: str = "fp32"  # a key of DTYPES
     vae_dtype: str | None = None  # a key of DTYPES; None is the reference pipeline's choice
     budget: Budget | None = None  # None if the stage's memory has not been planned
-    shares_gpu: bool = False  # then memory goes back to the driver after each request
+    shares_gpu: bool = False  # if so, cached GPU memory is released after each request
     threads: int | None = None  # None shares the machine's cores among a replica's ranks
     attention: str = "auto"  # or a diffusers backend name
-    compile: bool | None = False  # None: if the compiler works
+    compile: bool | None = False  # None is `auto`: compile, unless the compiler fails
     cache_negative: bool = False
     deterministic: bool = False
     offload: str = "none"  # "none", "model" or "sequential"
     quant: str | None = None  # "fp8" or "int8"
     loras: dict[str, Lora] = field(default_factory=dict)
-    vae_tiling: bool | None = None  # None: when a decode would not fit
+    vae_tiling: bool | None = None  # None is `auto`: tile when a whole decode would not fit

@@ -23,7 +23,7 @@ class TensorInfo(NamedTuple):
     cast: bool  # loading converts it to the model's dtype
 
     def bytes(self, dtype: str) -> int:
-        """Loaded as `dtype`, or with "auto" as stored."""
+        """Its size when loaded as `dtype`; "auto" gives the stored size."""
         return math.prod(self.shape) * FLOAT_BYTES[dtype] if self.cast and dtype != "auto" else self.stored
 
 
@@ -32,12 +32,12 @@ def has_weights(component: str) -> bool:
 
 
 def component_bytes(checkpoint: Checkpoint, component: str, dtype: str) -> int | None:
-    """Of a component, or with "" a transformers model, loaded as `dtype`. None without its headers."""
+    """A component's size as `dtype`, or None if unknown. The component "" is a transformers model."""
     return _total(component_tensors(checkpoint, component), dtype) if has_weights(component) else 0
 
 
 def file_bytes(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> int | None:
-    """Of these safetensors files loaded as `dtype`, or "auto" as stored. None if a header cannot be had."""
+    """The size of these safetensors files as `dtype`. None if a header cannot be read."""
     return _total(file_tensors(checkpoint, names), dtype)
 
 
@@ -65,7 +65,7 @@ def file_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tens
 
 
 def is_reachable(checkpoint: Checkpoint, name: str) -> bool:
-    """False if reading the file could only fail, which the hub client finds out after many retries."""
+    """False if the file is not cached and the Hub is offline. This avoids the Hub client's slow retries."""
     return checkpoint.local or _cached(checkpoint, name) is not None or _hub_answers(checkpoint)
 
 

@@ -1,1 +1,1 @@
-"""Changes made to loaded modules from outside, whatever their family."""
+"""Speed and memory optimisations. They are applied to loaded modules, so they work for any family."""

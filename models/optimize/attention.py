@@ -1,4 +1,4 @@
-"""The attention kernel that a model was configured with."""
+"""Chooses the attention backend at start-up, and runs attention on it through diffusers' dispatcher."""
 
 import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, attention_backend, dispatch_attention_fn
@@ -33,12 +33,12 @@ class Attention:
 
 
 def backend_for_keys(backend: str, k: torch.Tensor) -> str:
-    """cuDNN refuses a single key, which an empty prompt gives. Any kernel would just return its value."""
+    """Falls back to native for a single key, which an empty prompt gives and cuDNN refuses."""
     return "native" if k.shape[1] == 1 else backend
 
 
 def choose_backend(options: LoadOptions, card: Card) -> str:
-    """Runs the kernel once, so that one that cannot work here stops start-up instead of a request."""
+    """Resolves `attention`. It runs the backend once, so a broken one fails start-up, not a request."""
     name, device = options.attention, device_for(options)
     dtype = getattr(torch, DTYPES[options.dtype])
     if name == "auto":
@@ -55,7 +55,7 @@ def choose_backend(options: LoadOptions, card: Card) -> str:
 
 
 def _fastest_first(generation: int) -> tuple[str, ...]:
-    """The optional kernels to prefer to `native`.
+    """The optional backends to try before `native`, for a GPU's major compute capability.
 
     On Hopper and data-centre Blackwell (9 and 10) torch itself picks cuDNN wherever cuDNN can run. Naming
     it would only lose that fallback and copy q, k and v. FlashAttention 3 is built for Hopper alone, and

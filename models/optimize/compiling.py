@@ -1,4 +1,4 @@
-"""Regional compilation: one compiled graph serves all of a transformer's identical blocks."""
+"""torch.compile, applied block by block: a transformer's identical blocks share one compiled graph."""
 
 import logging
 from collections.abc import Callable
@@ -11,21 +11,21 @@ from models.loading.loader import Loader
 
 
 def compile_blocks(loader: Loader, warm_up: Callable[[], None]) -> bool:
-    """Whether the blocks are now compiled. Under `auto`, a compiler that fails leaves them as they were."""
+    """Returns whether the blocks are now compiled. With `compile: auto`, a failure leaves them eager."""
     blocks = [
         block
         for module in loader.modules.values()
         for block in module.modules()
         if type(block).__name__ in private_api.repeated_block_names(module)
     ]
-    # Each new shape or task takes graphs of its own. Past the limit it would run uncompiled without a word.
+    # Each new shape or task needs new graphs, and past the limit torch silently stops compiling.
     private_api.set_recompile_limit(64)
     for block in blocks:  # `forward` alone, so that hooks stay outside the graph
         block.forward = torch.compile(block.forward)
     try:
         warm_up()
     except OutOfMemory as error:
-        # The others may be waiting for this rank in a collective. Failing makes the group end them all.
+        # Other ranks may be waiting for this one in a collective. Raising makes the group stop them all.
         if loader.mesh.size > 1:
             raise SetupError(
                 "a rank ran out of memory while warming up on the default clip; "

@@ -1,4 +1,4 @@
-"""LoRAs: all loaded at start-up and never merged, so each request can choose and scale its own."""
+"""Loads every configured LoRA at start-up. None is fused, so each request can choose and scale its own."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,15 +17,17 @@ from models.out_of_memory import is_out_of_memory
 
 
 class LoraAdapters:
+    """A stage's LoRAs. `select` activates those of one request."""
+
     def __init__(self, loader: Loader) -> None:
         self._modules = list(loader.modules.values())
-        # peft's names become attribute names, which the user's need not suit.
+        # peft uses adapter names as attribute names, so we cannot pass it the user's.
         self._names = {name: f"lora{index}" for index, name in enumerate(loader.options.loras)}
         self._selected: Mapping[str, float] | None = None
-        if self._names and (host := _host(loader)):
+        if self._names and (pipeline := _lora_loader(loader)):
             with quantised_weights_hidden(self._modules):
                 for name, lora in loader.options.loras.items():
-                    _load(host, name, self._names[name], lora)
+                    _load(pipeline, name, self._names[name], lora)
             self.select({})
         else:
             self._names = {}
@@ -41,10 +43,10 @@ class LoraAdapters:
         self._selected = dict(scales)
 
 
-def _host(loader: Loader) -> Any:
-    """The stock pipeline's LoRA loader, which knows the file formats, around this stage's modules.
+def _lora_loader(loader: Loader) -> Any:
+    """diffusers' LoRA loader mixin, which knows the file formats, holding this stage's modules.
 
-    Other stages' modules are there without weights. None if this stage has none that takes a LoRA.
+    It gets the other stages' modules on the meta device. None if no module of this stage takes a LoRA.
     """
     name = loader.checkpoint.json(INDEX).get("_class_name") if loader.checkpoint.file(INDEX) else None
     bases = getattr(diffusers, str(name), object).__mro__
@@ -54,35 +56,35 @@ def _host(loader: Loader) -> Any:
     wanted = {*private_api.lora_components(mixin), "transformer_2"} & set(loader.checkpoint.components())
     if not wanted & set(loader.modules):
         return None
-    host = mixin()
-    host.components = {part: loader.modules.get(part) or loader.outline(part) for part in wanted}
-    host.hf_device_map = None
-    vars(host).update(host.components)
-    return host
+    pipeline = mixin()
+    pipeline.components = {part: loader.modules.get(part) or loader.outline(part) for part in wanted}
+    pipeline.hf_device_map = None
+    vars(pipeline).update(pipeline.components)
+    return pipeline
 
 
-def _load(host: Any, name: str, adapter: str, lora: Lora) -> None:
-    if lora.expert != "high" and "transformer_2" not in host.components:
+def _load(pipeline: Any, name: str, adapter: str, lora: Lora) -> None:
+    if lora.expert != "high" and "transformer_2" not in pipeline.components:
         raise SetupError(f"loras.{name}.expert: this model has one expert; remove the key")
     source, file = Path(lora.source), lora.weight_name
     where = (str(source.parent), source.name) if source.is_file() else (lora.source, file)
     experts = {"high": [False], "low": [True], "both": [False, True]}[lora.expert]
-    before = _shapes(host)
+    before = _shapes(pipeline)
     try:
         for second in experts:
             extra = {"load_into_transformer_2": True} if second else {}
-            host.load_lora_weights(where[0], weight_name=where[1], adapter_name=adapter, **extra)
+            pipeline.load_lora_weights(where[0], weight_name=where[1], adapter_name=adapter, **extra)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         raise SetupError(f"loras.{name}: cannot load {lora.source}: {str(error)[:500]}") from error
-    parts = host.components.values()
+    parts = pipeline.components.values()
     if not any(f".{adapter}." in key for part in parts for key, _ in part.named_parameters()):
         raise SetupError(f"loras.{name}: {lora.source} matches no layer of this model")
-    if _shapes(host) != before or any(map(private_api.lora_replaced_norms, parts)):
+    if _shapes(pipeline) != before or any(map(private_api.lora_replaced_norms, parts)):
         raise SetupError(f"loras.{name}: {lora.source} alters the base model, so it cannot be switched off")
 
 
-def _shapes(host: Any) -> list[torch.Size]:
-    parts = host.components.values()
+def _shapes(pipeline: Any) -> list[torch.Size]:
+    parts = pipeline.components.values()
     return [p.shape for part in parts for key, p in part.named_parameters() if "lora_" not in key]

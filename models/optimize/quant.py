@@ -1,4 +1,4 @@
-"""Stores the linear layers of the denoiser's blocks in 8 bits. Its embedders and head stay as they are."""
+"""Quantises the linear layers in the denoiser's blocks to 8 bits with torchao, and no other layers."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 DENOISERS = ("transformer", "unet")
 
 
-def quantise_on_load(name: str, outline: torch.nn.Module) -> Any:
+def quantise_on_load(name: str, meta_model: torch.nn.Module) -> Any:
     """The `quantization_config` with which diffusers quantises each layer as it reads it."""
     config = _config(name)
     from diffusers import TorchAoConfig
 
-    layers = [(path, layer) for path, layer in outline.named_modules() if isinstance(layer, torch.nn.Linear)]
+    layers = [
+        (path, layer) for path, layer in meta_model.named_modules() if isinstance(layer, torch.nn.Linear)
+    ]
     return TorchAoConfig(config, [f"{path}.weight" for path, layer in layers if not _in_a_block(layer, path)])
 
 
@@ -43,7 +45,10 @@ def quantise(loader: Loader) -> None:
 
 @contextlib.contextmanager
 def quantised_weights_hidden(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """For loading LoRAs. peft refuses one with biases on a torchao layer, though only merging would fail."""
+    """Swaps quantised weights for placeholders while LoRAs load.
+
+    peft refuses a LoRA with biases on a torchao layer, because it could not fuse it. We never fuse.
+    """
     weights: dict[Any, Any] = {
         layer: layer.weight for module in modules for layer in module.modules() if _is_quantised(layer)
     }

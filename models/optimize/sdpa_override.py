@@ -1,7 +1,7 @@
-"""Sends a stock model's attention to the configured kernel, and across ranks.
+"""Makes an unmodified diffusers model use the configured attention backend and sequence parallelism.
 
-Many of diffusers' processors call torch's attention directly and ignore `set_attention_backend`. Catching
-that call covers them all, and none has to be rewritten.
+Many of diffusers' attention processors call torch's `scaled_dot_product_attention` (SDPA) directly and ignore
+`set_attention_backend`. Intercepting that call covers them all, so none has to be rewritten.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,11 +16,11 @@ from models.loading.loader import Loader
 from models.optimize.attention import backend_for_keys
 from models.parallel import ulysses
 
-TAKE_MASKS = ("native", "_native_math")
+BACKENDS_WITH_MASKS = ("native", "_native_math")
 
 
 class SdpaOverride(TorchFunctionMode):
-    """In force during `model`'s forward passes, unless there is nothing to change."""
+    """Active during `model`'s forward passes, unless the backend is native and there is only one rank."""
 
     def __init__(self, model: torch.nn.Module, loader: Loader) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class SdpaOverride(TorchFunctionMode):
         *args: Any,
         **kwargs: Any,
     ) -> torch.Tensor:
-        if query.ndim != 4 or (attn_mask is not None and self._backend not in TAKE_MASKS):
+        if query.ndim != 4 or (attn_mask is not None and self._backend not in BACKENDS_WITH_MASKS):
             return scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
         self.used = True
 

@@ -1,4 +1,4 @@
-"""Decides when the VAE works in tiles. Tiles blend at their seams, so whole frames are preferred."""
+"""Decides when the VAE works in tiles. Tiling saves memory but changes pixels at the seams."""
 
 from dataclasses import replace
 
@@ -27,8 +27,9 @@ class VaeTiling:
         return self.allowed and (self._setting or self._too_large(spec, batch))
 
     def for_picture(self, spec: Spec) -> bool:
-        """Only if it would not fit, even under `vae_tiling: true`, since seams here reach the whole clip.
+        """Whether to tile when encoding the input picture: only if it would not fit otherwise.
 
+        This holds even with `vae_tiling: true`, because seams in the picture would affect the whole clip.
         Encoding a frame takes no more memory than decoding one.
         """
         return self.allowed and self._too_large(replace(spec, num_frames=1), 1)
@@ -40,7 +41,7 @@ class VaeTiling:
     def _too_large(self, spec: Spec, batch: int) -> bool:
         if self.budget:
             return self.budget.needs_tiling(spec, self._offload, batch)
-        # A GPU reports running out of memory, but a host kills the process, so there it takes a guess.
+        # Without a plan, a GPU can try and catch the error. On a CPU the process would be killed: estimate.
         config = dict(getattr(self._vae, "config", {}))
         channels = config.get("base_dim") or min(config.get("block_out_channels") or [128])
         guess = spec.width * spec.height * min(spec.num_frames, _LIVE_FRAMES) * channels * 4 * _LIVE_MAPS

@@ -1,1 +1,1 @@
-"""All use of torch.distributed."""
+"""Runs one denoiser on several GPUs, with CFG parallelism and Ulysses sequence parallelism."""

@@ -1,4 +1,4 @@
-"""CFG parallelism: a step's guidance branches are dealt out among ranks."""
+"""CFG parallelism: each rank computes some of a step's guidance branches, then broadcasts its results."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,8 +12,8 @@ from models.tensors import Tensors
 def run_cfg_parallel(
     axis: Axis, branches: Sequence[str], predict: Callable[[Sequence[str]], list[Tensors]]
 ) -> dict[str, Tensors]:
-    """Every branch's prediction, on every rank."""
-    if axis.size == 1 or len(branches) < axis.size:  # computing a lone branch costs no more than waiting
+    """Returns every branch's prediction on every rank."""
+    if axis.size == 1 or len(branches) < axis.size:  # then all ranks compute it, instead of waiting
         return dict(zip(branches, predict(branches), strict=True))
     mine = branches[axis.rank :: axis.size]
     predictions = dict(zip(mine, predict(mine), strict=True))

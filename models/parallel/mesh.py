@@ -1,4 +1,4 @@
-"""The ranks of one denoiser replica: a grid of CFG-parallel rows and sequence-parallel columns."""
+"""The device mesh of one denoiser replica: cfg_parallel x sequence_parallel ranks."""
 
 import socket
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""One sequence's tokens, shared out among the sequence-parallel ranks."""
+"""`TokenSplit`, which a family uses to shard a sequence's tokens across the sequence-parallel ranks."""
 
 import torch
 

@@ -1,6 +1,7 @@
-"""Sequence parallelism with uneven splits, so that no token is padded or masked.
+"""Ulysses sequence parallelism. Shards may differ in size, so no token is padded or masked.
 
-Outside attention a rank holds some tokens with all heads; inside, all tokens of some heads.
+Outside attention, a rank holds all heads of some tokens. An all-to-all gives it some heads of all tokens for
+the attention itself, and another one undoes that.
 """
 
 from collections.abc import Callable

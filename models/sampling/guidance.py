@@ -1,4 +1,7 @@
-"""Classifier-free guidance: the branches "cond" and "uncond", which differ only in their text."""
+"""Classifier-free guidance (CFG). A branch is one prediction that a step needs.
+
+The branch "cond" is given the prompt, and "uncond" the negative prompt.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +10,7 @@ import torch
 from models.families.protocol import Batch
 from models.tensors import Tensors
 
-# Above this one branch fills a GPU, and batching two would only double the memory.
+# With more tokens than this, one branch keeps a GPU busy, so batching two would only double the memory.
 MAX_TOKENS_TO_BATCH_BRANCHES = 8192
 
 
@@ -16,12 +19,12 @@ def cfg_branches(batch: Batch) -> tuple[str, ...]:
 
 
 def embeddings_for(batch: Batch, branches: Sequence[str]) -> list[Tensors]:
-    """Every item's text for the first branch, then for the next."""
+    """The text embeddings of every item for the first branch, then of every item for the next."""
     return [item for name in branches for item in (batch.negatives if name == "uncond" else batch.prompts)]
 
 
 def forward_groups(branches: Sequence[str], tokens: int) -> list[tuple[str, ...]]:
-    """The branches of each forward pass, if one branch has `tokens` over the whole batch."""
+    """Groups the branches into forward passes. `tokens` is one branch's count over the whole batch."""
     return [tuple(branches)] if tokens <= MAX_TOKENS_TO_BATCH_BRANCHES else [(name,) for name in branches]
 
 

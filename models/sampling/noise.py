@@ -1,4 +1,7 @@
-"""A batch's random numbers: drawn on the CPU in float32, from one generator per item."""
+"""A batch's random numbers. Each item has its own generator, and draws on the CPU in float32.
+
+So a seed gives the same noise on every device, in every dtype and in any batch.
+"""
 
 import hashlib
 import time
@@ -12,7 +15,7 @@ from models.wire import NoiseState
 class Noise:
     def __init__(self, seeds: Sequence[int], states: Sequence[NoiseState] = ()) -> None:
         """`states`, if given, continue from where an earlier stage stopped."""
-        # Hand these to a scheduler that draws noise of its own. Such draws are not hashed.
+        # Pass these to a scheduler that draws noise itself. Its draws are left out of `sha256`.
         self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         self.seconds = 0.0
         self._drawn = [state.drawn for state in states] or [b""] * len(seeds)
@@ -20,7 +23,7 @@ class Noise:
             generator.set_state(torch.tensor(state.generator))
 
     def draw(self, *shape: int) -> torch.Tensor:
-        """[batch, *shape] on the CPU. Each item gets what a batch of one would."""
+        """[batch, *shape] on the CPU. Each item gets the same noise as it would alone."""
         start = time.perf_counter()
         draws = [torch.randn(shape, generator=g, dtype=torch.float32) for g in self.generators]
         self._drawn = [old + new.numpy().tobytes() for old, new in zip(self._drawn, draws, strict=True)]

@@ -1,7 +1,7 @@
-"""A rough picture of where denoising is heading, from the latents alone, for any family.
+"""A rough preview of the result during denoising, made from the latents alone, for any family.
 
-Latents are the starting noise, scaled, plus the picture so far. So the part along that noise is taken out,
-and what is left is shown by its main directions. The shapes are the picture's; the colours are not.
+Latents are the scaled starting noise plus the picture so far. We subtract their projection on that noise, and
+show the first three principal components of the rest. The shapes match the result, but the colours do not.
 """
 
 import torch
@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from models.spec import Spec
 
 MAX_SIDE = 96
-_STRIDES = (8, 16, 32, 64)  # pixels a token covers, each way
+_STRIDES = (8, 16, 32, 64)  # the usual sides of a token, in pixels
 _FRAME_STRIDES = (4, 8)
-# Brightness for the first direction, and two fainter opponent colours for the next.
+# The first principal component is shown as brightness, and the next two as faint colour.
 _COLOURS = torch.tensor([[1.0, 1.0, 1.0], [0.6, -0.3, -0.3], [0.0, 0.5, -0.5]])
 
 
@@ -37,7 +37,7 @@ class Previewer:
         points = points - points.mean(0)
         directions = torch.linalg.eigh((points.T @ points).double()).eigenvectors[:, -3:].flip(1).float()
         main = points @ directions
-        main *= torch.where(main.pow(3).sum(0) < 0, -1, 1)  # what stands out is bright, at every step
+        main *= torch.where(main.pow(3).sum(0) < 0, -1, 1)  # fixes the signs, so previews do not flicker
         colours = main / main[:, 0].std(correction=0).clamp_min(1e-6) @ _COLOURS
         return (110 + 45 * colours).clamp(0, 255).to(torch.uint8).view(*frame.shape[1:], 3)
 
@@ -52,7 +52,7 @@ def middle_frame(latents: torch.Tensor, spec: Spec) -> torch.Tensor | None:
         time_first = abs(item.shape[0] - lengths[0]) < abs(item.shape[1] - lengths[0])
         axis = 0 if time_first and item.shape[1] not in lengths else 1
         return item.select(axis, item.shape[axis] // 2)
-    if item.ndim == 2:  # a token a row
+    if item.ndim == 2:  # packed as [tokens, channels]
         for stride in _STRIDES:
             height, width = spec.height // stride, spec.width // stride
             for frames in lengths:

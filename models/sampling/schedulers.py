@@ -1,4 +1,4 @@
-"""Makes a request's own scheduler: they keep state, so requests never share one."""
+"""Builds and steps diffusers schedulers. They keep state, so each batch gets a new one."""
 
 import inspect
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ def make_scheduler(config: Mapping[str, Any], spec: Spec) -> Any:
     own = config["_class_name"]
     name = spec.scheduler or own
     changes: dict[str, Any] = {}
-    if name != own and own.startswith("FlowMatch"):  # the multistep solvers must be told that it is a flow
+    if name != own and own.startswith("FlowMatch"):  # multistep solvers need flow matching turned on
         changes = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
     shift = default_shift(config) if spec.flow_shift is None else spec.flow_shift
     if shift is not None:
@@ -39,8 +39,11 @@ def custom_schedule(spec: Spec) -> dict[str, Any]:
 def scheduler_step(
     scheduler: Any, prediction: torch.Tensor, timestep: torch.Tensor, latents: torch.Tensor, noise: Noise
 ) -> torch.Tensor:
-    """A stochastic scheduler draws from the request's generators, so all ranks draw alike."""
+    """Returns the next latents. Any noise comes from the batch's generators, so all ranks agree."""
     accepted = inspect.signature(scheduler.step).parameters
-    stock = {"generator": noise.generators, "eta": 0.0}  # the pipelines' eta, not the scheduler's own
+    stock = {
+        "generator": noise.generators,
+        "eta": 0.0,
+    }  # pipelines pass eta=0 whatever the scheduler's default
     extra = {name: value for name, value in stock.items() if name in accepted}
     return scheduler.step(prediction, timestep, latents, return_dict=False, **extra)[0]

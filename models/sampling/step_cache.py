@@ -1,6 +1,6 @@
-"""`acceleration`: skips forward passes and estimates what they would have predicted.
+"""Step caching, for the `acceleration` field: skips forward passes and estimates their predictions.
 
-The schedule depends on the step count alone, so all ranks skip alike without asking each other or the GPU.
+Which steps are skipped depends only on the step count, so all ranks agree without communicating.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,31 +9,31 @@ from dataclasses import dataclass
 from models.tensors import Tensors
 
 Predictions = dict[str, Tensors]
-CLOSING = 2  # the last steps are computed whole: nothing after them would mend an error
+FINAL_EXACT_STEPS = 2  # always computed, because no later step could correct an error in them
 
 
 @dataclass(frozen=True)
 class Preset:
-    careful: float  # this first share of the steps, which settles the layout, is all computed
-    stride: int  # after it, one step in this many
-    guided: float  # after this share only the first branch runs; the others keep their distance from it
+    warmup: float  # the fraction of steps, at the start, that are all computed: they decide the composition
+    interval: int  # after those, one step in this many is computed, and the rest are extrapolated
+    cfg_until: float  # after this fraction only cond is computed, with the cached CFG delta (uncond - cond)
 
 
 PRESETS = {
-    "exact": Preset(careful=1, stride=1, guided=1),
-    "fast": Preset(careful=0.1, stride=3, guided=1),
-    "fastest": Preset(careful=0.1, stride=5, guided=0.8),
+    "exact": Preset(warmup=1, interval=1, cfg_until=1),
+    "fast": Preset(warmup=0.1, interval=3, cfg_until=1),
+    "fastest": Preset(warmup=0.1, interval=5, cfg_until=0.8),
 }
 
 
 class StepCache:
-    """For one batch."""
+    """Decides, for one batch, whether each step's predictions are computed or estimated."""
 
     def __init__(self, preset: Preset, steps: int) -> None:
         self.skipped_steps: list[int] = []
         self.skipped_guidance: list[int] = []
         self._preset, self._steps = preset, steps
-        self._computed: list[tuple[int, Predictions]] = []  # the last two
+        self._computed: list[tuple[int, Predictions]] = []  # the last two computed steps
         self._phase: object = None
 
     def predict(
@@ -43,26 +43,28 @@ class StepCache:
         phase: object,
         compute: Callable[[Sequence[str]], Predictions],
     ) -> Predictions:
-        """Nothing is estimated across a change of `phase` or of branches."""
+        """Every branch's prediction. The cache is cleared when `phase` or the set of branches changes."""
         preset = self._preset
-        if preset.careful >= 1:
+        if preset.warmup >= 1:
             return compute(branches)
         if (phase, tuple(branches)) != self._phase:
             self._phase, self._computed = (phase, tuple(branches)), []
-        ready = len(self._computed) == 2 and preset.careful * self._steps <= step < self._steps - CLOSING
-        if ready and step - self._computed[-1][0] < preset.stride:
+        ready = (
+            len(self._computed) == 2 and preset.warmup * self._steps <= step < self._steps - FINAL_EXACT_STEPS
+        )
+        if ready and step - self._computed[-1][0] < preset.interval:
             self.skipped_steps.append(step)
             return self._extrapolate(step)
-        if ready and len(branches) > 1 and step >= preset.guided * self._steps:
+        if ready and len(branches) > 1 and step >= preset.cfg_until * self._steps:
             self.skipped_guidance.append(step)
-            predictions = self._follow(compute(branches[:1])[branches[0]], branches[0])
+            predictions = self._reuse_cfg_delta(compute(branches[:1])[branches[0]], branches[0])
         else:
             predictions = compute(branches)
         self._computed = [*self._computed[-1:], (step, predictions)]
         return predictions
 
     def skipped(self) -> dict[str, object]:
-        """For `effective`; empty if every pass ran."""
+        """What was skipped, for the response's `effective`. Empty if nothing was."""
         if not (self.skipped_steps or self.skipped_guidance):
             return {}
         return {"skipped_steps": self.skipped_steps, "skipped_guidance": self.skipped_guidance}
@@ -74,9 +76,9 @@ class StepCache:
             b: {k: older[b][k].lerp(t, weight) for k, t in tensors.items()} for b, tensors in newer.items()
         }
 
-    def _follow(self, fresh: Tensors, leader: str) -> Predictions:
+    def _reuse_cfg_delta(self, fresh: Tensors, computed_branch: str) -> Predictions:
         last = self._computed[-1][1]
         return {
-            b: {k: fresh[k] + (t - last[leader][k]) for k, t in tensors.items()}
+            b: {k: fresh[k] + (t - last[computed_branch][k]) for k, t in tensors.items()}
             for b, tensors in last.items()
         }

@@ -39,7 +39,7 @@ class Spec:
     sigmas: tuple[float, ...] | None = None
 
     def item(self, k: int) -> "Spec":
-        """Item k of several made from one request."""
+        """The spec of output k, when one request asks for several. Seeds count up."""
         return replace(self, seed=self.seed + k, noise_seed=self.noise_seed + k)
 
     def batch_key(self) -> str:

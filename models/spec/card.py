@@ -1,4 +1,4 @@
-"""What a model can do, known from its config files alone."""
+"""A model's card: its tasks, valid sizes, defaults and parallel layouts, known from config files alone."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,25 +15,25 @@ class Card:
     grid: Grid
     # Recommended values by `Spec` field. Needs width, height, num_frames, fps and steps.
     defaults: Mapping[str, Any]
-    # The family's guidance fields, and "flow_shift", "timesteps" and "sigmas" if its schedulers take them.
+    # The optional request fields that it applies: guidance scales, "flow_shift", "timesteps", "sigmas".
     settings: frozenset[str] = frozenset({"guidance_scale"})
     # The negative prompt is used when any of these fields is above `guided_above`. Empty: it is never used.
     guided_by: tuple[str, ...] = ("guidance_scale",)
     guided_above: float = 1
     schedulers: tuple[str, ...] = ()  # class names a request may choose, the checkpoint's own first
-    sequence_degrees: tuple[int, ...] = (1,)
-    cfg_degrees: tuple[int, ...] = (1, 2)
-    dtype: str = "bf16"  # on a GPU
+    sequence_degrees: tuple[int, ...] = (1,)  # the valid values of `sequence_parallel`
+    cfg_degrees: tuple[int, ...] = (1, 2)  # the valid values of `cfg_parallel`
+    dtype: str = "bf16"  # what `dtype: auto` means on a GPU
     sample_rate: int | None = None  # of the sound, if there is any
     decode_axis: str | None = None  # "time" or "width", if replicas can share one decode
-    accelerates: bool = True  # False if the sampler does not hand over its predictions
+    accelerates: bool = True  # False if the step cache cannot see the sampler's predictions
     compiles: bool = False  # True if the denoiser has `warm_up(spec)` and its blocks suit torch.compile
     fixed_weights: bool = False  # True if neither `quant` nor `loras` applies
     # Width and height by name, the default first, if the model makes no other sizes.
     resolutions: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     examples: tuple[str, ...] = ()  # prompts for the studio to offer
     max_batch: int = 16  # images in one forward pass
-    cpu_threads: int | None = None  # for a model too small to gain from more
+    cpu_threads: int | None = None  # a default for a model too small to gain from more threads
     # The checkpoint's scheduler file, against which `timesteps` and `sigmas` are checked.
     scheduler_config: Mapping[str, Any] = field(default_factory=dict)
 
@@ -47,5 +47,5 @@ class Card:
 
 
 def divisors(heads: int) -> tuple[int, ...]:
-    """The Ulysses degrees for a head count: every rank takes whole heads."""
+    """The valid `sequence_parallel` values for this many attention heads: each rank takes whole heads."""
     return tuple(degree for degree in range(1, heads + 1) if heads % degree == 0)

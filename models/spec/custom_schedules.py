@@ -1,4 +1,4 @@
-"""`timesteps` and `sigmas`: which schedulers take them, and which values. Torch-free, for the ingress."""
+"""Validates a request's own `timesteps` or `sigmas`: which schedulers take them, and with which values."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,16 +11,16 @@ from models.spec.scheduler_names import FLOW_EULER, FLOW_LCM, SHORT_NAMES, defau
 EULER = "EulerDiscreteScheduler"
 MIN_FLOW_SIGMA = 1e-6  # samplers divide by sigma, in float32
 # With any of these, a scheduler spaces the steps itself: it rejects a given schedule or overwrites it.
-_OWN_SPACING = ("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas")
+_SPACING_OVERRIDES = ("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas")
 
 
 def schedule_settings(config: Mapping[str, Any], schedulers: Sequence[str]) -> set[str]:
-    """For a card: the fields that at least one of `schedulers` applies. `config` is the checkpoint's."""
+    """Which of the two fields any of `schedulers` applies, when built from the checkpoint's `config`."""
     return {name for scheduler in schedulers for name in _accepted(config, scheduler)}
 
 
 def count_steps(card: Card, scheduler: str | None, name: str, values: Sequence[float]) -> int:
-    """The steps that a descending schedule takes. Raises `Refused` if the scheduler cannot apply it."""
+    """The number of steps in a descending schedule. Raises `Refused` if the scheduler cannot apply it."""
     config = card.scheduler_config
     if not config:  # a plug-in family that offers the field checks it in `review`
         return len(values)
@@ -57,8 +57,8 @@ def schedule_warnings(card: Card, spec: Spec) -> list[str]:
 
 
 def _accepted(config: Mapping[str, Any], scheduler: str) -> tuple[str, ...]:
-    """What the scheduler's `set_timesteps` applies when it is built from `config`."""
-    if any(config.get(key) for key in _OWN_SPACING):
+    """Which of the two fields the scheduler's `set_timesteps` applies, given its `config`."""
+    if any(config.get(key) for key in _SPACING_OVERRIDES):
         return ()
     if scheduler in (FLOW_EULER, FLOW_LCM):
         return SCHEDULE_FIELDS

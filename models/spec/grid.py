@@ -1,4 +1,4 @@
-"""The sizes and lengths that a model can make."""
+"""The widths, heights and frame counts that a model accepts."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The schedulers a request can ask for, by diffusers class name or by a short one."""
+"""The schedulers that a request can name, and what a checkpoint's scheduler config says."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +25,7 @@ SHORT_NAMES = {
 
 
 def read_scheduler_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Where the index and the scheduler's file name different classes, diffusers follows the index."""
+    """If model_index.json and the scheduler's config name different classes, the index wins."""
     entry = checkpoint.components().get("scheduler")
     return checkpoint.config("scheduler") | ({"_class_name": entry[1]} if entry else {})
 
@@ -51,7 +51,7 @@ def shift_key(scheduler: str) -> str:
 
 
 def default_shift(config: Mapping[str, Any]) -> float | None:
-    """The checkpoint's flow shift; None if it has none, or derives one from the clip's size."""
+    """The checkpoint's own flow shift. None if it has none, or derives one from the clip's size."""
     key = shift_key(config["_class_name"])
     if config.get("use_dynamic_shifting") or (key == "flow_shift" and not config.get("use_flow_sigmas")):
         return None

@@ -38,7 +38,9 @@ class WithoutHooks:
 
 def test_a_sampler_without_the_optional_hooks_gives_the_same_clip():
     pipeline = load(FOLDER)
-    spec = pipeline.denoiser.card.default_spec("a red circle", num_frames=5, acceleration="fast")
+    spec = pipeline.denoiser.card.default_spec(
+        "a red circle", width=32, height=32, num_frames=5, steps=8, acceleration="fast"
+    )
     expected, stage = pipeline.generate([spec]), pipeline.denoiser.stage
     pipeline.denoiser.stage = SimpleNamespace(start=lambda batch: WithoutHooks(stage.start(batch)))
     assert np.array_equal(pipeline.generate([spec]).frames, expected.frames)

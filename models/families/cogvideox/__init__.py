@@ -87,7 +87,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
 
 
 def strides(vae: Mapping[str, Any]) -> tuple[int, int]:
-    """Frames and pixels per latent."""
+    """The VAE's temporal and spatial compression ratios."""
     return int(vae["temporal_compression_ratio"]), 2 ** (len(vae["block_out_channels"]) - 1)
 
 

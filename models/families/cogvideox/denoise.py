@@ -1,4 +1,4 @@
-"""CogVideoX's sampling. Its latents are [batch, frames, channels, height, width]."""
+"""CogVideoX's denoiser and sampler. Its latents are [batch, frames, channels, height, width]."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,9 @@ class CogVideoXSampler(Sampler):
         self._scheduler.set_timesteps(spec.steps, device=model.device)
         self.steps = len(self._scheduler.timesteps)
         frames = (spec.num_frames - 1) // time + 1
-        self._extra = -frames % (model.transformer.config.patch_size_t or 1)  # fills 1.5's patches in time
+        self._extra = -frames % (
+            model.transformer.config.patch_size_t or 1
+        )  # 1.5 needs whole temporal patches
         frames += self._extra
         noise = batch.noise.draw(
             frames, model.vae["latent_channels"], spec.height // space, spec.width // space
@@ -47,7 +49,7 @@ class CogVideoXSampler(Sampler):
             first = torch.cat([picture["latents"] for picture in batch.pictures]).transpose(1, 2)
             self._picture = pad(first, (0, 0, 0, 0, 0, 0, 0, frames - 1))
         self._rotary = model.transformer.rotary(self.latents)
-        self._last_clean: torch.Tensor | None = None
+        self._previous_x0: torch.Tensor | None = None
 
     def branches(self, step: int) -> Sequence[str]:
         return cfg_branches(self._batch)
@@ -62,8 +64,8 @@ class CogVideoXSampler(Sampler):
         v = apply_cfg({branch: p["v"].float() for branch, p in predictions.items()}, self._scale(timestep))
         if isinstance(scheduler, CogVideoXDPMScheduler):  # a multistep solver that keeps no state itself
             before = scheduler.timesteps[step - 1] if step else None
-            self.latents, self._last_clean = scheduler.step(
-                v, self._last_clean, timestep, before, self.latents, generator=noise.generators
+            self.latents, self._previous_x0 = scheduler.step(
+                v, self._previous_x0, timestep, before, self.latents, generator=noise.generators
             )
         else:
             self.latents = scheduler_step(scheduler, v, timestep, self.latents, noise)

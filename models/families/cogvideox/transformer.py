@@ -1,4 +1,4 @@
-"""Runs diffusers' CogVideoX transformer on the configured kernel and over several ranks."""
+"""Runs diffusers' CogVideoX transformer on the configured attention backend, with sequence parallelism."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ Rotary = tuple[torch.Tensor, torch.Tensor]
 
 
 class JointAttention:
-    """Text and video attend together. Order does not matter, so each rank holds a share of both."""
+    """Attention over text and video tokens together. Order is irrelevant, so a rank has a shard of each."""
 
     def __init__(self, attention: Attention) -> None:
         self._attention = attention
@@ -52,7 +52,7 @@ class CogVideoXTransformer:
         for block in model.transformer_blocks:
             block.attn1.set_processor(self._joint)
         if attention.axis.size > 1:
-            model.transformer_blocks[0].register_forward_pre_hook(self._take_share, with_kwargs=True)
+            model.transformer_blocks[0].register_forward_pre_hook(self._take_shard, with_kwargs=True)
             model.proj_out.register_forward_hook(lambda _, __, out: self._joint.split.gather(out))
 
     def __call__(
@@ -70,7 +70,7 @@ class CogVideoXTransformer:
         return frames // (self.config.patch_size_t or 1), height // patch, width // patch
 
     def rotary(self, latents: torch.Tensor) -> Rotary | None:
-        """1.0 stretches positions over its sample size; 1.5 counts them."""
+        """The rotary embeddings. 1.0 scales positions to its training size, and 1.5 uses them unscaled."""
         config = self.config
         if not config.use_rotary_positional_embeddings:
             return None
@@ -86,6 +86,6 @@ class CogVideoXTransformer:
             device=latents.device,
         )
 
-    def _take_share(self, _block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _take_shard(self, _block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         names = "hidden_states", "encoder_hidden_states"
         return args, kwargs | {name: self._joint.split.take(kwargs[name]) for name in names}

@@ -1,4 +1,4 @@
-"""CogVideoX's VAE."""
+"""CogVideoX's VAE stage: it encodes the input picture and decodes the clip."""
 
 from collections.abc import Iterator
 
@@ -30,5 +30,5 @@ class CogVideoXVae(VaeStage):
 
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
         inputs = (latents["video"] / self._vae.config.scaling_factor).to(self._dtype)
-        # From an even number of latent frames the decoder draws the first frame several times over.
+        # Given an even number of latent frames, the decoder repeats the first frame. Drop the repeats.
         yield self._vae.decode(inputs).sample[:, :, -batch.spec.num_frames :]

@@ -1,4 +1,4 @@
-"""What the image families' cards share."""
+"""Helpers for building a card from a checkpoint's config files and name. They do not import torch."""
 
 from collections.abc import Mapping
 from pathlib import PurePath
@@ -11,12 +11,12 @@ ONE_FRAME = {"num_frames": 1, "fps": 1}
 
 
 def vae_stride(vae: Mapping[str, Any]) -> int:
-    """Pixels along one side of a latent cell: every block but the last halves the picture."""
+    """The VAE's spatial compression ratio: every block but the last halves the picture."""
     return 2 ** (len(vae.get("block_out_channels") or [0] * 4) - 1)
 
 
 def require_components(checkpoint: Checkpoint, family: str, *components: str, **classes: str) -> None:
-    """Stop start-up unless the checkpoint has these components, and those of `classes` are of that class."""
+    """Raises `SetupError` unless the checkpoint has these components. A keyword also fixes the class."""
     found = checkpoint.components()
     if missing := [name for name in (*components, *classes) if name not in found]:
         raise SetupError(
@@ -31,6 +31,7 @@ def require_components(checkpoint: Checkpoint, family: str, *components: str, **
 
 
 def name_contains(checkpoint: Checkpoint, word: str) -> bool:
+    """For recognising a distilled model whose config files are the same as its base model's."""
     path = PurePath(checkpoint.source)
     if path.parent.name == "snapshots":  # the hub's cache: models--OWNER--NAME/snapshots/COMMIT
         return word in f"{path.parent.parent.name.rpartition('--')[2]}/{path.name}".lower()

@@ -1,4 +1,4 @@
-"""What the image families' stages share."""
+"""Tensor helpers for the image families: stacking a batch's text embeddings, and VAE decoding."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ import torch
 from models.families.protocol import Batch
 from models.tensors import Tensors
 
-# A decoder's activations dwarf its weights, and one large picture already fills a GPU.
+# Decoding more at once would take much more memory, and one large picture already keeps a GPU busy.
 PIXELS_PER_CALL = 2**20
 
 
 def stack_embeddings(batch: Batch, dtype: torch.dtype) -> dict[str, Tensors]:
-    """Each guidance branch's embeddings, batch first. All items' must have one length."""
+    """Each guidance branch's embeddings, batch first. Every item must be padded to the same length."""
     branches = {"cond": batch.prompts, "uncond": batch.negatives}
     return {
         branch: {name: torch.stack([item[name] for item in items]).to(dtype) for name in items[0]}
@@ -22,7 +22,7 @@ def stack_embeddings(batch: Batch, dtype: torch.dtype) -> dict[str, Tensors]:
 
 
 def decode_images(vae: Any, latents: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """From [batch, channels, rows, columns] in the VAE's own scale to clips of one frame."""
+    """Decodes unnormalised latents, [batch, channels, height, width], to clips of one frame."""
     count = max(1, PIXELS_PER_CALL // (batch.spec.width * batch.spec.height))
     images = [
         vae.decode(

@@ -77,7 +77,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
 def read_card(
     checkpoint: Checkpoint, family: str, preset: Mapping[str, Any], guided_by: tuple[str, ...]
 ) -> Card:
-    """For both generations of FLUX. A token is 2 x 2 latent cells."""
+    """The card of FLUX.1 or FLUX.2. A token is 2 x 2 latent pixels."""
     scheduler = read_scheduler_config(checkpoint)
     stride = vae_stride(checkpoint.config("vae"))
     side, size = multiples(2 * stride), min(128 * stride, 4096)

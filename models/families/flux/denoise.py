@@ -1,4 +1,4 @@
-"""FLUX's sampling. FLUX.2 differs only in the methods that its denoiser overrides."""
+"""FLUX.1's denoiser and sampler. FLUX.2 klein subclasses the denoiser and shares the sampler."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,18 +37,18 @@ class FluxDenoiser(DenoiseStage):
     def start(self, batch: Batch) -> Sampler:
         return FluxSampler(self, batch)
 
-    def draw(self, noise: Noise, rows: int, columns: int) -> torch.Tensor:
-        """[batch, channels, rows, columns] of tokens."""
+    def draw_noise(self, noise: Noise, rows: int, columns: int) -> torch.Tensor:
+        """The starting noise, packed into tokens: [batch, channels, rows, columns]."""
         return pixel_unshuffle(noise.draw(self.channels // 4, 2 * rows, 2 * columns), 2)
 
     def shift(self, tokens: int, steps: int) -> float:
-        """Larger pictures spend more of their steps at high noise."""
+        """The scheduler's `mu`, which makes larger pictures spend more of their steps at high noise."""
         stock = {"base_image_seq_len": 256, "max_image_seq_len": 4096, "base_shift": 0.5, "max_shift": 1.15}
         return calculate_shift(tokens, *(self.scheduler.get(key, value) for key, value in stock.items()))
 
-    def positions(self, rows: int, columns: int, words: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def positions(self, rows: int, columns: int, text_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The rotary coordinates of the picture's tokens and the text's."""
-        return coordinates(1, rows, columns), torch.zeros(words, 3)
+        return coordinates(1, rows, columns), torch.zeros(text_tokens, 3)
 
     def conditions(self, text: Tensors, spec: Spec) -> dict[str, Any]:
         pooled, guidance = text["pooled"], None
@@ -59,10 +59,13 @@ class FluxDenoiser(DenoiseStage):
     def forward(
         self, picture: torch.Tensor, text: torch.Tensor, positions: Sequence[torch.Tensor], **conditions: Any
     ) -> torch.Tensor:
-        """A rank takes a share of both streams. Tokens carry their positions, so order does not matter."""
+        """Each rank takes a shard of the image tokens and of the text tokens, with their positions."""
         axis = self._axis
-        own, words = ulysses.shard_sizes(axis, picture.shape[1]), ulysses.shard_sizes(axis, text.shape[1])
-        self._attention.sizes = [a + b for a, b in zip(own, words, strict=True)]
+        image_sizes, text_sizes = (
+            ulysses.shard_sizes(axis, picture.shape[1]),
+            ulysses.shard_sizes(axis, text.shape[1]),
+        )
+        self._attention.sizes = [a + b for a, b in zip(image_sizes, text_sizes, strict=True)]
         flow = self.transformer(
             hidden_states=ulysses.split(axis, picture.to(self.dtype)),
             encoder_hidden_states=ulysses.split(axis, text),
@@ -71,7 +74,7 @@ class FluxDenoiser(DenoiseStage):
             return_dict=False,
             **conditions,
         )[0]
-        return ulysses.gather(axis, flow, own)
+        return ulysses.gather(axis, flow, image_sizes)
 
 
 def coordinates(*sizes: int) -> torch.Tensor:
@@ -83,13 +86,13 @@ class FluxSampler(Sampler):
         self._model, self._batch = model, batch
         spec = batch.spec
         self._grid = spec.height // model.cell, spec.width // model.cell
-        self.latents = model.draw(batch.noise, *self._grid).flatten(2).mT.contiguous().to(model.device)
+        self.latents = model.draw_noise(batch.noise, *self._grid).flatten(2).mT.contiguous().to(model.device)
         self._texts = stack_embeddings(batch, model.dtype)
-        words = self._texts["cond"]["text"].shape[1]
-        self._positions = [ids.to(model.device) for ids in model.positions(*self._grid, words)]
+        text_tokens = self._texts["cond"]["text"].shape[1]
+        self._positions = [ids.to(model.device) for ids in model.positions(*self._grid, text_tokens)]
         self._scheduler = make_scheduler(model.scheduler, spec)
         schedule = custom_schedule(spec)
-        if not (schedule or self._scheduler.config.get("use_flow_sigmas")):  # those solvers space their own
+        if not (schedule or self._scheduler.config.get("use_flow_sigmas")):  # those choose their own sigmas
             schedule["sigmas"] = np.linspace(1.0, 1 / spec.steps, spec.steps)
         if self._scheduler.config.get("use_dynamic_shifting"):
             schedule["mu"] = model.shift(self.latents.shape[1], spec.steps)

@@ -1,4 +1,4 @@
-"""T5 gives FLUX.1 a row per token, and CLIP one pooled vector."""
+"""FLUX.1's text stage: T5 gives an embedding for each token, and CLIP one pooled embedding."""
 
 from collections.abc import Sequence
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from models.loading.loader import Loader
 
 PIPELINES = ("Flux2KleinPipeline",)
-# The encoder layers whose outputs, side by side, are the transformer's text. No file records them.
+# The text encoder layers whose hidden states are concatenated for the transformer. No config file has them.
 TEXT_LAYERS = {"text_encoder_out_layers": integer_list([9, 18, 27])}
 
 

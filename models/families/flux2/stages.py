@@ -1,4 +1,4 @@
-"""FLUX.2 klein's three stages. It samples as FLUX.1 does."""
+"""FLUX.2 klein's text, denoiser and VAE stages. It uses FLUX.1's sampler."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -40,7 +40,7 @@ class KleinText:
             attention_mask=tokens.attention_mask,
             output_hidden_states=True,
             use_cache=False,
-            logits_to_keep=1,  # unused, and 150,000 numbers a token
+            logits_to_keep=1,  # the logits are unused, and take 150,000 numbers a token
         ).hidden_states
         rows = torch.cat([states[layer] for layer in self._layers], dim=-1)
         return [Encoding({"text": text}, cut) for text, cut in zip(rows, cuts, strict=True)]
@@ -49,14 +49,14 @@ class KleinText:
 class KleinDenoiser(FluxDenoiser):
     cfg_field = "guidance_scale"
 
-    def draw(self, noise: Noise, rows: int, columns: int) -> torch.Tensor:
+    def draw_noise(self, noise: Noise, rows: int, columns: int) -> torch.Tensor:
         return noise.draw(self.channels, rows, columns)
 
     def shift(self, tokens: int, steps: int) -> float:
         return compute_empirical_mu(tokens, steps)
 
-    def positions(self, rows: int, columns: int, words: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return coordinates(1, rows, columns, 1), coordinates(1, 1, 1, words)
+    def positions(self, rows: int, columns: int, text_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return coordinates(1, rows, columns, 1), coordinates(1, 1, 1, text_tokens)
 
     def conditions(self, text: Tensors, spec: Spec) -> dict[str, Any]:
         return {}
@@ -66,7 +66,7 @@ class KleinVae(VaeStage):
     def __init__(self, loader: Loader) -> None:
         self._dtype = loader.vae_dtype()
         self._vae = loader.model("vae", self._dtype)
-        # The latents' scale is kept as the statistics of a batch norm that is never called.
+        # The checkpoint stores the latents' mean and variance in a batch norm layer that is never called.
         norm, epsilon = self._vae.bn, self._vae.config.batch_norm_eps
         self._mean = norm.running_mean.to(loader.device, torch.float32).view(-1, 1, 1)
         self._std = (norm.running_var.to(loader.device, torch.float32) + epsilon).sqrt().view(-1, 1, 1)

@@ -35,6 +35,7 @@ NOT_FROM_TEXT = re.compile(
     "Img2Img|Inpaint|Control|Adapter|Edit|Fill|Pix2Pix|Upscale|SuperResolution|Refiner|Prior|VACE"
     "|(Image|Video)To(Image|Video|World)|[IV]2[IV]"
 )
+# The arguments that we set from each request, so that the `arguments` option may not.
 FROM_REQUEST = {
     *NEEDED,
     *GUIDANCE_FIELDS,
@@ -49,8 +50,8 @@ FROM_REQUEST = {
 class Generic(Family):
     pipeline: str
     call: Signature
-    arguments: Mapping[str, Any]  # for every call
-    blocks: str | None  # None runs the pipeline whole
+    arguments: Mapping[str, Any]  # from the `arguments` option, passed to every call
+    blocks: str | None  # the Modular Diffusers class that splits it into stages; None runs it whole
 
     @property
     def upcasts_vae(self) -> bool:

@@ -1,4 +1,4 @@
-"""A card for a pipeline that we know only by its signature and its config files."""
+"""Builds the card of a generic pipeline from its call's signature, its config files and `pipeline_table`."""
 
 import math
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature, turbo: boo
     defaults |= {name: call.defaults[name] for name in settings if call.defaults[name] is not None}
     if denoiser.get("guidance_embeds") and "guidance_scale" in settings:
         defaults.setdefault("guidance_scale", 1.0)  # the embedding needs a number
-    # Some count guidance from 0. Those with a guider and no scale always guide, as `steps` is never 0.
+    # A pipeline with a guider component and no scale always uses guidance. "steps above 0" expresses that.
     scale = call.first("true_cfg_scale", "guidance_scale") or ("steps" if "guider" in found else None)
     from_zero = scale == "steps" or pipeline in table.GUIDED_ABOVE_ZERO
     scheduler = read_scheduler_config(checkpoint) if "scheduler" in found else None

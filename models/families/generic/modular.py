@@ -43,7 +43,9 @@ def _stage(loader: Loader, family: Generic, block: str, own: tuple[str, ...]) ->
 class BlockText:
     def __init__(self, loader: Loader, family: Generic) -> None:
         self._block = _stage(loader, family, "text_encoder", ("text_encoder", "tokenizer"))
-        self._block.guider = ClassifierFreeGuidance(1.0)  # a negative prompt is encoded like any
+        self._block.guider = ClassifierFreeGuidance(
+            1.0
+        )  # guidance off: we encode negative prompts separately
         self._length = family.call.defaults["max_sequence_length"]
         self._cuts = TruncationWatcher(self._block.components.values(), self._length)
 
@@ -63,7 +65,7 @@ class BlockText:
 class BlockDenoiser(DenoiseStage):
     def __init__(self, loader: Loader, family: Generic) -> None:
         self._block = _stage(loader, family, "denoise", ("transformer",))
-        self._loops = PipelineRunner(loader, [self._block.transformer])
+        self._runner = PipelineRunner(loader, [self._block.transformer])
         self._scheduler, self._card = read_scheduler_config(loader.checkpoint), family.card
         self._dtype = loader.dtype
         self._takes_lists = family.pipeline == "ZImagePipeline"
@@ -89,7 +91,7 @@ class BlockDenoiser(DenoiseStage):
         inputs = {name: t.to(self._dtype) if t.is_floating_point() else t for name, t in inputs.items()}
         if self._takes_lists:
             inputs = {name: list(tensor) for name, tensor in inputs.items()}
-        if not self._card.guided_by:  # the scale is the model's input
+        if not self._card.guided_by:  # a guidance-distilled model takes the scale as an input
             inputs["guidance_scale"] = spec.guidance_scale
 
         def work(sampler: PipelineSampler) -> Tensors:
@@ -104,7 +106,7 @@ class BlockDenoiser(DenoiseStage):
             )
             return {"image": latents}
 
-        return self._loops.start(batch, work, lambda: len(scheduler.timesteps))
+        return self._runner.start(batch, work, lambda: len(scheduler.timesteps))
 
     def _guide(self, batch: Batch) -> bool:
         """Sets the blocks' guider, and says whether it needs the negative prompt."""

@@ -1,4 +1,4 @@
-"""Where a released model's authors recommend other values than its pipeline's call has as defaults."""
+"""Defaults for released models whose authors recommend other values than their pipeline's own."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,7 @@
-"""Turns a pipeline's own loop into a sampler: it runs on a thread that waits after every step."""
+"""Presents a diffusers pipeline's own denoising loop as a `Sampler`.
+
+The pipeline runs on a thread that pauses after every step, which gives progress and cancellation.
+"""
 
 import contextlib
 import functools
@@ -21,20 +24,20 @@ from models.sampling.schedulers import custom_schedule
 from models.spec import Spec
 from models.tensors import Tensors
 
-Work = Callable[["PipelineSampler"], Tensors]
+PipelineCall = Callable[["PipelineSampler"], Tensors]
 
 
 class PipelineRunner:
-    """Starts steppers for one stage. `denoisers` are the models that the pipeline's loop calls."""
+    """Starts a `PipelineSampler` for each batch. `denoisers` are the models that the loop calls."""
 
     def __init__(self, loader: Loader, denoisers: Sequence[torch.nn.Module]) -> None:
         self.loader = loader
-        self.routes = [SdpaOverride(model, loader) for model in denoisers]
+        self.overrides = [SdpaOverride(model, loader) for model in denoisers]
         self._running = threading.local()
         for model in denoisers:
             model.register_forward_pre_hook(self._before_pass, prepend=True)
 
-    def start(self, batch: Batch, work: Work, count: Callable[[], int]) -> "PipelineSampler":
+    def start(self, batch: Batch, work: PipelineCall, count: Callable[[], int]) -> "PipelineSampler":
         """`work` calls `stepped` after each step. `count` says how many, once the loop has been reached."""
         if len(batch.specs) > 1:
             raise ValueError("the generic family takes one item at a time; see its card's max_batch")
@@ -51,54 +54,56 @@ class PipelineRunner:
 
 
 class PipelineSampler(Sampler):
-    """The caller's thread and the pipeline's take turns, so they never run together."""
+    """Runs the pipeline on its own thread. That and the caller's thread alternate, and never overlap."""
 
-    def __init__(self, loops: PipelineRunner, batch: Batch, work: Work, count: Callable[[], int]) -> None:
+    def __init__(
+        self, runner: PipelineRunner, batch: Batch, work: PipelineCall, count: Callable[[], int]
+    ) -> None:
         self.latents = torch.empty(1, 0)
-        self._loops, self._batch = loops, batch
+        self._runner, self._batch = runner, batch
         self._draws = _Draws(batch.noise)
-        self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()  # whether to go on
-        self._reports: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._resume: queue.SimpleQueue[bool] = queue.SimpleQueue()  # True: take a step; False: stop
+        self._paused: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._result: Tensors | None = None
         self._steps_run = 0
-        for route in loops.routes:
-            route.used = False
+        for override in runner.overrides:
+            override.used = False
         self._thread = threading.Thread(target=self._run, args=(work,), name="pipeline", daemon=True)
         self._thread.start()
         self._wait()
         self.steps = count()
 
     def branches(self, step: int) -> Sequence[str]:
-        return ()  # the pipeline runs its own
+        return ()  # the pipeline does its own guidance
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
         return []
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
         if self._thread.is_alive():
-            self._orders.put(True)
+            self._resume.put(True)
             self._wait()
 
     def result(self) -> Tensors:
         while self._thread.is_alive():
             self.advance(self._steps_run, {})
         assert self._result is not None
-        loader = self._loops.loader
+        loader = self._runner.loader
         backend = loader.options.attention
-        if backend != "native" and not any(route.used for route in self._loops.routes):
+        if backend != "native" and not any(override.used for override in self._runner.overrides):
             self._batch.warn(0, f"none of this pipeline's attention can run on {backend}, so native ran")
             backend = "native"
         loader.effective |= {"steps_run": self._steps_run, "attention": backend}
         return self._result
 
     def close(self) -> None:
-        self._orders.put(False)
+        self._resume.put(False)
         self._thread.join()
 
     def reach_loop(self) -> None:
-        """Called on the pipeline's thread, like `stepped`. The text and the first noise are ready."""
-        if self._draws.hashed:
-            self._draws.hashed = False
+        """Pauses the pipeline's thread before its first forward pass, when the step count is known."""
+        if self._draws.before_loop:
+            self._draws.before_loop = False
             self._pause()
 
     def stepped(self, latents: torch.Tensor) -> None:
@@ -108,23 +113,23 @@ class PipelineSampler(Sampler):
         self._pause()
 
     def _pause(self) -> None:
-        self._reports.put(None)
-        if not self._orders.get():
+        self._paused.put(None)
+        if not self._resume.get():
             raise Stopped
 
     def _wait(self) -> None:
-        error = self._reports.get()
+        error = self._paused.get()
         if error or self._result is not None:
             self._thread.join()
-        if isinstance(error, ValueError) and self._draws.hashed:  # pipelines check their inputs first
+        if isinstance(error, ValueError) and self._draws.before_loop:  # pipelines check their inputs first
             raise Refused(f"the pipeline refuses this request: {error}") from error
-        if isinstance(error, ValueError | AssertionError | LookupError):  # unlike these, a device fault lasts
+        if isinstance(error, ValueError | AssertionError | LookupError):  # other errors may be a GPU fault
             raise GenerationError(f"the pipeline failed: {error!r}") from error
         if error:
             raise error
 
-    def _run(self, work: Work) -> None:
-        device = self._loops.loader.device
+    def _run(self, work: PipelineCall) -> None:
+        device = self._runner.loader.device
         on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         try:
             with torch.no_grad(), on_device, self._draws:
@@ -132,17 +137,17 @@ class PipelineSampler(Sampler):
         except Stopped:
             return
         except BaseException as error:
-            self._reports.put(error)
+            self._paused.put(error)
         else:
-            self._reports.put(None)
+            self._paused.put(None)
 
 
 class _Draws(TorchFunctionMode):
-    """Makes a pipeline's draws from the request's generator float32, and hashes those before its loop."""
+    """Makes the pipeline draw its noise in float32. Draws before the loop go into the reported noise hash."""
 
     def __init__(self, noise: Noise) -> None:
         super().__init__()
-        self.hashed = True
+        self.before_loop = True
         self._noise = noise
 
     def __torch_function__(
@@ -153,13 +158,15 @@ class _Draws(TorchFunctionMode):
             return func(*args, **kwargs)
         shape = kwargs.get("size") or (args if isinstance(args[0], int) else args[0])
         draw = (
-            self._noise.draw(*shape)[0] if self.hashed else torch.randn(shape, generator=kwargs["generator"])
+            self._noise.draw(*shape)[0]
+            if self.before_loop
+            else torch.randn(shape, generator=kwargs["generator"])
         )
         return draw.to(kwargs.get("device"), kwargs.get("dtype"))
 
 
 def after_each_step(scheduler: Any, sampler: PipelineSampler) -> None:
-    """For a loop without a callback. The signature stays, because pipelines inspect it."""
+    """Reports steps for a pipeline with no callback. `wraps` keeps the signature, which pipelines read."""
     step = scheduler.step
 
     @functools.wraps(step)
@@ -174,7 +181,7 @@ def after_each_step(scheduler: Any, sampler: PipelineSampler) -> None:
 def impose_schedule(scheduler: Any, spec: Spec) -> None:
     """Makes the scheduler take the request's `timesteps` or `sigmas`, whatever the pipeline gives it.
 
-    A pipeline that has these arguments only hands them on, and many lack one or fail on it.
+    We patch the scheduler because many pipelines lack these arguments, and the rest only pass them on to it.
     """
     if not (schedule := custom_schedule(spec)):
         return

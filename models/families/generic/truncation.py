@@ -1,4 +1,4 @@
-"""Notices when a pipeline cuts a text, which it would only log."""
+"""Detects that a diffusers pipeline truncated a prompt. The pipeline itself would only log it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,7 +22,7 @@ class TruncationWatcher:
         self._cuts.clear()
 
     def cut(self, text: str, other: str | None = None) -> Truncation:
-        """How `text` was cut since `clear`. `other` is the second text that the pipeline was given."""
+        """How `text` was truncated since `clear`. `other` is the call's other prompt, to tell them apart."""
         found = [
             (count, limit)
             for seen, count, limit in self._cuts
@@ -51,5 +51,5 @@ class TruncationWatcher:
 
 
 def _likeness(text: str, seen: str) -> tuple[bool, int]:
-    """Pipelines clean a text and put it in a template, so the tokenizer does not see it as it was sent."""
+    """How well `seen` matches `text`. Pipelines clean a prompt and wrap it in a template first."""
     return text.strip().lower()[:32] in seen.lower() and bool(text.strip()), -abs(len(seen) - len(text))

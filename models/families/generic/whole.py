@@ -1,4 +1,7 @@
-"""Runs a stock pipeline from prompt to pixels in the denoiser. The other stages only pass things on."""
+"""Runs a whole diffusers pipeline, from prompt to pixels, in the denoiser stage.
+
+The text stage then does nothing, and the VAE stage only passes the finished frames on.
+"""
 
 import copy
 import functools
@@ -60,7 +63,7 @@ class WholePipeline(DenoiseStage):
         }
         self._pipeline = _assemble(loader, family.pipeline, components)
         self._scheduler = getattr(self._pipeline, "scheduler", None)
-        self._loops = PipelineRunner(
+        self._runner = PipelineRunner(
             loader, [m for name, m in loader.modules.items() if name.startswith(DENOISERS)]
         )
         length = {**family.call.defaults, **family.arguments}.get("max_sequence_length")
@@ -82,7 +85,7 @@ class WholePipeline(DenoiseStage):
 
         def count() -> int:
             timesteps: Any = getattr(scheduler, "timesteps", unset)
-            # The older callback skips a solver's inner steps.
+            # The legacy `callback` is not called for a solver's extra steps.
             return spec.steps if callback == "callback" or timesteps is unset else len(timesteps)
 
         def work(sampler: PipelineSampler) -> Tensors:
@@ -102,7 +105,7 @@ class WholePipeline(DenoiseStage):
             self._report(batch, output)
             return {"pixels": self._pixels(spec, output[0])}
 
-        return self._loops.start(batch, work, count)
+        return self._runner.start(batch, work, count)
 
     def _arguments(self, spec: Spec) -> dict[str, Any]:
         call = self._family.call
@@ -135,7 +138,7 @@ class WholePipeline(DenoiseStage):
             batch.warn(0, FLAGGED)
 
     def _pixels(self, spec: Spec, pictures: Any) -> torch.Tensor:
-        """8 bits already, because a clip in floats is too large to send on."""
+        """Converts to uint8 here, because a clip in floats is too large to send to the VAE stage."""
         frames = torch.as_tensor(pictures)
         frames = frames.unsqueeze(1) if frames.ndim == 4 else frames
         wanted = (1, spec.num_frames, spec.height, spec.width, 3)
@@ -149,7 +152,7 @@ class WholePipeline(DenoiseStage):
 
 
 def _load_vae(loader: Loader, family: Generic) -> Any:
-    """In `vae_dtype`. Most pipelines assume that the VAE has their own dtype, so its input is cast."""
+    """Loads the VAE in `vae_dtype`. Most pipelines pass it latents in their own dtype, so we cast them."""
     config = loader.checkpoint.config("vae")
     upcasts = family.upcasts_vae
     overflows = upcasts and loader.dtype == torch.float16

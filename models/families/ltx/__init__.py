@@ -58,7 +58,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     scheduler = checkpoint.config("scheduler")
     conditioned = bool(options.get("condition_pipeline", _is_095_or_later(checkpoint)))
     distilled = is_distilled(checkpoint, options)
-    # As in the stock pipeline, the noise follows a decode_timestep that is set alone.
+    # As in the stock pipeline, decode_noise_scale defaults to decode_timestep when that is set.
     noise_follows = "decode_timestep" in options and not distilled
     table = {
         "distilled": boolean(distilled),
@@ -75,7 +75,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     else:
         defaults |= {"steps": 50, "guidance_scale": 3.0, "negative_prompt": NEGATIVE_PROMPT}
     settings = {"guidance_scale", *schedule_settings(scheduler, scheduler_choices(scheduler, ()))}
-    # The later pipeline gives the model unshifted times, so a shift would only put the two out of step.
+    # LTXConditionPipeline gives the model unshifted timesteps, which would not match shifted sigmas.
     if not conditioned and (shift := default_shift(scheduler)) is not None:
         settings.add("flow_shift")
         defaults["flow_shift"] = shift

@@ -1,4 +1,4 @@
-"""The attention of LTX-Video and LTX-2, on the configured kernel and over several ranks."""
+"""Attention processors for LTX-Video and LTX-2, with the configured backend and sequence parallelism."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ Rotary = tuple[torch.Tensor, torch.Tensor]
 
 
 class Processor:
-    """A class, because diffusers passes only the keywords that `__call__` names."""
+    """An attention processor. It is a class because diffusers inspects `__call__` to choose its keywords."""
 
     def __init__(self, attend: Callable[..., torch.Tensor]) -> None:
         self._attend = attend
@@ -49,7 +49,7 @@ class Processor:
 
 
 class VideoSequenceParallel:
-    """Sets a transformer's processors. Ranks share out the video's tokens and each holds text and sound."""
+    """Installs the processors. Video tokens are sharded; every rank holds all the text and audio tokens."""
 
     def __init__(self, model: Any, attention: Attention) -> None:
         self._attention = attention

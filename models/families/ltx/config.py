@@ -1,4 +1,4 @@
-"""What LTX-Video and LTX-2 both read from their config files. Torch-free."""
+"""What LTX-Video and LTX-2 both read from their config files. It does not import torch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ DISTILLED_STEPS = 8
 
 
 def strides(vae: Mapping[str, Any]) -> tuple[int, int]:
-    """Frames and pixels per latent. Older files leave them to be counted."""
+    """The VAE's temporal and spatial compression ratios. For older configs, they come from its blocks."""
     scaling = vae["spatio_temporal_scaling"]
     halvings = scaling * (len(vae["layers_per_block"]) - 1) if isinstance(scaling, bool) else sum(scaling)
     return (
@@ -39,13 +39,13 @@ def is_distilled(checkpoint: Checkpoint, options: Mapping[str, Any], marked: boo
 
 
 def without_size_shift(scheduler: Mapping[str, Any]) -> dict[str, Any]:
-    """For LTXConditionPipeline's sampling, if the checkpoint has the older pipeline's scheduler."""
+    """The scheduler config without dynamic shifting, which LTXConditionPipeline does not use."""
     older = scheduler.get("use_dynamic_shifting")
     return {**scheduler, **({"use_dynamic_shifting": False, "shift_terminal": None} if older else {})}
 
 
 def decode_options(checkpoint: Checkpoint, timestep: float, noise: float | None) -> dict[str, Option]:
-    """Only for a VAE that takes a last denoising step itself."""
+    """The options of a timestep-conditioned VAE, which takes the last denoising step itself."""
     if not checkpoint.config("vae").get("timestep_conditioning"):
         return {}
     return {

@@ -1,4 +1,4 @@
-"""LTX-Video's sampling, in the form of 0.9.0 and in that of 0.9.5 and later."""
+"""LTX-Video's denoiser, with one sampler for 0.9.0 and one for 0.9.5 and later."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ DISTILLED_TIMESTEPS = (1000, 993, 987, 981, 975, 909, 725, 0.03)
 class LtxDenoiser(DenoiseStage):
     def __init__(self, loader: Loader, options: Mapping[str, Any], conditioned: bool) -> None:
         self.transformer = loader.model("transformer")
-        self.ranks = VideoSequenceParallel(self.transformer, Attention(loader))
+        self.parallel = VideoSequenceParallel(self.transformer, Attention(loader))
         self.vae = loader.checkpoint.config("vae")
         self.scheduler = loader.checkpoint.config("scheduler")
         self.options, self.conditioned = options, conditioned
@@ -40,11 +40,11 @@ class LtxSampler(Sampler):
 
     def __init__(self, model: LtxDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
-        self._clip = VideoLatents(batch, model.vae, model.device, noise_first=model.conditioned)
+        self._video = VideoLatents(batch, model.vae, model.device, noise_first=model.conditioned)
         self._scheduler = self._schedule(on_distilled_schedule(model.options, batch.spec))
         self.steps = len(self._scheduler.timesteps)
-        self.latents = self._clip.latents
-        axes = [torch.arange(size, dtype=torch.float32, device=model.device) for size in self._clip.shape]
+        self.latents = self._video.latents
+        axes = [torch.arange(size, dtype=torch.float32, device=model.device) for size in self._video.shape]
         frame, row, column = (axis.flatten() for axis in torch.meshgrid(axes, indexing="ij"))
         time, space = strides(model.vae)
         self._positions = torch.stack([self._seconds(frame, time), row * space, column * space])[None]
@@ -63,35 +63,35 @@ class LtxSampler(Sampler):
         if "uncond" in flows and (rescale := self._model.options["guidance_rescale"]):
             flow = rescale_noise_cfg(flow, flows["cond"], rescale)
         self._step(flow, self._scheduler.timesteps[step])
-        self.latents = self._clip.latents
+        self.latents = self._video.latents
 
     def result(self) -> Tensors:
-        return {"video": self._clip.video()}
+        return {"video": self._video.video()}
 
     def _schedule(self, distilled: bool) -> Any:
         model, sigmas = self._model, [t / 1000 for t in DISTILLED_TIMESTEPS] if distilled else None
-        tokens = self._clip.latents.shape[1]
+        tokens = self._video.latents.shape[1]
         return shifted_schedule(model.scheduler, self._batch.spec, tokens, model.device, sigmas)
 
     def _seconds(self, frame: torch.Tensor, stride: int) -> torch.Tensor:
-        # Rotary angles reach 15,000 radians, so even the order of these operations is the reference's.
+        # Rotary angles reach 15,000 radians, so rounding matters: keep diffusers' order of operations.
         return frame * (stride / self._batch.spec.fps)
 
     def _step(self, flow: torch.Tensor, timestep: torch.Tensor) -> None:
-        self._clip.step(self._scheduler, flow, timestep)
+        self._video.step(self._scheduler, flow, timestep)
 
     def _forward(self, step: int, branches: tuple[str, ...]) -> Sequence[torch.Tensor]:
-        model, clip = self._model, self._clip
-        split = model.ranks.begin(clip.latents.shape[1])
-        x = torch.cat([split.take(clip.latents).to(model.dtype)] * len(branches))
+        model, state = self._model, self._video
+        split = model.parallel.begin(state.latents.shape[1])
+        x = torch.cat([split.take(state.latents).to(model.dtype)] * len(branches))
         text, mask = self._text(branches)
-        times = clip.times(self._scheduler.timesteps[step], len(x), split)
+        times = state.timesteps(self._scheduler.timesteps[step], len(x), split)
         positions = split.take(self._positions, dim=2)
         flow = model.transformer(x, text, times, mask, video_coords=positions, return_dict=False)[0]
         return split.gather(flow).chunk(len(branches))
 
     def _text(self, branches: tuple[str, ...]) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The transformer masks padding, so it is dropped, and the mask with it where lengths agree."""
+        """The embeddings without their padding, which is masked anyway. Equal lengths need no mask."""
         if branches not in self._texts:
             items = embeddings_for(self._batch, branches)
             kept = [item["mask"] if item["mask"].any() else ~item["mask"] for item in items]
@@ -107,12 +107,12 @@ class ConditionSampler(LtxSampler):
     """Follows LTXConditionPipeline, with the picture as frame 0 at full strength."""
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
-        clip, scale = self._clip, self._model.options["image_cond_noise_scale"]
-        if clip.picture is not None and scale:  # fresh noise on the picture keeps the clip from freezing
-            noise = randn_tensor(clip.latents.shape, self._batch.noise.generators, self._model.device)
+        state, scale = self._video, self._model.options["image_cond_noise_scale"]
+        if state.picture is not None and scale:  # fresh noise on the picture keeps the clip from freezing
+            noise = randn_tensor(state.latents.shape, self._batch.noise.generators, self._model.device)
             level = (self._scheduler.timesteps[step] / 1000) ** 2
-            picture = clip.picture + scale * noise[:, : clip.given] * level
-            clip.latents = torch.cat([picture, clip.latents[:, clip.given :]], dim=1)
+            picture = state.picture + scale * noise[:, : state.picture_tokens] * level
+            state.latents = torch.cat([picture, state.latents[:, state.picture_tokens :]], dim=1)
         return super().predict(step, branches)
 
     def _schedule(self, distilled: bool) -> Any:
@@ -130,12 +130,12 @@ class ConditionSampler(LtxSampler):
         return (frame * stride + 1 - stride).clamp(min=0) * (1 / self._batch.spec.fps)
 
     def _step(self, flow: torch.Tensor, timestep: torch.Tensor) -> None:
-        clip = self._clip
+        state = self._video
         moved = self._scheduler.step(
             -flow,  # with per-token times, the scheduler's step has the opposite sign
             timestep,
-            clip.latents,
+            state.latents,
             generator=self._batch.noise.generators,
             per_token_timesteps=timestep.expand(len(flow), 1),
         ).prev_sample
-        clip.move(moved[:, clip.given :])
+        state.update(moved[:, state.picture_tokens :])

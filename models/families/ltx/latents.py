@@ -1,4 +1,4 @@
-"""The video's tokens and their schedule, as LTX-Video and LTX-2 share them."""
+"""The video latents and the sigma schedule, which the samplers of LTX-Video and LTX-2 share."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from models.spec import Spec
 
 
 class VideoLatents:
-    """`latents` are [batch, tokens, channels]. An input picture is the first `given` tokens."""
+    """`latents` are [batch, tokens, channels]. With an input picture, its tokens come first."""
 
     def __init__(
         self, batch: Batch, vae: Mapping[str, Any], device: torch.device, *, noise_first: bool = False
@@ -23,31 +23,37 @@ class VideoLatents:
         spec, (time, space) = batch.spec, strides(vae)
         self._batch, self._device = batch, device
         self.shape = (spec.num_frames - 1) // time + 1, spec.height // space, spec.width // space
-        self.given = self.shape[1] * self.shape[2] if batch.pictures else 0
+        self.picture_tokens = self.shape[1] * self.shape[2] if batch.pictures else 0
         self.picture = None if noise_first else self._sample_picture()
         self.latents = _to_tokens(batch.noise.draw(vae["latent_channels"], *self.shape).to(device))
         if noise_first:
             self.picture = self._sample_picture()
         if self.picture is not None:
-            self.latents[:, : self.given] = self.picture
+            self.latents[:, : self.picture_tokens] = self.picture
 
-    def times(self, timestep: torch.Tensor, rows: int, split: TokenSplit) -> torch.Tensor:
-        """For this rank's tokens. The picture's are clean; without one, a single time serves all."""
-        if not self.given:
+    def timesteps(self, timestep: torch.Tensor, rows: int, split: TokenSplit) -> torch.Tensor:
+        """The timestep of each of this rank's tokens, 0 for the picture's. With no picture, one per item."""
+        if not self.picture_tokens:
             return timestep.expand(rows)
         times = timestep.repeat(rows, self.latents.shape[1])
-        times[:, : self.given] = 0
+        times[:, : self.picture_tokens] = 0
         return split.take(times)
 
     def step(self, scheduler: Any, flow: torch.Tensor, timestep: torch.Tensor) -> None:
-        given = self.given
-        self.move(
-            scheduler_step(scheduler, flow[:, given:], timestep, self.latents[:, given:], self._batch.noise)
+        picture_tokens = self.picture_tokens
+        self.update(
+            scheduler_step(
+                scheduler,
+                flow[:, picture_tokens:],
+                timestep,
+                self.latents[:, picture_tokens:],
+                self._batch.noise,
+            )
         )
 
-    def move(self, free: torch.Tensor) -> None:
-        """Replace every token but the picture's."""
-        self.latents = torch.cat([self.latents[:, : self.given], free], dim=1)
+    def update(self, denoised: torch.Tensor) -> None:
+        """Replaces every token but the picture's."""
+        self.latents = torch.cat([self.latents[:, : self.picture_tokens], denoised], dim=1)
 
     def video(self) -> torch.Tensor:
         return self.latents.transpose(1, 2).unflatten(2, self.shape)
@@ -67,7 +73,7 @@ class VideoLatents:
 def shifted_schedule(
     config: Mapping[str, Any], spec: Spec, tokens: int, device: torch.device, sigmas: Sequence[float] | None
 ) -> Any:
-    """A scheduler whose sigmas, the request's or `sigmas` or even ones, are shifted by the clip's size."""
+    """A scheduler with dynamic shifting. It uses the request's schedule, else `sigmas`, else a linear one."""
     scheduler = make_scheduler(config, spec)
     line = (
         scheduler.config[key]

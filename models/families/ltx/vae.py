@@ -1,4 +1,4 @@
-"""The video VAE of LTX-Video, which LTX-2's resembles."""
+"""LTX-Video's VAE stage, which LTX-2's extends."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

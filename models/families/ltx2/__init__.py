@@ -125,9 +125,9 @@ def _option_table(checkpoint: Checkpoint, distilled: bool) -> dict[str, Option]:
         "image_crf": integer(18 if gemma4 else 33, high=51),
         **decode_options(checkpoint, 0.0, None),
     }
-    for sense in ("", "audio_"):
-        table[f"{sense}modality_scale"] = number(1.0 if distilled else 3.0, low=1)
-        table[f"{sense}guidance_rescale"] = number(0.0 if distilled else 0.7, high=1)
+    for modality in ("", "audio_"):
+        table[f"{modality}modality_scale"] = number(1.0 if distilled else 3.0, low=1)
+        table[f"{modality}guidance_rescale"] = number(0.0 if distilled else 0.7, high=1)
     if dit.get("perturbed_attn"):  # otherwise the perturbed pass equals the plain one
         layers = dit["num_layers"]
         table[STG_BLOCKS] = integer_list([STG_BLOCK] if layers > STG_BLOCK else [], high=layers - 1)
@@ -141,7 +141,7 @@ def _check_applicable(checkpoint: Checkpoint, given: Mapping[str, Any], chosen: 
     if STG_BLOCKS in given and not (chosen["stg_scale"] or chosen["audio_stg_scale"]):
         raise SetupError(f"options: {STG_BLOCKS} has no effect unless stg_scale is above 0")
     connectors = checkpoint.config("connectors")
-    for sense in ("video", "audio"):
-        registers = connectors.get(f"{sense}_connector_num_learnable_registers") or 1
+    for modality in ("video", "audio"):
+        registers = connectors.get(f"{modality}_connector_num_learnable_registers") or 1
         if chosen["max_sequence_length"] % registers:
             raise SetupError(f"options: max_sequence_length must be a multiple of {registers}")

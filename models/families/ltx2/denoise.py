@@ -28,17 +28,17 @@ from models.tensors import Tensors
 
 @dataclass(frozen=True)
 class Guidance:
-    """For the video or the sound."""
+    """The guidance settings of one modality, video or audio."""
 
     weights: Mapping[str, float]  # how far to move away from each branch's prediction
     rescale: float
 
     @classmethod
-    def of(cls, spec: Spec, options: Mapping[str, Any], sense: str) -> "Guidance":
+    def of(cls, spec: Spec, options: Mapping[str, Any], prefix: str) -> "Guidance":
         settings = {**vars(spec), **options}
 
-        def value(name: str) -> float:  # as in the stock pipeline, a zero for the sound means the video's
-            return settings.get(sense + name) or settings.get(name) or 0.0
+        def value(name: str) -> float:  # as in the stock pipeline, an audio value of 0 means the video's
+            return settings.get(prefix + name) or settings.get(name) or 0.0
 
         weights = {
             "uncond": value("guidance_scale") - 1,
@@ -48,7 +48,7 @@ class Guidance:
         return cls(weights, value("guidance_rescale"))
 
     def flow(self, latents: torch.Tensor, sigma: torch.Tensor, flows: Tensors) -> torch.Tensor:
-        """Guides the clean latents that the flows point to, since those are what is rescaled."""
+        """The guided flow. Guidance applies to the predicted clean latents (x0), which `rescale` needs."""
         clean = {branch: latents - flow.float() * sigma for branch, flow in flows.items()}
         guided = cond = clean["cond"]
         for branch, weight in self.weights.items():
@@ -62,7 +62,7 @@ class Guidance:
 class Ltx2Denoiser(DenoiseStage):
     def __init__(self, loader: Loader, options: Mapping[str, Any]) -> None:
         self.transformer = loader.model("transformer")
-        self.ranks = VideoSequenceParallel(self.transformer, Attention(loader))
+        self.parallel = VideoSequenceParallel(self.transformer, Attention(loader))
         self.vae, self.audio_vae, self.scheduler = map(
             loader.checkpoint.config, ("vae", "audio_vae", "scheduler")
         )
@@ -76,8 +76,8 @@ class Ltx2Sampler(Sampler):
     def __init__(self, model: Ltx2Denoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec = batch.spec
-        self._clip = VideoLatents(batch, model.vae, model.device)
-        self.latents = self._clip.latents
+        self._video = VideoLatents(batch, model.vae, model.device)
+        self.latents = self._video.latents
         self._sound = _draw_sound(batch, model.audio_vae).to(model.device)
         sigmas = DISTILLED_SIGMA_VALUES if on_distilled_schedule(model.options, spec) else None
         self._scheduler, self._sound_scheduler = (
@@ -85,7 +85,7 @@ class Ltx2Sampler(Sampler):
             for _ in range(2)
         )
         self.steps = len(self._scheduler.timesteps)
-        self._guidance = [Guidance.of(spec, model.options, sense) for sense in ("", "audio_")]
+        self._guidance = [Guidance.of(spec, model.options, prefix) for prefix in ("", "audio_")]
 
     def branches(self, step: int) -> Sequence[str]:
         extra = [b for b in ("perturbed", "isolated") if any(g.weights[b] for g in self._guidance)]
@@ -103,28 +103,28 @@ class Ltx2Sampler(Sampler):
         sigma, timestep = self._scheduler.sigmas[step], self._scheduler.timesteps[step]
         video, sound = self._guidance
         flow = video.flow(self.latents, sigma, {b: p["video"] for b, p in predictions.items()})
-        self._clip.step(self._scheduler, flow, timestep)
-        self.latents = self._clip.latents
+        self._video.step(self._scheduler, flow, timestep)
+        self.latents = self._video.latents
         flow = sound.flow(self._sound, sigma, {b: p["audio"] for b, p in predictions.items()})
         self._sound = scheduler_step(self._sound_scheduler, flow, timestep, self._sound, self._batch.noise)
 
     def result(self) -> Tensors:
-        return {"video": self._clip.video(), "audio": self._sound}
+        return {"video": self._video.video(), "audio": self._sound}
 
     def _forward(self, step: int, branches: tuple[str, ...]) -> list[Tensors]:
-        model, clip, copies = self._model, self._clip, len(branches)
-        split = model.ranks.begin(clip.latents.shape[1])
-        rows, timestep = len(clip.latents) * copies, self._scheduler.timesteps[step]
+        model, state, copies = self._model, self._video, len(branches)
+        split = model.parallel.begin(state.latents.shape[1])
+        rows, timestep = len(state.latents) * copies, self._scheduler.timesteps[step]
         texts = embeddings_for(self._batch, branches)
         positions = model.transformer.rope.prepare_video_coords(
-            rows, *clip.shape, model.device, fps=self._batch.spec.fps
+            rows, *state.shape, model.device, fps=self._batch.spec.fps
         )
         video, audio = model.transformer(
-            torch.cat([split.take(clip.latents).to(model.dtype)] * copies),
+            torch.cat([split.take(state.latents).to(model.dtype)] * copies),
             torch.cat([self._sound.to(model.dtype)] * copies),
             torch.stack([text["video"] for text in texts]).to(model.dtype),
             torch.stack([text["audio"] for text in texts]).to(model.dtype),
-            timestep=clip.times(timestep, rows, split),
+            timestep=state.timesteps(timestep, rows, split),
             audio_timestep=timestep.expand(rows),
             sigma=timestep.expand(rows),
             video_coords=split.take(positions, dim=2),

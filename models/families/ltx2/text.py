@@ -1,4 +1,4 @@
-"""Gemma's states at every layer, which the connectors turn into one text for video and one for sound."""
+"""LTX-2's text stage. Its connectors turn all of Gemma's hidden states into video and audio embeddings."""
 
 from collections.abc import Sequence
 

@@ -103,7 +103,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     height, width = (
         side.neighbours(n * stride)[0] for n in (cells if isinstance(cells, list) else [cells] * 2)
     )
-    # An EDM model takes another kind of time, which the usual schedulers do not give.
+    # An EDM model is conditioned on the noise level instead of a timestep, so other schedulers do not fit.
     schedulers = scheduler_choices(
         scheduler, () if scheduler["_class_name"].startswith("EDM") else SCHEDULERS
     )
@@ -123,7 +123,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
 
 
 def _looks_turbo(checkpoint: Checkpoint, scheduler: Mapping[str, Any], unet: Mapping[str, Any]) -> bool:
-    """No file says so, but turbo models make 512 pixels, from pure noise, with an Euler scheduler."""
+    """No config marks a turbo model, but they are 512 pixels and use Euler with trailing timesteps."""
     few_steps = (
         scheduler["_class_name"] in EULERS
         and scheduler.get("timestep_spacing") == "trailing"

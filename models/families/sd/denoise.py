@@ -1,4 +1,4 @@
-"""Sampling with a UNet."""
+"""The denoiser and sampler of Stable Diffusion and SDXL, which use a UNet."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,7 +42,7 @@ class SdSampler(Sampler):
         self.steps = len(self._scheduler.timesteps)
         shape = model.unet.config.in_channels, spec.height // model.stride, spec.width // model.stride
         self.latents = batch.noise.draw(*shape).to(model.device) * self._scheduler.init_noise_sigma
-        # SD's stock pipeline looks the first step up by its timestep, which given sigmas can repeat.
+        # Otherwise the scheduler finds its first step by timestep, and custom sigmas can repeat a timestep.
         if (model.xl or schedule) and hasattr(self._scheduler, "set_begin_index"):
             self._scheduler.set_begin_index(0)
         self._texts = stack_embeddings(batch, model.dtype)

@@ -1,4 +1,4 @@
-"""CLIP's text encoders, as Stable Diffusion and SDXL read them."""
+"""The text stages of Stable Diffusion and SDXL, which use CLIP's text encoders."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ class SdText:
 
 
 class SdxlText:
-    """The last but one layer of each encoder, side by side, and a projected summary."""
+    """Concatenates each encoder's penultimate hidden states, and adds the pooled projection."""
 
     def __init__(self, loader: Loader) -> None:
         suffixes = ("", "_2") if "text_encoder" in loader.checkpoint.components() else ("_2",)

@@ -27,7 +27,7 @@ TEXT_LENGTH = 512
 
 @dataclass
 class Wan(Family):
-    distilled: bool = field(default=False, kw_only=True)  # with DMD, as FastWan is
+    distilled: bool = field(default=False, kw_only=True)  # by distribution matching (DMD), as FastWan is
     FLOAT32_COMPONENTS = ("vae", "image_encoder")
 
     def review(self, spec: Spec) -> list[str]:

@@ -1,4 +1,4 @@
-"""Wan's sampling: which expert runs, what it is given, and how guidance combines."""
+"""Wan's denoiser and sampler. Wan 2.2 A14B has two experts: one for high noise, then one for low noise."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ class WanDenoiser(DenoiseStage):
         return WanSampler(self, batch)
 
     def warm_up(self, spec: Spec) -> None:
-        """Both experts at the usual size, on blank inputs."""
+        """Runs the first and the last step on blank inputs, so that both experts are compiled."""
         text = {"text": torch.zeros(8, self.config["text_dim"], device=self.device)}
         picture = {}
         if spec.task == "i2v":
@@ -97,7 +97,7 @@ class WanSampler(Sampler):
         return ("cond", "uncond") if guided else ("cond",)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
-        if self._expert != self._experts[step]:  # each has its own keys and values
+        if self._expert != self._experts[step]:  # the cached keys and values are the other expert's
             self._expert, self._contexts = self._experts[step], {}
         tokens = len(self.latents) * self.latents.shape[2] * self._frame_tokens
         groups = forward_groups(branches, tokens)
@@ -107,7 +107,7 @@ class WanSampler(Sampler):
         flow = apply_cfg(
             {b: tensors["flow"] for b, tensors in predictions.items()}, self._scales[self._experts[step]]
         )
-        if self._batch.spec.scheduler == FLOW_LCM:  # it draws noise and keeps the latents in this dtype
+        if self._batch.spec.scheduler == FLOW_LCM:  # its noise and latents take the flow's dtype
             flow = flow.float()
         timestep = self._scheduler.timesteps[step]
         self.latents = scheduler_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
@@ -124,7 +124,7 @@ class WanSampler(Sampler):
         x = self._with_first_frame()
         timestep = self._scheduler.timesteps[step].expand(len(x))
         if self._picture and self._model.picture_is_first_frame:
-            # The picture's tokens are clean. Without one, a single time serves all tokens.
+            # Each token gets a timestep of its own, and the picture's is 0 because it has no noise.
             timestep = timestep[:, None].repeat(1, x.shape[2] * self._frame_tokens)
             timestep[:, : self._frame_tokens] = 0
         elif self._picture:

@@ -1,4 +1,4 @@
-"""The settings that the authors of each released form recommend. Torch-free."""
+"""The default settings that Wan's authors recommend for each released model. It does not import torch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,14 +16,15 @@ NEGATIVE_PROMPT = "\uff0c".join(
 )
 CAMERA_SHAKE = "镜头晃动\uff0c"  # Wan 2.1 I2V puts this first
 DMD_TIMESTEPS = (1000.0, 757.0, 522.0)  # FastVideo's `dmd_denoising_steps`
-# The A14B scheduler files have this shift, which is not the authors'. Any other was chosen on purpose.
+# The A14B checkpoints in diffusers format have this shift, which is not the one that their authors use.
+# We replace only this value, because any other was chosen on purpose.
 CONVERTED_SHIFT = 3.0
 
 
 def recommended(
     tasks: tuple[str, ...], two_experts: bool, dit: Mapping[str, Any], shift: float | None
 ) -> dict[str, Any]:
-    """`shift` is the scheduler file's."""
+    """The defaults of the model that these config values identify. `shift` is the scheduler config's."""
     hd = {"width": 1280, "height": 720}
     values: dict[str, Any] = {"width": 832, "height": 480, "num_frames": 81, "fps": 16, "steps": 50}
     values |= {"guidance_scale": 5.0, "negative_prompt": NEGATIVE_PROMPT}
@@ -44,7 +45,7 @@ def recommended(
 
 
 def distilled_from(parent: Mapping[str, Any], tasks: tuple[str, ...]) -> dict[str, Any]:
-    """FastWan's: three DMD steps without guidance. Its 480p text-to-video models make smaller clips."""
+    """FastWan's defaults: three DMD steps, no guidance, and a smaller clip for 480p text-to-video."""
     values = {name: parent[name] for name in ("width", "height", "num_frames", "fps")}
     if tasks == ("t2v",) and parent["height"] == 480:
         values |= {"height": 448, "num_frames": 61}

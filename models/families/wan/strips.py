@@ -1,7 +1,8 @@
-"""Decodes a vertical strip of the frame exactly, so that several replicas can share one clip.
+"""Decodes one vertical strip of the frames, so that several VAE replicas can share a clip (`vae_parallel`).
 
-The decoder's trunk attends to the whole frame, but it is small. The blocks after it are local, so each
-keeps only the strip and the margin that the remaining convolutions will read.
+The decoder's middle block attends to the whole frame, but it is cheap, so every replica runs it. The up
+blocks are convolutions, so each keeps only the strip and the margin that later convolutions read.
+The result equals that part of a whole decode.
 """
 
 import contextlib
@@ -13,14 +14,14 @@ import torch
 
 
 def strip(width: int, part: int, parts: int) -> tuple[int, int]:
-    """In latent columns."""
+    """The left and right edges of strip `part`, in latent columns."""
     return width * part // parts, width * (part + 1) // parts
 
 
 @contextlib.contextmanager
 def only_columns(decoder: Any, left: int, right: int) -> Iterator[None]:
-    """For one call of `decoder`."""
-    origin, scale = 0, 1  # where the tensor's first column lies, and its columns per latent one
+    """Makes the next call of `decoder` compute only the latent columns from `left` to `right`."""
+    origin, scale = 0, 1  # the cropped tensor's first column, and the upsampling so far
 
     def crop(x: torch.Tensor, new_scale: int, margin: int) -> torch.Tensor:
         nonlocal origin, scale

@@ -1,4 +1,4 @@
-"""UMT5 on the prompt's real tokens. It masks padding, so leaving the padding out changes nothing."""
+"""Wan's text stage. UMT5 masks padding, so we encode only the real tokens and get the same result."""
 
 import html
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Runs diffusers' Wan transformer faster and over several ranks, through processors and hooks."""
+"""Runs diffusers' Wan transformer with our own attention processors and hooks.
+
+They add sequence parallelism, and compute the text's keys and values once for a request instead of each step.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +19,7 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 class Projected(NamedTuple):
-    """One block's keys and values."""
+    """One block's cached cross-attention keys and values."""
 
     text: Pair
     bias: torch.Tensor | None
@@ -25,7 +28,7 @@ class Projected(NamedTuple):
 
 @dataclass
 class Context:
-    """The text and picture that a forward pass attends to. It lasts for a request's steps."""
+    """What cross-attention reads: text and CLIP image embeddings. It is kept for all of a batch's steps."""
 
     text: torch.Tensor
     bias: torch.Tensor | None
@@ -34,10 +37,10 @@ class Context:
 
     @classmethod
     def of(cls, texts: Sequence[torch.Tensor], picture: torch.Tensor | None, dtype: torch.dtype) -> "Context":
-        """Wan attends to 512 rows, zeros after the prompt's.
+        """Pads the text embeddings with zeros to 512 tokens, as Wan was trained.
 
-        Identical keys act as one with log(count) added to its logit. Only float32 folds them: in half
-        precision the logarithm would round, and a bias rules out the flash kernel.
+        In float32 we keep a single padding token and add log(count) to its attention logit, which is
+        equivalent. In half precision the logarithm would round, and a bias rules out flash attention.
         """
         rows = max(len(text) for text in texts) + 1
         fold = dtype == torch.float32 and rows < TEXT_LENGTH
@@ -56,7 +59,7 @@ class WanTransformer:
         self._attention = attention
         self._context: Context | None = None
         self._split = TokenSplit(attention.axis, 0)
-        self._copies = 1
+        self._branch_count = 1
         for block in model.blocks:
             block.attn1.set_processor(self._self_attention)
             block.attn2.set_processor(self._cross_attention)
@@ -71,9 +74,12 @@ class WanTransformer:
         self._split = TokenSplit(self._attention.axis, tokens)
         if timestep.ndim == 2:
             timestep = self._split.take(timestep)
-        self._context, self._copies = context, len(context.text) // len(latents)
-        latents, timestep = torch.cat([latents] * self._copies), torch.cat([timestep] * self._copies)
-        # Once projected, the text need not be embedded again: one row keeps the shapes valid.
+        self._context, self._branch_count = context, len(context.text) // len(latents)
+        latents, timestep = (
+            torch.cat([latents] * self._branch_count),
+            torch.cat([timestep] * self._branch_count),
+        )
+        # Once the keys and values are cached, the text is unused. One token keeps the shapes valid.
         text = context.text[:, :1] if context.projected else context.text
         try:
             picture = None if context.projected else context.picture
@@ -88,7 +94,7 @@ class WanTransformer:
         model.proj_out.register_forward_hook(lambda _, __, out: self._split.gather(out))
 
     def _with_projected_text(self, block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Hands the block its keys and values, made once a request, where it expects the text."""
+        """Replaces the block's text argument with its keys and values, which are computed only once."""
         context, attn = self._context, block.attn2
         assert context is not None
         if block not in context.projected:
@@ -103,9 +109,9 @@ class WanTransformer:
         return args[0], context.projected[block], *args[2:]
 
     def _first_self_attention(self, attn: Any, x: torch.Tensor, *rest: Any) -> torch.Tensor:
-        """The branches do not differ until they have met their texts."""
-        shared = self._self_attention(attn, x[: len(x) // self._copies], *rest)
-        return torch.cat([shared] * self._copies)
+        """cond and uncond are identical before the first cross-attention, so compute this once."""
+        shared = self._self_attention(attn, x[: len(x) // self._branch_count], *rest)
+        return torch.cat([shared] * self._branch_count)
 
     def _self_attention(
         self, attn: Any, x: torch.Tensor, _text: None, _mask: None, rotary: Pair

@@ -18,7 +18,7 @@ from models.sampling.noise import Noise
 from models.spec import Spec
 from models.tensors import Tensors
 
-# Small clips decode several latent frames a call, which the causal decoder allows.
+# A small clip is decoded several latent frames at a time, up to this many pixels.
 PIXELS_PER_CALL = 2**17
 
 
@@ -74,7 +74,7 @@ class WanVae(VaeStage):
         z = vae.post_quant_conv(z)
         pixels = len(z) * spec.width * spec.height * vae.config.scale_factor_temporal
         count = max(1, PIXELS_PER_CALL // pixels)
-        # The feature cache is ours, not the module's, so no exit can strand it.
+        # A local feature cache, not the module's own, so that a cancelled decode leaves nothing behind.
         cache = [None] * sum(isinstance(module, torch.nn.Conv3d) for module in vae.decoder.modules())
         for index, chunk in enumerate(z.tensor_split(list(range(1, z.shape[2], count)), dim=2)):
             with only_columns(vae.decoder, left, right) if parts > 1 else nullcontext():

@@ -1,4 +1,4 @@
-"""Exact savings applied to a built Wan VAE."""
+"""Replaces layers of a loaded Wan VAE with equivalent ones that take less time and memory."""
 
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ def speed_up(vae: torch.nn.Module) -> None:
 
 
 def _causal_convolution(conv: Any, x: torch.Tensor, earlier: torch.Tensor | None = None) -> torch.Tensor:
-    """Pads inside the kernel instead of in a copy, and skips the taps that would meet only zeros."""
+    """Lets the convolution do the spatial padding, and drops weights that would multiply only padding."""
     missing, rows, columns = private_api.causal_padding(conv)
     weight, frames = conv.weight, x.shape[2]
     x = x.contiguous(memory_format=_LAYOUT)
@@ -46,7 +46,7 @@ def _norm(norm: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def _as_transposed(conv: torch.nn.Conv2d) -> torch.nn.Module:
-    """Doubling by repetition and a 3x3 convolution equal one 4x4 transposed one, with 4/9 of the work."""
+    """Nearest 2x upsampling, then a 3x3 convolution, equals a 4x4 transposed one with 4/9 of the work."""
     taps = conv.weight.data.flip(2, 3).transpose(0, 1)
     weight = torch.stack([pad(taps, (x, 1 - x, y, 1 - y)) for x in (0, 1) for y in (0, 1)]).sum(0)
     merged = torch.nn.ConvTranspose2d(conv.in_channels, conv.out_channels, 4, 2, 1, device="meta")

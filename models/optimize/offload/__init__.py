@@ -21,7 +21,7 @@ class Offloader:
 
     - `none`: all are on the device.
     - `model`: the module that is running is on the GPU.
-    - `sequential`: the same, but that module's blocks are streamed, apart from those that fit the budget.
+    - `sequential`: its blocks are copied in one by one as they run. Those that fit the budget stay resident.
     """
 
     def __init__(self, loader: Loader) -> None:
@@ -43,12 +43,12 @@ class Offloader:
 
     @property
     def bytes_moved(self) -> int:
-        """Of weights, to the GPU, since loading."""
+        """The bytes of weights copied to the GPU since loading."""
         return self._uploader.bytes_moved if self._uploader else 0
 
     @property
     def resident_blocks(self) -> int:
-        """Of the module that ran last."""
+        """How many blocks of the module that ran last stay on the GPU."""
         return len(self._active.resident) if self._active else 0
 
     def begin_request(self, spec: Spec, batch: int) -> None:
@@ -60,11 +60,11 @@ class Offloader:
                 module.keep_resident(spare)
 
     def end_request(self) -> None:
-        """Weights stay for the next request only on a GPU that is planned for this stage alone."""
+        """Keeps weights on the GPU for the next request only if the plan gives this stage a GPU to itself."""
         options = self._options
         if options.shares_gpu or (self._modules and options.budget is None):
             self.release()
-        elif self._active:  # so that the engine can be dropped with no copy still writing to its memory
+        elif self._active:  # leave no copy in flight, in case the engine is deleted next
             self._active.finish_prefetch()
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""Splits a module into blocks, and decides which of them are on the GPU at each moment."""
+"""Sequential offload: splits a module into blocks, and decides which are on the GPU at each moment."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from models.optimize.offload.weights import Weight, WeightGroup
 
 
 class OffloadedModule:
-    """On the GPU it has what is in no block, its resident blocks, and a window of streamed blocks.
+    """The GPU holds its weights outside any block, its resident blocks, and a window of streamed blocks.
 
-    The window is as large as two of the largest block: the one that is running, and the next.
+    The window has room for two of the largest block: the one that is running, and the one being prefetched.
     """
 
     def __init__(self, module: torch.nn.Module, uploader: Uploader, streamed: bool) -> None:
@@ -41,7 +41,7 @@ class OffloadedModule:
         self.resident = chosen
 
     def require(self, block: WeightGroup | None) -> None:
-        """Makes the weights outside blocks, and `block`, ready for the current stream."""
+        """Ensures that `block` and the weights outside any block are on the GPU, and prefetches ahead."""
         self._rest.require()
         if block is None or (block is self._running and block.ready):
             return

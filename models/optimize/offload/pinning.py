@@ -21,7 +21,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def pin(weights: Sequence[Weight], enabled: bool = True) -> None:
-    """Slab by slab, so that the originals are freed as it goes. What finds no room stays pageable."""
+    """Pins one slab at a time, so the originals are freed as it goes. What does not fit stays pageable."""
     slots = [(w, i) for w in weights for i, t in enumerate(w.host) if t.numel() and not t.is_meta]
     pinned: set[int] = set()
     for size, offsets in pack([w.host[i].nbytes for w, i in slots]) if enabled else ():
@@ -85,5 +85,5 @@ def _allocate(size: int) -> torch.Tensor | None:
 
 
 def _dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Those that a copy on the GPU will have. Equal strides make the copy one transfer."""
+    """The strides that a copy on the GPU will have. With equal strides, copying is a single transfer."""
     return torch.empty_like(tensor, device="meta").stride()

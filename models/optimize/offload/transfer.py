@@ -1,4 +1,4 @@
-"""Copies host tensors to the GPU on a second stream, beside the compute."""
+"""Copies host tensors to the GPU on a second CUDA stream, so that copies overlap with compute."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Uploader:
         self._staging: deque[tuple[torch.Tensor, torch.cuda.Event]] = deque()
 
     def start(self, sources: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Future[torch.cuda.Event]]:
-        """The copies, and the event that the compute stream must wait for before it uses or frees them."""
+        """Returns the GPU copies, and the event to wait for before using or freeing them."""
         copies = [torch.empty_like(source, device=self._device) for source in sources]
         # Kernels that are already queued may still be using the memory that was just allocated.
         memory_free = torch.cuda.current_stream(self._device).record_event()

@@ -11,7 +11,7 @@ from models.optimize.offload.transfer import Uploader
 
 
 class Weight:
-    """One parameter or buffer. `host` has its plain tensors, which if quantised are data and scales."""
+    """One parameter or buffer. `host` is its host copy: one tensor, or a quantised one's data and scales."""
 
     def __init__(self, tensor: Any) -> None:
         self.places: list[tuple[torch.nn.Module, str]] = []  # more than one if it is tied
@@ -37,7 +37,7 @@ class Weight:
         return list(weights.values())
 
     def point_at(self, tensors: Sequence[torch.Tensor]) -> None:
-        """`tensors` are `host`, or copies of them."""
+        """Makes the module use `tensors`, which are either `host` or copies of it on the GPU."""
         value: Any = tensors[0]
         if self._kept is not None:
             self._kept.data = value
