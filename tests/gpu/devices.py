@@ -5,6 +5,16 @@ import gc
 
 import torch
 
+from tests.gpu.standin import standin_gpu
+
+
+@contextlib.contextmanager
+def any_gpu():
+    """What the `gpu` fixture gives, for a fixture that lives longer than one test."""
+    real = torch.cuda.is_available()
+    with contextlib.nullcontext() if real else standin_gpu():
+        yield Gpu(real)
+
 
 class Gpu:
     def __init__(self, real):

@@ -1,6 +1,7 @@
 """Every family on the device in bf16, against its own float32 run on the CPU."""
 
 import contextlib
+import copy
 import functools
 import itertools
 
@@ -9,26 +10,25 @@ import pytest
 import torch
 
 from models.engines.denoise import DenoiseEngine
-from models.engines.text import TextEngine
-from models.engines.vae import VaeEngine
 from models.errors import OutOfMemory, SetupError
 from models.loading.options import LoadOptions
 from tests.gpu.cases import CASES, stock_result
+from tests.gpu.devices import any_gpu
 from tests.models.families.video_parity import family_of
+from tests.models.isolation import isolated
 from tests.models.parity import TOLERANCE, load, relative_error
 
-ENGINES = {"text": TextEngine, "denoiser": DenoiseEngine, "vae": VaeEngine}
+ENGINES = ("text", "denoiser", "vae")
 ON_DEVICE = {"device": "cuda", "dtype": "bf16"}
 
 
 class Model:
-    """One checkpoint, and the results that its tests share. Nothing here stays on the device."""
+    """One checkpoint, and the pipelines and results that its tests share."""
 
     def __init__(self, case, folder):
         self.case, self.folder = case, case.save(case.form, folder)
         self.on_cpu = self.load()
         self.exact = self.run(self.on_cpu)
-        self.bf16 = self.held = None  # filled in by `model`, once there is a device
         self.stock_exact = case.stock and stock_result(case, self.folder, "cpu", torch.float32)
 
     def load(self, **options):
@@ -36,6 +36,24 @@ class Model:
 
     def run(self, pipeline):
         return pipeline.generate([self.case.spec], self.case.pictures)
+
+    def move_to_device(self, gpu):
+        """Runs once in bf16, noting what the pipeline holds afterwards and each engine's calls of layers."""
+        before, self.on_device = gpu.allocated(), self.load(**ON_DEVICE)
+        # A pipeline that cannot be split has all its weights in the denoiser.
+        engines = [getattr(self.on_device, stage) for stage in ENGINES]
+        self.layer_calls = {engine: [] for engine in engines if engine.loader.modules}
+        with contextlib.ExitStack() as counting:
+            for engine, calls in self.layer_calls.items():
+                counting.enter_context(before_each_layer(engine, functools.partial(calls.append, 1)))
+            self.bf16 = self.run(self.on_device)
+        self.held = gpu.allocated() - before
+
+    def run_with(self, **engines):
+        """The output of the pipeline on the device, with some of its engines replaced."""
+        pipeline = copy.copy(self.on_device)
+        vars(pipeline).update(engines)
+        return self.run(pipeline)
 
     def run_on_device(self, gpu, **options):
         """The output, and the bytes that the pipeline holds on the device afterwards."""
@@ -57,11 +75,19 @@ def on_cpu(request, tmp_path_factory):
     return Model(CASES[request.param], tmp_path_factory.mktemp("checkpoint"))
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
+def gpu(on_cpu):
+    """One device for all of a checkpoint's tests. It comes after `on_cpu`, which the stand-in would slow."""
+    with any_gpu() as device:
+        yield device
+
+
+@pytest.fixture(scope="module")
 def model(on_cpu, gpu):
-    if on_cpu.bf16 is None:
-        on_cpu.bf16, on_cpu.held = on_cpu.run_on_device(gpu)
-    return on_cpu
+    with isolated():
+        on_cpu.move_to_device(gpu)
+    yield on_cpu
+    del on_cpu.on_device, on_cpu.layer_calls
 
 
 def assert_same(output, want):
@@ -108,19 +134,16 @@ def test_quantised_weights_stay_close(model, gpu, quant, offload):
         with pytest.raises(SetupError, match="quant"):
             model.load(**ON_DEVICE, quant=quant, offload=offload)
         return
-    output = model.run(model.load(**ON_DEVICE, quant=quant, offload=offload))
+    options = LoadOptions(threads=1, **ON_DEVICE, quant=quant, offload=offload)
+    output = model.run_with(denoiser=DenoiseEngine(family_of(model.folder, **model.case.options), options))
     assert output.trace.effective["quant"] == quant
     assert 0 < relative_error(output.steps[-1], model.bf16.steps[-1]) < 0.1
 
 
 def test_each_stage_alone_on_the_cpu(model, gpu):
-    family, pipeline = family_of(model.folder, **model.case.options), model.load(**ON_DEVICE)
-    for stage, engine in ENGINES.items():
-        on_device = getattr(pipeline, stage)
-        setattr(pipeline, stage, engine(family, LoadOptions(threads=1)))
-        errors = model.errors_of(model.run(pipeline))
+    for stage in ENGINES:
+        errors = model.errors_of(model.run_with(**{stage: getattr(model.on_cpu, stage)}))
         assert (errors <= 1.5 * model.errors_of(model.bf16)).all(), (stage, errors)
-        setattr(pipeline, stage, on_device)
 
 
 @contextlib.contextmanager
@@ -143,15 +166,8 @@ def fill_the_device_after(count):
 
 
 def test_out_of_memory_in_any_stage_leaves_nothing_behind(model, gpu):
-    pipeline = model.load(**ON_DEVICE)
-    # A pipeline that cannot be split has all its weights in the denoiser.
-    layers = {engine: [] for stage in ENGINES if (engine := getattr(pipeline, stage)).loader.modules}
-    with contextlib.ExitStack() as counting:
-        for engine, calls in layers.items():
-            counting.enter_context(before_each_layer(engine, functools.partial(calls.append, 1)))
-        first = model.run(pipeline)
-    resting = gpu.allocated()
-    for engine, calls in layers.items():
+    pipeline, resting = model.on_device, gpu.allocated()
+    for engine, calls in model.layer_calls.items():
         with (
             before_each_layer(engine, fill_the_device_after(len(calls) * 3 // 4)),
             pytest.raises(OutOfMemory, match=engine.name),
@@ -159,4 +175,4 @@ def test_out_of_memory_in_any_stage_leaves_nothing_behind(model, gpu):
             model.run(pipeline)
         pipeline.denoiser.abandon()  # as the coordinator does
         assert gpu.allocated() <= resting, engine.name
-    assert_same(model.run(pipeline), first)
+    assert_same(model.run(pipeline), model.bf16)

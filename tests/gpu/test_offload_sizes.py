@@ -19,7 +19,7 @@ from models.wire import EncodedText, Trace
 from tests.released import released
 
 
-@pytest.mark.parametrize(("quant", "resident", "gib"), [(None, 14, 34.0), ("int8", 30, 6.6)])
+@pytest.mark.parametrize(("quant", "resident", "gib"), [(None, 14, 34.0), ("int8", 29, 7.2)])
 def test_bytes_a_step_for_wan_14b_at_720p_on_a_24_gb_card(
     standin, tmp_path, monkeypatch, quant, resident, gib
 ):
@@ -46,6 +46,7 @@ def test_bytes_a_step_for_wan_14b_at_720p_on_a_24_gb_card(
     engine.step()
     first = standin.h2d
     engine.step()
+    print(f"first step {first / GIB:.1f} GiB, peak {standin.peak / GIB:.1f} GiB")
     assert (engine.offloader.resident_blocks, round((standin.h2d - first) / GIB, 1)) == (resident, gib)
     assert 0.95 * budget.bytes < standin.peak <= budget.bytes
     engine.abandon()

@@ -1,6 +1,5 @@
 """Each stage's estimate against the stand-in's count, at released sizes. `pytest -s` prints both."""
 
-import gc
 from dataclasses import replace
 from functools import partial
 
@@ -44,9 +43,6 @@ SECOND_REQUESTS = {
 @pytest.fixture(autouse=True)
 def hollow_weights(standin, monkeypatch):
     hollow_models.install(monkeypatch, standin)
-    gc.freeze()  # so that a collection looks only at what the test has made
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

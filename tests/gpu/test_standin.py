@@ -53,6 +53,18 @@ def test_attention_never_holds_the_scores(standin):
     assert (standin.peak, standin.flops) == (2 * q.nbytes, 4 * 8 * 50_000**2 * 64)
 
 
+def test_a_repeated_hollow_operator_gives_what_the_first_gave(standin):
+    def layouts():
+        x = hollow(torch.empty(4, 6, dtype=torch.int32, device="meta")).T
+        results = [x * 2, x * 2.0, x.sum(0), x.sum(1), *x.max(0), x.add_(1)]
+        assert results[-1] is x
+        return [(each.shape, each.stride(), each.dtype) for each in results], standin.live
+
+    first = layouts()
+    assert layouts() == first
+    assert [dtype for _, _, dtype in first[0][:2]] == [torch.int32, torch.float32]
+
+
 def prefetch(side):
     with torch.cuda.stream(side):
         return torch.ones(4).pin_memory().to("cuda", non_blocking=True)

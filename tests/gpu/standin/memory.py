@@ -19,17 +19,14 @@ def require_room(size):
 
 def to_device(tensor):
     """A CPU or meta tensor relabelled as cuda:0. It shares the bytes, and counts as an allocation."""
-    device, host = state.device, tensor.untyped_storage()
+    host = tensor.untyped_storage()
     size, block = host.nbytes(), streams.Block()
-    with _counting:
-        require_room(size)
-        device.live += size
-        device.peak = max(device.peak, device.live)
+    allocation = _Allocation(state.device, size, block)
     address = _NO_BYTES if tensor.is_meta else host.data_ptr()
     storage = torch._C._construct_storage_from_data_pointer(address, CUDA, size)
     # torch keeps a storage's Python object, and so these attributes, for as long as any tensor uses it.
-    storage.host, storage.block = host, block
-    weakref.finalize(storage, _free, device, size, block)
+    storage.host, storage.block, storage.allocation = host, block, allocation
+    storage.hollow = tensor.is_meta
     layout = {
         "nbytes": size,
         "data_ptr": address,
@@ -42,10 +39,23 @@ def to_device(tensor):
     return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(layout, storage)
 
 
-def _free(device, size, block):
-    with _counting:
-        device.live -= size
-    block.free()
+class _Allocation:
+    """Counts as live memory for as long as this object lives."""
+
+    device = None
+
+    def __init__(self, device, size, block):
+        with _counting:
+            require_room(size)
+            device.live += size
+            device.peak = max(device.peak, device.live)
+        self.device, self.size, self.block = device, size, block
+
+    def __del__(self):
+        if self.device:
+            with _counting:
+                self.device.live -= self.size
+            self.block.free()
 
 
 def to_host(tensor, meta=False):
@@ -66,7 +76,7 @@ def hollow(tensor):
 
 
 def is_hollow(tensor):
-    return tensor.is_meta or (tensor.is_cuda and tensor.untyped_storage().host.device == META)
+    return tensor.is_meta or (tensor.is_cuda and tensor.untyped_storage().hollow)
 
 
 def pin(tensor):

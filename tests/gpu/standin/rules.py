@@ -4,10 +4,6 @@ import weakref
 
 import torch
 
-aten = torch.ops.aten
-INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
-COPIES = {aten.copy_, aten._to_copy}
-_NORMS = {aten.native_layer_norm, aten.native_group_norm}
 _HOST_GENERATOR = torch.Generator
 _device_generators = weakref.WeakValueDictionary()
 
@@ -38,24 +34,28 @@ def check_generator(generator, on_device):
         raise RuntimeError(f"Expected a '{wanted}' device type for generator but found '{found}'")
 
 
-def check_operands(func, args, tensors, written):
-    op = func.overloadpacket
-    if op not in COPIES and _mixes_devices(op, args, tensors, written):
+def check_devices(op, args, tensors, written):
+    if not op.is_copy and _mixes_devices(op, args, tensors, written):
         found = ", ".join(str(tensor.device) for tensor in tensors)
-        raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got {found}")
-    if op in _NORMS and len({tensor.dtype for tensor in tensors}) > 1:
-        raise RuntimeError(f"{func}: expected scalar type {tensors[0].dtype} but found {tensors[-1].dtype}")
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {op.func} got {found}")
+
+
+def check_dtypes(op, tensors):
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        raise RuntimeError(
+            f"{op.func}: expected scalar type {tensors[0].dtype} but found {tensors[-1].dtype}"
+        )
 
 
 def _mixes_devices(op, args, tensors, written):
     """A CPU tensor of no dimensions counts as a number, and the CPU may hold a device tensor's indices."""
-    if op in INDEXING:
+    if op.is_indexing:
         if not args[0].is_cuda:
             return any(tensor.is_cuda and tensor.ndim for tensor in tensors)
         return any(not values.is_cuda and values.ndim for values in args[2:3])
     if not any(tensor.is_cuda for tensor in tensors):
         return False
-    if op is not aten.fill_ and any(tensor.is_cpu for tensor in written):
+    if op.name != "fill_" and any(tensor.is_cpu for tensor in written):
         return True
     # `cat` skips the empty one-dimensional tensors that caches start from.
     return any(not tensor.is_cuda and tensor.ndim and tensor.numel() for tensor in tensors)

@@ -13,7 +13,6 @@ from tests.gpu.standin import state
 from tests.gpu.standin.state import CUDA
 
 _ids = itertools.count()
-_thread = threading.local()
 _host_clock = {}
 
 
@@ -38,6 +37,16 @@ class Stream:
 
     def follows(self, stream_id, tick):
         return max(self.clock.get(stream_id, 0), _host_clock.get(stream_id, 0)) >= tick
+
+    def use(self, tensor, writes):
+        """Notes that this stream's current operator reads or writes a device tensor."""
+        if size := tensor.nbytes:
+            width = tensor.itemsize
+            if not tensor.is_contiguous():
+                last = sum([(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)])
+                size = (last + 1) * width
+            start = tensor.storage_offset() * width
+            tensor.untyped_storage().block.use(self, start, start + size, writes)
 
     def wait_stream(self, other):
         _merge(self.clock, other.clock)
@@ -93,12 +102,19 @@ _streams = []
 _default = Stream()
 
 
+class _Thread(threading.local):
+    stream = _default
+
+
+_thread = _Thread()
+
+
 def default_stream(device=None):
     return _default
 
 
 def current_stream(device=None):
-    return getattr(_thread, "stream", _default)
+    return _thread.stream
 
 
 def set_stream(stream):
@@ -129,18 +145,13 @@ class Block:
         self.recorded = {self.owner.stream_id}
         self.uses = {}
         pending, self.owner.freed_in_use = self.owner.freed_in_use, {}
-        if not all(self.owner.follows(*use) for use in pending.items()):
+        if pending and not all(self.owner.follows(*use) for use in pending.items()):
             raise StreamRace(
                 "This allocation may reuse a freed tensor that another stream is still using. "
                 "Call record_stream() on that tensor, or make this stream wait for the other."
             )
 
-    def use(self, tensor, writes):
-        now, width = current_stream(), tensor.element_size()
-        start = tensor.storage_offset() * width
-        end = start + width * (
-            1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-        )
+    def use(self, now, start, end, writes):
         if len(_streams) > 1:
             for (stream_id, first, last, wrote), tick in self.uses.copy().items():
                 if (wrote or writes) and first < end and start < last and not now.follows(stream_id, tick):
@@ -152,7 +163,7 @@ class Block:
 
     def free(self):
         """torch's allocator hands a freed block straight back to the stream that allocated it."""
-        for (stream_id, *_), tick in self.uses.items():
+        for (stream_id, _, _, _), tick in self.uses.items():
             if stream_id not in self.recorded:
                 _merge(self.owner.freed_in_use, {stream_id: tick})
 
@@ -160,8 +171,4 @@ class Block:
 def begin_operator():
     now = current_stream()
     now.clock[now.stream_id] += 1
-
-
-def use(tensor, writes):
-    if tensor.is_cuda and tensor.numel():
-        tensor.untyped_storage().block.use(tensor, writes)
+    return now
