@@ -1,5 +1,7 @@
 """Compares a family with its stock diffusers pipeline."""
 
+import functools
+
 import numpy as np
 import torch
 from PIL import Image
@@ -12,10 +14,33 @@ from models.local import LocalPipeline
 TOLERANCE = 1e-4
 
 
+def cached(function):
+    """Like functools.cache, but it compares arguments by their repr, so they may be dicts."""
+    results = {}
+
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        key = repr((args, sorted(kwargs.items())))
+        if key not in results:
+            results[key] = function(*args, **kwargs)
+        return results[key]
+
+    return call
+
+
 def load(folder, mesh=None, family=None, **options):
     """`family` holds the family's own options."""
     opened = find_family(Checkpoint.open(str(folder)), options=family)
     return LocalPipeline(opened, LoadOptions(threads=1, **options), mesh)
+
+
+# For tests that only generate on the CPU. One that changes a pipeline, or hooks into it, loads its own.
+shared = cached(load)
+
+
+@cached
+def shared_stock(pipeline_class, folder, **components):
+    return pipeline_class.from_pretrained(folder, **components)
 
 
 def picture(width=50, height=38):

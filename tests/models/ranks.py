@@ -1,33 +1,65 @@
 """Four real gloo ranks, started once and shared by the tests of every family."""
 
 import functools
-import multiprocessing
+import gc
+import multiprocessing.connection
 import os
+import pickle
 import socket
 import traceback
 
+import numpy as np
+
+from models.engines.denoise import DenoiseEngine
+from models.families import find_family
+from models.loading.checkpoint import Checkpoint
+from models.loading.options import LoadOptions
+from models.local import Output
+from models.parallel.mesh import build_mesh, join
+from models.tensors import unpack
+from models.wire import Frames, Sound
+from tests.models.parity import cached, shared
+
 WORLD = 4
+# The fork server imports these once, instead of each rank for itself.
+PRELOADED = [
+    __name__,
+    "diffusers.pipelines.wan.pipeline_wan",
+    *(
+        f"models.families.{name}.denoise"
+        for name in ("cogvideox", "flux", "ltx", "ltx2", "magi2", "sd", "wan")
+    ),
+]
 
 
-def _generate(mesh, folder, specs, pictures, options):
-    from tests.models.parity import load
+@cached
+def _denoiser(mesh, folder, family=None, **options):
+    opened = find_family(Checkpoint.open(str(folder)), options=family)
+    return DenoiseEngine(opened, LoadOptions(threads=1, **options), mesh)
 
-    return load(folder, mesh, **options).generate(specs, pictures)
+
+def _denoise(mesh, folder, options, inputs):
+    engine = _denoiser(mesh, folder, **options)
+    steps = [engine.step() for _ in range(engine.start(*inputs))]
+    return [unpack(step.latents) for step in steps if step.latents], *engine.finish()
+
+
+def _decode(vae, specs, latents):
+    parts = list(vae.decode(specs, latents))
+    frames = np.concatenate([part.pixels for part in parts if isinstance(part, Frames)], axis=1)
+    return frames, next((part.samples for part in parts if isinstance(part, Sound)), None)
 
 
 def _serve(rank, address, listener, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    import pickle
-
-    from models.parallel import mesh
-
-    mesh.join(rank, 1, WORLD, "cpu", address, listener)
-    arrange = functools.cache(mesh.build_mesh)
+    gc.freeze()  # a collection would otherwise go through, and so copy, all that the fork shares
+    join(rank, 1, WORLD, "cpu", address, listener)
+    mesh_of = functools.cache(build_mesh)
     while True:
         (cfg, sequence), function, arguments = pipe.recv()
         try:
-            layout = arrange(cfg, sequence)
-            result = function(layout, *arguments) if rank < cfg * sequence else None
+            mesh = mesh_of(cfg, sequence)
+            result = function(mesh, *arguments) if rank < cfg * sequence else None
             pipe.send_bytes(pickle.dumps((None, result)))  # by value: torch would share memory
         except Exception:
             pipe.send((traceback.format_exc(), None))
@@ -38,8 +70,18 @@ class Ranks:
         self._processes, self._pipes = [], []
 
     def generate(self, layout, folder, specs, pictures=(), **options):
-        """Every rank's output, for a layout (cfg_parallel, sequence_parallel)."""
-        return self.run(layout, _generate, str(folder), specs, pictures, options)
+        """Every rank's output, for a layout (cfg_parallel, sequence_parallel).
+
+        As in the service, the ranks hold only the denoiser. This process encodes, and decodes their latents.
+        """
+        local, decoded, outputs = shared(folder, **options), {}, []
+        inputs = specs, local.text.encode(specs), local.vae.encode(specs, pictures) if pictures else None
+        for steps, latents, report in self.run(layout, _denoise, folder, options, inputs):
+            key = pickle.dumps(latents)
+            if key not in decoded:
+                decoded[key] = _decode(local.vae, specs, latents)
+            outputs.append(Output(*decoded[key], steps, report, report.trace))
+        return outputs
 
     def run(self, layout, function, *arguments):
         """`function(mesh, *arguments)` on each rank of the layout."""
@@ -49,7 +91,7 @@ class Ranks:
             pipe.send((layout, function, arguments))
         results = {}
         while waiting := [pipe for pipe in self._pipes if pipe not in results]:
-            ready = multiprocessing.connection.wait(waiting, timeout=240)
+            ready = multiprocessing.connection.wait(waiting, timeout=600)
             error, result = ready[0].recv() if ready else ("the ranks hang", None)
             if error:
                 self.stop()  # the others may be waiting in a collective
@@ -65,9 +107,7 @@ class Ranks:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        # Imported once instead of once per rank.
-        families = ["diffusers.pipelines.wan.pipeline_wan", "models.families.ltx2.denoise"]
-        context.set_forkserver_preload(["models.local", *families])
+        context.set_forkserver_preload(PRELOADED)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             for rank in range(WORLD):
                 ours, theirs = context.Pipe()

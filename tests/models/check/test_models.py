@@ -1,6 +1,5 @@
 """Each model beside its stock pipeline."""
 
-import functools
 from dataclasses import replace
 
 import pytest
@@ -52,8 +51,8 @@ MODELS = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda name: MODELS[name][0](MODELS[name][1], tmp_path_factory.mktemp("model")))
+def folder(saved):
+    return lambda name: saved(*MODELS[name][:2])
 
 
 @pytest.fixture
@@ -97,8 +96,8 @@ def test_a_wrong_sampler_is_caught(monkeypatch, dtype, against):
     spec = request_for(family, default_request(family), "cpu", RequestOverrides("32x32", 5, 3))
     case = ModelCase("demo", family, dict.fromkeys(STAGES, LoadOptions(dtype=dtype)), spec)
     assert_compared_and_passed(check_case(case))
-    guide = denoise.guide
-    monkeypatch.setattr(denoise, "guide", lambda predictions, scale: guide(predictions, 1.2 * scale))
+    guide = denoise.apply_cfg
+    monkeypatch.setattr(denoise, "apply_cfg", lambda predictions, scale: guide(predictions, 1.2 * scale))
     result = check_case(case)
     assert result.status == "failed" and ("latents", against) in failed(result)
 
@@ -206,14 +205,16 @@ def test_stock_is_offloaded_until_it_fits(standin, tmp_path, spare, offload):
     family = find_family(Checkpoint(str(add_weights(tmp_path, "fp32"))))
     spec = request_for(family, default_request(family), "cpu", RequestOverrides("16x16", 1, 1))
     options = LoadOptions("cuda", threads=1)
-    ours = compare.run_ours(case := ModelCase("demo", family, dict.fromkeys(STAGES, options), spec), [spec])
+    ours = compare.run_engines(
+        case := ModelCase("demo", family, dict.fromkeys(STAGES, options), spec), [spec]
+    )
     weights = [family.weight_bytes(stage, 1, "fp32") for stage in STAGES]
     # With room for all the weights it first runs out of memory; with less it does not try.
     standin.limit = spare * (sum(weights) if offload == "model" else max(weights))
     stock = compare.run_stock(case, [spec], ours.effective)
     assert (stock.offload, standin.live) == (offload, 0)
     assert all(
-        error.passed for error in compare.errors.float32_errors(*ours.runs, *stock.runs, same_tiles=True)
+        error.passed for error in compare.tolerances.float32_errors(*ours.runs, *stock.runs, same_tiles=True)
     )
 
 

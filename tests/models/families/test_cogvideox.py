@@ -15,7 +15,7 @@ from tests.models.families.video_parity import (
     requests,
     stock_batch,
 )
-from tests.models.parity import load
+from tests.models.parity import load, shared_stock
 from tests.tiny.cogvideox import FORMS, SCHEDULE, save_cogvideox
 
 SIZE = {"width": 48, "height": 16, "num_frames": 9}  # 3 x 1 x 3 = 9 tokens
@@ -23,12 +23,12 @@ SIZE_15 = SIZE | {"num_frames": 17}  # 5 latent frames, filled up to 3 patches
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda form: save_cogvideox(form, tmp_path_factory.mktemp("cogvideox")))
+def folder(saved):
+    return functools.partial(saved, save_cogvideox)
 
 
 def stock(folder, specs, pictures, components=None, **arguments):
-    pipeline = DiffusionPipeline.from_pretrained(folder, **components or {})
+    pipeline = shared_stock(DiffusionPipeline, folder, **components or {})
     length = pipeline.transformer.config.max_text_seq_length
     return stock_batch(pipeline, specs, pictures, max_sequence_length=length, **arguments)
 

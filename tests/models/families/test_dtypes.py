@@ -1,6 +1,6 @@
 """`vae_dtype`, and stages whose dtypes differ, as they do when one of them runs on the CPU."""
 
-import functools
+import copy
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from models.errors import SetupError
 from models.families.wan.vae_speed import speed_up
 from models.loading.options import LoadOptions
 from tests.models.families.image_parity import open_family, request
-from tests.models.parity import load, picture, relative_error
+from tests.models.parity import load, picture, relative_error, shared
 from tests.tiny.cogvideox import save_cogvideox
 from tests.tiny.flux import save_flux
 from tests.tiny.generic import save_generic
@@ -41,9 +41,9 @@ FORMS = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(saved):
     savers = {form: save for form, (save, _) in FORMS.items()} | {"pixart": save_generic}
-    return functools.cache(lambda form: savers[form](form, tmp_path_factory.mktemp("dtypes")))
+    return lambda form: saved(savers[form], form)
 
 
 def small(**fields):
@@ -60,7 +60,7 @@ def assert_near(frames, exact):
 def test_each_stage_casts_what_it_receives(folder, form):
     family, spec = open_family(folder(form)), small(**FORMS[form][1])
     pictures = [picture()] if spec.task == "i2v" else []
-    pipeline = load(folder(form))
+    pipeline = copy.copy(shared(folder(form)))
     exact, full = pipeline.generate([spec], pictures), (pipeline.text, pipeline.denoiser, pipeline.vae)
     assert exact.trace.effective["vae_dtype"] == "fp32"
 
@@ -95,7 +95,7 @@ def test_auto_is_the_reference_pipelines_choice(folder, form, options, want):
 def test_a_whole_pipeline_decodes_in_vae_dtype(folder, dtype, vae_dtype):
     pipeline = load(folder("pixart"), dtype=dtype, vae_dtype=vae_dtype)
     output, modules = pipeline.generate([small()]), pipeline.denoiser.loader.modules
-    assert_near(output.frames, load(folder("pixart")).generate([small()]).frames)
+    assert_near(output.frames, shared(folder("pixart")).generate([small()]).frames)
     assert output.trace.effective["vae_dtype"] == vae_dtype
     assert modules["vae"].dtype != modules["transformer"].dtype
 

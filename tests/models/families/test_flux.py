@@ -17,7 +17,7 @@ from tests.models.families.image_parity import (
     request,
     stock,
 )
-from tests.models.parity import assert_matches, load, relative_error
+from tests.models.parity import assert_matches, load, relative_error, shared, shared_stock
 from tests.tiny.flux import save_flux
 
 TRUE_CFG = {"true_cfg_scale": 3.0, "negative_prompt": "blue square"}
@@ -34,18 +34,18 @@ image = functools.partial(request, width=20, height=12)  # 15 tokens, which no l
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda form: save_flux(form, tmp_path_factory.mktemp("flux")))
+def folder(saved):
+    return functools.partial(saved, save_flux)
 
 
 @pytest.fixture(scope="module")
 def ours(folder):
-    return functools.cache(lambda form: load(folder(form)))
+    return lambda form: shared(folder(form))
 
 
 @pytest.fixture(scope="module")
 def theirs(folder):
-    return functools.cache(lambda form: DiffusionPipeline.from_pretrained(folder(form)))
+    return lambda form: shared_stock(DiffusionPipeline, folder(form))
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -15,20 +15,20 @@ from tests.models.families.video_parity import (
     requests,
     stock_batch,
 )
-from tests.models.parity import load
+from tests.models.parity import load, shared_stock
 from tests.tiny.ltx import save_ltx
 
 SIZE = {"width": 96, "height": 32, "num_frames": 9}  # 3 x 1 x 3 = 9 tokens
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda form: save_ltx(form, tmp_path_factory.mktemp("ltx")))
+def folder(saved):
+    return functools.partial(saved, save_ltx)
 
 
 def stock(folder, specs, pictures, **arguments):
     plain = LTXImageToVideoPipeline if pictures else LTXPipeline
-    pipeline = (LTXConditionPipeline if family_of(folder).conditioned else plain).from_pretrained(folder)
+    pipeline = shared_stock(LTXConditionPipeline if family_of(folder).conditioned else plain, folder)
     if "decode_timestep" not in arguments:  # the authors' values, which are our defaults
         arguments |= {"decode_timestep": 0.05, "decode_noise_scale": 0.025}
     return stock_batch(pipeline, specs, pictures, frame_rate=specs[0].fps, **arguments)

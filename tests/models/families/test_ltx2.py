@@ -15,7 +15,7 @@ from tests.models.families.video_parity import (
     requests,
     stock_batch,
 )
-from tests.models.parity import load, picture
+from tests.models.parity import load, picture, shared_stock
 from tests.tiny.ltx2 import SAMPLE_RATE, save_ltx2
 
 # 3 x 1 x 3 = 9 tokens of video, and 10 of sound.
@@ -26,12 +26,12 @@ OPTIONS = {"2.0": {}, "2.3": SHORT | {"spatio_temporal_guidance_blocks": [0]}}
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda form: save_ltx2(form, tmp_path_factory.mktemp("ltx2")))
+def folder(saved):
+    return functools.partial(saved, save_ltx2)
 
 
 def stock(folder, specs, pictures, **arguments):
-    pipeline = (LTX2ImageToVideoPipeline if pictures else LTX2Pipeline).from_pretrained(folder)
+    pipeline = shared_stock(LTX2ImageToVideoPipeline if pictures else LTX2Pipeline, folder)
     own = {"frame_rate": specs[0].fps, "audio_guidance_scale": specs[0].audio_guidance_scale}
     return stock_batch(pipeline, specs, pictures, **own, **arguments)
 

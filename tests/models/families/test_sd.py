@@ -15,7 +15,7 @@ from tests.models.families.image_parity import (
     request,
     stock,
 )
-from tests.models.parity import assert_matches, load, relative_error
+from tests.models.parity import assert_matches, load, relative_error, shared, shared_stock
 from tests.tiny.sd import FORMS, save_sd
 
 CASES = {
@@ -29,18 +29,18 @@ image = functools.partial(request, width=24, height=16, guidance_scale=4.0)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda form, **kw: save_sd(form, tmp_path_factory.mktemp("sd"), **kw))
+def folder(saved):
+    return functools.partial(saved, save_sd)
 
 
 @pytest.fixture(scope="module")
 def ours(folder):
-    return functools.cache(lambda form: load(folder(form)))
+    return lambda form: shared(folder(form))
 
 
 @pytest.fixture(scope="module")
 def theirs(folder):
-    return functools.cache(lambda form: DiffusionPipeline.from_pretrained(folder(form)))
+    return lambda form: shared_stock(DiffusionPipeline, folder(form))
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -10,7 +10,17 @@ from diffusers import FlowMatchEulerDiscreteScheduler, WanImageToVideoPipeline, 
 from models.families.protocol import Batch
 from models.sampling.noise import Noise
 from models.spec import Spec
-from tests.models.parity import TOLERANCE, assert_matches, load, picture, relative_error, run_stock
+from tests.models.parity import (
+    TOLERANCE,
+    assert_matches,
+    cached,
+    load,
+    picture,
+    relative_error,
+    run_stock,
+    shared,
+    shared_stock,
+)
 from tests.tiny.wan import save_wan
 
 FORM_TASKS = [
@@ -29,8 +39,8 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda form: save_wan(form, tmp_path_factory.mktemp("wan")))
+def folder(saved):
+    return functools.partial(saved, save_wan)
 
 
 def request_for(form, task="t2v", **changes):
@@ -53,8 +63,10 @@ def request_for(form, task="t2v", **changes):
     return replace(spec, **changes), [picture()] if task == "i2v" else []
 
 
-def stock(folder, spec, pictures, **components):
-    pipeline = (WanImageToVideoPipeline if pictures else WanPipeline).from_pretrained(folder, **components)
+@cached
+def stock(folder, spec, **components):
+    pictures = [picture()] if spec.task == "i2v" else []
+    pipeline = shared_stock(WanImageToVideoPipeline if pictures else WanPipeline, folder, **components)
     names = "negative_prompt", "num_frames", "guidance_scale", "guidance_scale_2"
     arguments = {name: getattr(spec, name) for name in names} | ({"image": pictures[0]} if pictures else {})
     steps, output = run_stock(pipeline, spec, **arguments)
@@ -65,8 +77,8 @@ def stock(folder, spec, pictures, **components):
 @pytest.mark.parametrize(("form", "task"), FORM_TASKS)
 def test_every_layout_matches_stock(folder, ranks, form, task, case):
     spec, pictures = request_for(form, task, **CASES[case])
-    want = stock(folder(form), spec, pictures)
-    assert_matches(load(folder(form)).generate([spec], pictures), *want)
+    want = stock(folder(form), spec)
+    assert_matches(shared(folder(form)).generate([spec], pictures), *want)
     for layout in [(2, 1), (1, 2), (2, 2)]:
         for output in ranks.generate(layout, folder(form), [spec], pictures):
             assert_matches(output, *want)
@@ -76,26 +88,26 @@ def test_every_layout_matches_stock(folder, ranks, form, task, case):
 def test_more_ranks_than_tokens(folder, ranks, form, task):
     spec, pictures = request_for(form, task, num_frames=1)
     for output in ranks.generate((1, 4), folder(form), [spec], pictures):
-        assert_matches(output, *stock(folder(form), spec, pictures))
+        assert_matches(output, *stock(folder(form), spec))
 
 
 @pytest.mark.parametrize("second", [None, 1.0, 0.0])
 def test_second_expert_guidance(folder, second):
     spec, _ = request_for("2.2-t2v-a14b", guidance_scale_2=second)
-    assert_matches(load(folder("2.2-t2v-a14b")).generate([spec]), *stock(folder("2.2-t2v-a14b"), spec, []))
+    assert_matches(shared(folder("2.2-t2v-a14b")).generate([spec]), *stock(folder("2.2-t2v-a14b"), spec))
 
 
 def test_scheduler_and_shift_are_applied(folder):
     spec, _ = request_for("2.1-t2v", scheduler="FlowMatchEulerDiscreteScheduler", flow_shift=7.0)
-    want = stock(folder("2.1-t2v"), spec, [], scheduler=FlowMatchEulerDiscreteScheduler(shift=7.0))
-    assert_matches(load(folder("2.1-t2v")).generate([spec]), *want)
+    want = stock(folder("2.1-t2v"), spec, scheduler=FlowMatchEulerDiscreteScheduler(shift=7.0))
+    assert_matches(shared(folder("2.1-t2v")).generate([spec]), *want)
 
 
 def test_branches_run_apart_on_long_sequences(folder, monkeypatch):
     monkeypatch.setattr("models.sampling.guidance.MAX_TOKENS_TO_BATCH_BRANCHES", 4)
     spec, pictures = request_for("2.1-i2v", "i2v")
-    want = stock(folder("2.1-i2v"), spec, pictures)
-    assert_matches(load(folder("2.1-i2v")).generate([spec], pictures), *want)
+    want = stock(folder("2.1-i2v"), spec)
+    assert_matches(shared(folder("2.1-i2v")).generate([spec], pictures), *want)
 
 
 def test_a_b_a(folder):
@@ -107,7 +119,7 @@ def test_a_b_a(folder):
 
 
 def test_a_batched_item_equals_its_solo_run(folder):
-    pipeline = load(folder("2.1-t2v"))
+    pipeline = shared(folder("2.1-t2v"))
     a, _ = request_for("2.1-t2v", num_frames=1)
     specs = [a, replace(a.item(1), prompt="a green square moving up on a white background")]
     together = pipeline.generate(specs)
@@ -119,14 +131,14 @@ def test_a_batched_item_equals_its_solo_run(folder):
 
 def test_noise_hash_and_cut_prompt_are_reported(folder):
     spec, _ = request_for("2.1-t2v", prompt="red " * 600)
-    report = load(folder("2.1-t2v")).generate([spec]).report
+    report = shared(folder("2.1-t2v")).generate([spec]).report
     noise = torch.randn(1, 4, 3, 2, 6, generator=torch.Generator().manual_seed(7))
     assert report.noise_sha256 == [hashlib.sha256(noise.numpy().tobytes()).hexdigest()]
     assert report.notes[0].warnings == ["prompt has 601 tokens and was cut at 512, the text encoder's limit"]
 
 
 def test_each_stage_holds_only_its_own_weights(folder):
-    pipeline = load(folder("2.1-i2v"))
+    pipeline = shared(folder("2.1-i2v"))
     assert list(pipeline.text.loader.modules) == ["text_encoder"]
     assert list(pipeline.denoiser.loader.modules) == ["transformer"]
     assert list(pipeline.vae.loader.modules) == ["vae", "image_encoder"]
@@ -134,8 +146,8 @@ def test_each_stage_holds_only_its_own_weights(folder):
 
 def test_bf16_is_as_close_to_float32_as_stock_bf16(folder):
     spec, _ = request_for("2.1-t2v")
-    exact = stock(folder("2.1-t2v"), spec, [])[0][-1]
-    theirs = stock(folder("2.1-t2v"), spec, [], dtype=torch.bfloat16)[0][-1]
+    exact = stock(folder("2.1-t2v"), spec)[0][-1]
+    theirs = stock(folder("2.1-t2v"), spec, dtype=torch.bfloat16)[0][-1]
     ours = load(folder("2.1-t2v"), dtype="bf16").generate([spec]).steps[-1]
     assert TOLERANCE < relative_error(ours, exact) < 2 * relative_error(theirs, exact)
 
@@ -145,14 +157,14 @@ def test_gpu_matches_stock_on_the_cpu(gpu, folder, form, task, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     spec, pictures = request_for(form, task)
     output = load(folder(form), device="cuda").generate([spec], pictures)
-    assert_matches(output, *stock(folder(form), spec, pictures))
+    assert_matches(output, *stock(folder(form), spec))
 
 
 @pytest.mark.parametrize("form", ["2.1-t2v", "2.2-ti2v"])
 @pytest.mark.parametrize("parts", [2, 3])
 def test_strips_join_into_the_whole_frame(folder, form, parts):
     """Wide enough that the margins end inside the frame."""
-    engine = load(folder(form)).vae
+    engine = shared(folder(form)).vae
     spec, _ = request_for(form, width=50 * (16 if form == "2.2-ti2v" else 8))
     batch, latents = Batch([spec], Noise([0])), {"video": Noise([0]).draw(4, 3, 2, 50)}
     with engine.running():

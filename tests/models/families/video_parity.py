@@ -8,7 +8,7 @@ import torch
 from models.families import find_family
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
-from tests.models.parity import assert_matches, load, picture, run_stock
+from tests.models.parity import assert_matches, load, picture, run_stock, shared
 
 TWO_RANKS = [(2, 1), (1, 2)]
 
@@ -44,16 +44,17 @@ def stock_batch(pipeline, specs, pictures, **arguments):
 def assert_matches_stock(want, folder, specs, pictures, ranks=None, layouts=(), **options):
     """On one rank, and on every rank of each layout."""
     steps, frames, sound = want
-    outputs = [load(folder, **options).generate(specs, pictures)]
+    pipeline = (load if "device" in options else shared)(folder, **options)
+    outputs = [pipeline.generate(specs, pictures)]
     for layout in layouts:
         outputs += ranks.generate(layout, folder, specs, pictures, **options)
     for output in outputs:
         assert_matches(output, steps, frames)
         if sound is not None:
-            shared = min(sound.shape[2], output.sound.shape[2])
+            length = min(sound.shape[2], output.sound.shape[2])
             assert sound.std(axis=2).min() > 1e-3, "silence would match anything"
-            assert np.abs(output.sound[..., :shared] - sound[..., :shared]).max() < 1e-5
-            assert not output.sound[..., shared:].any()
+            assert np.abs(output.sound[..., :length] - sound[..., :length]).max() < 1e-5
+            assert not output.sound[..., length:].any()
     return outputs[0]
 
 

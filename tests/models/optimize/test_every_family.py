@@ -8,7 +8,7 @@ import pytest
 
 from models.loading.options import Lora
 from models.spec import Spec
-from tests.models.parity import assert_matches, load, relative_error, run_stock
+from tests.models.parity import assert_matches, load, relative_error, run_stock, shared
 from tests.tiny.cogvideox import save_cogvideox
 from tests.tiny.flux import save_flux
 from tests.tiny.generic import save_generic
@@ -31,9 +31,9 @@ FAMILIES = {
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", FAMILIES)
-def test_lora_quant_and_offload(name, tmp_path, request):
+def test_lora_quant_and_offload(name, saved, tmp_path, request):
     save, form, layers = FAMILIES[name]
-    folder = save(form, tmp_path / form)
+    folder = saved(save, form)
     loras = {"style": Lora(str(save_lora(folder, tmp_path / "lora", 0, **layers)))}
     pipeline = load(folder, loras=loras)
     small = {"width": 32, "height": 32, "num_frames": 1, "steps": 2, "step_dump": True}
@@ -57,7 +57,7 @@ def test_lora_quant_and_offload(name, tmp_path, request):
     adapted = pipeline.generate([styled])
     assert_matches(adapted, steps, want.frames if video else want.images[:, None])
 
-    after, never = pipeline.generate([plain]), load(folder).generate([plain])
+    after, never = pipeline.generate([plain]), shared(folder).generate([plain])
     assert np.array_equal(after.frames, never.frames)
     assert relative_error(adapted.steps[-1], never.steps[-1]) > 1e-3
 

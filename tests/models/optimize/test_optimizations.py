@@ -14,7 +14,7 @@ from models.loading.options import Lora
 from models.memory.stage import Budget, StageMemory
 from models.spec import Spec
 from tests.gpu.standin import standin_gpu
-from tests.models.parity import TOLERANCE, assert_matches, load, picture, relative_error, run_stock
+from tests.models.parity import TOLERANCE, assert_matches, load, picture, relative_error, run_stock, shared
 from tests.tiny.lora import save_lora
 from tests.tiny.wan import save_wan
 
@@ -23,8 +23,8 @@ WAN = {"num_frames": 5, "guidance_scale": 4.0}
 
 
 @pytest.fixture(scope="module")
-def wan(tmp_path_factory):
-    return save_wan("2.2-t2v-a14b", tmp_path_factory.mktemp("wan"))
+def wan(saved):
+    return saved(save_wan, "2.2-t2v-a14b")
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def loras(wan, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(wan):
-    return load(wan).generate([SPEC])
+    return shared(wan).generate([SPEC])
 
 
 def error(got, want):
@@ -121,7 +121,7 @@ def test_a_stage_on_the_cpu_reports_no_offload(wan):
 )
 def test_all_options_together(gpu, wan, loras, memory):
     spec = replace(SPEC, width=288, lora={"one.v1": 1.0}, scheduler="DPMSolverMultistepScheduler")
-    want = load(wan, loras=loras).generate([spec])
+    want = shared(wan, loras=loras).generate([spec])
     options = {"device": "cuda", "dtype": "bf16", "attention": "_native_math", "vae_tiling": True}
     got = load(wan, loras=loras, **options, **memory).generate([spec])
     assert TOLERANCE < error(got, want) < 0.05
@@ -136,7 +136,7 @@ def test_a_lora_with_biases_loads_on_quantised_layers(wan, loras, plain, tmp_pat
     options = {"loras": {"biased": Lora(str(tmp_path / "biased.safetensors"))}}
     spec = replace(SPEC, lora={"biased": 1.0})
     want = load(wan, **options).generate([spec])
-    assert error(want, load(wan, loras=loras).generate([replace(SPEC, lora={"one.v1": 1.0})])) > 1e-3
+    assert error(want, shared(wan, loras=loras).generate([replace(SPEC, lora={"one.v1": 1.0})])) > 1e-3
     assert error(load(wan, quant="int8", **options).generate([spec]), want) < error(plain, want) / 2
 
 
@@ -183,7 +183,7 @@ def cramp(part, failures, applies):
 
 def test_a_decode_that_runs_out_of_memory_is_tried_again_and_only_then_tiled(wan, monkeypatch):
     monkeypatch.setattr("models.engines.vae.RETRY_PAUSES_S", (0, 0))
-    whole, tiled = load(wan).generate([WIDE]), load(wan, vae_tiling=True).generate([WIDE])
+    whole, tiled = shared(wan).generate([WIDE]), load(wan, vae_tiling=True).generate([WIDE])
     assert not np.array_equal(whole.frames, tiled.frames)
 
     def cramped(pipeline, failures):

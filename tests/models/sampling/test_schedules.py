@@ -1,6 +1,5 @@
 """`timesteps` and `sigmas` against the stock pipelines, and FastWan's DMD sampling."""
 
-import functools
 import inspect
 import json
 from dataclasses import replace
@@ -13,7 +12,7 @@ import torch
 from models.spec.custom_schedules import count_steps
 from models.spec.scheduler_names import FLOW_EULER, FLOW_LCM
 from tests.models.families.image_parity import open_family, request, stock
-from tests.models.parity import TOLERANCE, assert_matches, load, relative_error
+from tests.models.parity import TOLERANCE, assert_matches, relative_error, shared
 from tests.tiny.flux import save_flux
 from tests.tiny.generic import save_generic
 from tests.tiny.ltx import save_ltx
@@ -51,11 +50,6 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return functools.cache(lambda save, form: save(form, tmp_path_factory.mktemp("schedules")))
-
-
-@pytest.fixture(scope="module")
 def fastwan(tmp_path_factory):
     folder = save_wan("2.1-t2v", tmp_path_factory.mktemp("fastwan"))
     index = folder / "model_index.json"
@@ -86,27 +80,27 @@ def stock_run(folder, spec, takes_it):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_given_schedule_matches_stock(folder, case):
+def test_a_given_schedule_matches_stock(saved, case):
     save, form, fields, takes_it = CASES[case]
-    spec, pipeline = request(guidance_scale=3.0, **fields), load(folder(save, form))
+    spec, pipeline = request(guidance_scale=3.0, **fields), shared(saved(save, form))
     spec = replace(spec, negative_prompt="blue") if spec.true_cfg_scale else spec
     card, name = pipeline.denoiser.card, "sigmas" if spec.sigmas else "timesteps"
     assert name in card.settings and count_steps(card, spec.scheduler, name, fields[name]) == 3
     output = pipeline.generate([spec])
-    assert_matches(output, *stock_run(folder(save, form), spec, takes_it))
+    assert_matches(output, *stock_run(saved(save, form), spec, takes_it))
     usual = pipeline.generate([replace(spec, sigmas=None, timesteps=None)])
     assert relative_error(usual.steps[0], output.steps[0]) > TOLERANCE
 
 
-def test_two_experts_on_four_ranks(folder, ranks):
-    path, spec = folder(save_wan, "2.2-t2v-a14b"), request(guidance_scale=3.0, **CLIP | SIGMAS)
+def test_two_experts_on_four_ranks(saved, ranks):
+    path, spec = saved(save_wan, "2.2-t2v-a14b"), request(guidance_scale=3.0, **CLIP | SIGMAS)
     want = stock_run(path, spec, False)
     for output in ranks.generate((2, 2), path, [spec]):
         assert_matches(output, *want)
 
 
-def test_acceleration_skips_steps_of_a_given_schedule(folder):
-    sigmas, pipeline = tuple(np.linspace(1, 0.1, 16) ** 0.8), load(folder(save_wan, "2.1-t2v"))
+def test_acceleration_skips_steps_of_a_given_schedule(saved):
+    sigmas, pipeline = tuple(np.linspace(1, 0.1, 16) ** 0.8), shared(saved(save_wan, "2.1-t2v"))
     spec = request(guidance_scale=3.0, steps=16, sigmas=sigmas, **STILL)
     exact, fast = (pipeline.generate([replace(spec, acceleration=a)]) for a in ("exact", "fast"))
     assert len(fast.steps) == 16 and fast.trace.effective["skipped_steps"]
@@ -120,9 +114,9 @@ def test_acceleration_skips_steps_of_a_given_schedule(folder):
         (save_generic, "qwen-image", {"steps": 1, "sigmas": (1.0,)}),  # its scheduler has a shift_terminal
     ],
 )
-def test_schedules_on_which_stock_fails(folder, save, form, fields):
+def test_schedules_on_which_stock_fails(saved, save, form, fields):
     spec = request(guidance_scale=1.0, **STILL | fields)
-    output = load(folder(save, form)).generate([spec])
+    output = shared(saved(save, form)).generate([spec])
     assert len(output.steps) == spec.steps and output.frames.std() > 2
 
 
@@ -146,7 +140,7 @@ def test_fastwan_predicts_clean_latents_and_noises_them_again(fastwan, ranks, fi
         clean = x - now / 1000 * reference.transformer(x, torch.tensor([now]), text).sample
         x = torch.lerp(clean, torch.randn(x.shape, generator=generator), following / 1000)
         want.append(x)
-    outputs = [load(fastwan).generate([spec]), *(() if fields else ranks.generate((1, 2), fastwan, [spec]))]
+    outputs = [shared(fastwan).generate([spec]), *(() if fields else ranks.generate((1, 2), fastwan, [spec]))]
     for output in outputs:
         assert max(relative_error(*pair) for pair in zip(output.steps, want, strict=True)) < TOLERANCE
 
@@ -154,5 +148,5 @@ def test_fastwan_predicts_clean_latents_and_noises_them_again(fastwan, ranks, fi
 def test_fastwan_still_runs_its_files_scheduler(fastwan):
     spec = request(guidance_scale=5.0, flow_shift=3.0, **CLIP)
     assert_matches(
-        load(fastwan).generate([spec]), *stock(diffusers.WanPipeline.from_pretrained(fastwan), spec)
+        shared(fastwan).generate([spec]), *stock(diffusers.WanPipeline.from_pretrained(fastwan), spec)
     )

@@ -118,9 +118,30 @@ def test_offload_changes_nothing_and_leaves_the_large_weights_mapped(gpu, tiny, 
     weight = offloaded.denoiser.stage.transformer.layers[0].mhc_phi_fused_attn
     assert not weight.is_pinned()
     if sys.platform == "linux":
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            start, end = (int(address, 16) for address in line.split()[0].split("-"))
-            assert line.endswith(".safetensors") or not start <= weight.data_ptr() < end
+        regions = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+        [backing] = [
+            region[-1]
+            for region in regions
+            if weight.data_ptr() in range(*(int(address, 16) for address in region[0].split("-")))
+        ]
+        assert Path(backing).parent == (tiny / "preview").resolve()
+
+
+def test_layers_are_streamed_in_turn_and_dropped_after_an_error(gpu, tiny):
+    pipeline, on_device = load(tiny, device="cuda", offload="sequential"), []
+    layers = pipeline.denoiser.stage.transformer.layers
+
+    def layers_on_device():
+        return [i for i, layer in enumerate(layers) if any(weight.is_cuda for weight in layer.parameters())]
+
+    for layer in layers:
+        layer.mlp.register_forward_pre_hook(lambda *_: on_device.append(layers_on_device()))
+    pipeline.generate([replace(SPEC, steps=1)])
+    assert on_device == [[0], [1], [2], [3]] * (len(on_device) // 4) != []
+    layers[1].mlp.register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        pipeline.generate([SPEC])
+    assert layers_on_device() == []
 
 
 def test_the_video_decoder_takes_vae_dtype(tiny):
@@ -129,13 +150,9 @@ def test_the_video_decoder_takes_vae_dtype(tiny):
     assert half.generate([SPEC]).trace.effective["vae_dtype"] == "bf16"
 
 
-def test_deterministic_reaches_every_stage_and_repeats_to_the_bit(tiny, monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
-    try:
-        strict = load(tiny, dtype="bf16", deterministic=True)
-        assert all(e.loader.effective["deterministic"] for e in (strict.text, strict.denoiser, strict.vae))
-        first, _, again = (strict.generate([spec]) for spec in (SPEC, SPEC.item(1), SPEC))
-    finally:
-        torch.use_deterministic_algorithms(False)
+def test_deterministic_reaches_every_stage_and_repeats_to_the_bit(tiny):
+    strict = load(tiny, dtype="bf16", deterministic=True)
+    assert all(e.loader.effective["deterministic"] for e in (strict.text, strict.denoiser, strict.vae))
+    first, _, again = (strict.generate([spec]) for spec in (SPEC, SPEC.item(1), SPEC))
     assert first.trace.effective["deterministic"] is True
     assert np.array_equal(first.frames, again.frames) and np.array_equal(first.sound, again.sound)

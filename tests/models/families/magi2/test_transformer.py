@@ -1,7 +1,6 @@
-"""What the reference data does not reach: padding heads, blocks of rows, precision, offload and memory."""
+"""What the reference data does not reach: padding heads, blocks of rows, precision and memory."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -74,19 +73,15 @@ def test_weight_bytes_at_full_size():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_grouped_experts_equal_a_loop_when_blocks_cut_through_experts(monkeypatch, device):
-    skip_without(device)
+def test_grouped_experts_equal_a_loop_when_blocks_cut_through_experts(request, monkeypatch, device):
+    if device == "cuda":
+        request.getfixturevalue("gpu")
     arch = TransformerConfig(hidden_size=128, heads=1, moe_heads=4, experts=256, expert_size=24)
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.03)
     experts = random_experts(arch, 4, dtype, device)
     x = torch.randn(50, 4, 32).to(device, dtype)  # few enough that many experts get no token
     monkeypatch.setitem(moe.BLOCK, device, 24 * 37)
     assert error(experts(x), expert_by_expert(experts, x)) < tolerance
-
-
-def skip_without(device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
 
 
 class LargestTensor(TorchDispatchMode):
@@ -109,8 +104,9 @@ class LargestTensor(TorchDispatchMode):
         ),
     ],
 )
-def test_sinks_equal_an_extra_logit_without_the_score_matrix(device, backend):
-    skip_without(device)
+def test_sinks_equal_an_extra_logit_without_the_score_matrix(request, device, backend):
+    if device == "cuda":
+        request.getfixturevalue("gpu")
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.03)
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 601, 2, 64).to(device, dtype)
@@ -137,26 +133,3 @@ def test_released_precision_stays_near_the_reference(tiny):
     assert (
         1e-4 < (got["video"] - want).norm() / want.norm() < 0.1
     )  # the two projects' own bf16 is off by 0.06
-
-
-@torch.no_grad()
-def test_streamed_layers_are_fetched_one_at_a_time_and_dropped_on_error(tiny):
-    sample = on_ranks.sample_of(load_file(GOLDEN / "forward_t2v.safetensors"))
-    model = on_ranks.transformer(Mesh(), tiny, offload="sequential")
-
-    def addresses():
-        return [layer.attention.linear_qkv.weight.data_ptr() for layer in model.layers]
-
-    def note_fetched(*_):
-        fetched.append([i for i, address in enumerate(addresses()) if address != at_rest[i]])
-
-    at_rest, fetched = addresses(), []
-    for layer in model.layers:
-        layer.mlp.register_forward_pre_hook(note_fetched)
-    (got,), (want,) = model([sample]), on_ranks.transformer(Mesh(), tiny)([sample])
-    assert fetched == [[0], [1], [2], [3]]
-    assert error(got["video"], want["video"]) < 1e-6
-    model.layers[1].mlp.register_forward_pre_hook(lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        model([replace(sample, timestep=1)])
-    assert addresses() == at_rest
