@@ -1,9 +1,11 @@
 import asyncio
+import contextvars
 
 from ray.serve.context import _get_serve_request_context, _set_request_context
 
 from deployments.generation.batching import Batcher
 from deployments.generation.resolve import resolve
+from deployments.runtime.ray_private import detached_context
 from models import out_of_memory
 from models.errors import GenerationError, OutOfMemory
 from tests.deployments.served import model
@@ -11,7 +13,7 @@ from tests.deployments.served import model
 DEMO = model()
 
 
-def orders(*seeds, **fields):
+def requests(*seeds, **fields):
     return [resolve(DEMO, {"prompt": "a", "seed": seed, **fields}) for seed in seeds]
 
 
@@ -20,26 +22,26 @@ def run(rounds, fault=lambda seeds: None, max_batch=16):
     tried = []
 
     async def generate(batch):
-        tried.append([order.spec.seed for order in batch])
+        tried.append([request.spec.seed for request in batch])
         await asyncio.sleep(0)
         if error := fault(tried[-1]):
             raise error
         return tried[-1]
 
     async def main():
-        batcher = Batcher(generate, lambda: 1, max_batch)
+        batcher = Batcher(generate, lambda: 1, max_batch, contextvars.Context)
         return [await asyncio.gather(*map(batcher.submit, each), return_exceptions=True) for each in rounds]
 
     return asyncio.run(main()), tried
 
 
 def test_only_compatible_requests_share_a_bounded_batch():
-    results, tried = run([orders(0) + orders(1, steps=2) + orders(2, 3, 4)], max_batch=3)
+    results, tried = run([requests(0) + requests(1, steps=2) + requests(2, 3, 4)], max_batch=3)
     assert (results, tried) == ([[0, 1, 2, 3, 4]], [[0, 2, 3], [1], [4]])
 
 
 def test_out_of_memory_halves_and_is_remembered():
-    results, tried = run([orders(*range(4))] * 2, lambda seeds: len(seeds) > 2 and OutOfMemory())
+    results, tried = run([requests(*range(4))] * 2, lambda seeds: len(seeds) > 2 and OutOfMemory())
     assert results == [[0, 1, 2, 3]] * 2
     assert tried == [[0, 1, 2, 3], [0, 1], [2, 3], [0, 1], [2, 3]]
 
@@ -54,19 +56,19 @@ def test_batches_grow_back_after_a_passing_shortage(monkeypatch):
             clock[0] = out_of_memory.FIRST_HOLD_S
         return len(calls) == 1 and OutOfMemory()
 
-    _, tried = run([orders(*range(4))] * 3, fault)
+    _, tried = run([requests(*range(4))] * 3, fault)
     assert [len(batch) for batch in tried] == [4, 2, 2, 2, 2, 4]
 
 
 def test_a_batch_holds_no_more_than_the_memory_plan_allows(monkeypatch):
     monkeypatch.setattr(type(DEMO), "max_batch", lambda _, spec: 2 if spec.steps == 2 else 100)
-    _, tried = run([orders(0, 1, 2, steps=2), orders(*range(5), steps=3)], max_batch=4)
+    _, tried = run([requests(0, 1, 2, steps=2), requests(*range(5), steps=3)], max_batch=4)
     assert [len(batch) for batch in tried] == [2, 1, 4, 1]
 
 
 def test_a_bad_item_fails_alone():
     error = GenerationError("NaN")
-    assert run([orders(0, 1, 2)], lambda seeds: 1 in seeds and error)[0] == [[0, error, 2]]
+    assert run([requests(0, 1, 2)], lambda seeds: 1 in seeds and error)[0] == [[0, error, 2]]
 
 
 def test_a_batch_stops_only_when_all_its_callers_have_gone():
@@ -80,11 +82,12 @@ def test_a_batch_stops_only_when_all_its_callers_have_gone():
             finally:
                 stopped.set()
 
-        batcher = Batcher(generate, lambda: 1, 16)
-        first, second = (asyncio.create_task(batcher.submit(order)) for order in orders(0, 1))
+        batcher = Batcher(generate, lambda: 1, 16, contextvars.Context)
+        first, second = (asyncio.create_task(batcher.submit(request)) for request in requests(0, 1))
         await started.wait()
         first.cancel()
-        await asyncio.sleep(0.01)
+        for _ in range(10):  # enough turns of the loop for a cancel to reach the batch
+            await asyncio.sleep(0)
         assert not stopped.is_set()
         second.cancel()
         await asyncio.wait_for(stopped.wait(), 30)
@@ -98,7 +101,7 @@ def test_a_batch_logs_as_its_first_request_but_is_not_cancelled_with_it():
 
     async def main():
         _set_request_context(request_id="logged", _internal_request_id="cancelled by this")
-        return await Batcher(generate, lambda: 1, 16).submit(*orders(0))
+        return await Batcher(generate, lambda: 1, 16, detached_context).submit(*requests(0))
 
     context = asyncio.run(main())
     assert context.request_id == "logged" and context._internal_request_id not in ("", "cancelled by this")

@@ -4,6 +4,7 @@ import pytest
 from ray.exceptions import ActorDiedError
 from ray.serve.exceptions import RayServeException
 
+from deployments.backends.ray_serve import translating_ray_errors
 from deployments.generation import retries
 from deployments.runtime.errors import ApiError, RankGroupLost
 from models.errors import GenerationError, OutOfMemory
@@ -12,7 +13,7 @@ from models.errors import GenerationError, OutOfMemory
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
     monkeypatch.setattr(retries, "PAUSE_S", 0)
-    monkeypatch.setattr(retries, "SHORTAGE_PAUSES_S", (0, 0))
+    monkeypatch.setattr(retries, "OUT_OF_MEMORY_PAUSES_S", (0, 0))
 
 
 def after(*errors, **options):
@@ -20,10 +21,11 @@ def after(*errors, **options):
 
     async def attempt():
         if left:
-            raise left.pop(0)
+            with translating_ray_errors():
+                raise left.pop(0)
         return "done"
 
-    return asyncio.run(retries.with_retries(attempt, **options))
+    return asyncio.run(retries.Retrier(lambda *_, **__: None).run(attempt, **options))
 
 
 def test_the_death_of_the_stage_before_is_retried():

@@ -20,20 +20,23 @@ RELEASED = sorted((path.parent.name, path.stem) for path in (ROOT / "tests/data/
 def test_a_stored_request_resolves_to_what_was_accepted(kind, name, tmp_path):
     served = ServedModel(name, released(name, tmp_path, kind), ModelSettings())
     picture = {} if "t2v" in served.card.tasks else {"image": ""}
-    order = resolve(served, {"prompt": "a", **picture})
-    assert resolve(served, json.loads(json.dumps(fields_to_store(order))) | picture).spec == order.spec
+    request = resolve(served, {"prompt": "a", **picture})
+    assert resolve(served, json.loads(json.dumps(fields_to_store(request))) | picture).spec == request.spec
 
 
 def test_defaults_that_are_configured_later_do_not_reach_a_stored_request():
-    order = resolve(model(), {"prompt": "a"})
+    request = resolve(model(), {"prompt": "a"})
     later = {"steps": 3, "output_width": 32, "output_height": 32, "flow_shift": 9.0, "best_of": 2}
-    again = resolve(without_defaults(model(defaults=later)), fields_to_store(order))
-    assert (again.spec, again.output_size, again.fields.get("best_of")) == (order.spec, (64, 64), None)
+    again = resolve(without_defaults(model(defaults=later)), fields_to_store(request))
+    assert (again.spec, again.output_size, again.fields.get("best_of")) == (request.spec, (64, 64), None)
 
 
 def test_no_two_clips_share_a_candidate():
-    order = resolve(model(), {"prompt": "a", "seed": 10})
-    assert [item.spec.seed for item in split_into_clips(replace(order, fields={"best_of": 3}), 2)] == [10, 13]
+    request = resolve(model(), {"prompt": "a", "seed": 10})
+    assert [item.spec.seed for item in split_into_clips(replace(request, fields={"best_of": 3}), 2)] == [
+        10,
+        13,
+    ]
 
 
 @pytest.mark.parametrize(

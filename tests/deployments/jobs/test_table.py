@@ -104,9 +104,9 @@ def test_files_are_found_after_the_storage_setting_changes(table, tmp_path):
     (tmp_path / "then" / job.folder).mkdir(parents=True)
     (tmp_path / "then" / job.folder / "h-0.mp4").touch()
     results = JobFiles(ClipStore(Settings(data_dir=str(tmp_path / "now"))), table, {})
-    assert results.holding(job).url == str(tmp_path / "then")
+    assert results.storage_of(job).url == str(tmp_path / "then")
     (tmp_path / "then/videos").rename(tmp_path / "now/videos")
-    assert results.holding(job).url == str(tmp_path / "now")
+    assert results.storage_of(job).url == str(tmp_path / "now")
 
 
 def test_a_newer_schema_is_refused(connect):

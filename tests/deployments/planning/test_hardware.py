@@ -40,7 +40,7 @@ def served(node, source, **model):
 )
 def test_only_the_visible_gpus_count(monkeypatch, visible, count, gib):
     pretend_driver(monkeypatch, 8, 80, 24)
-    found = driver.ask_driver(visible)
+    found = driver.query_gpus(visible)
     assert (found.count, found.gib, found.fault) == (count, gib, None)
 
 
@@ -56,7 +56,7 @@ def test_an_old_driver_is_named(monkeypatch):
     pretend_driver(monkeypatch, 24, cuda=12040)
     assert (
         "550.54 runs CUDA 12, but torch is built for CUDA 13; install driver 580"
-        in driver.ask_driver(None).fault
+        in driver.query_gpus(None).fault
     )
 
 
@@ -73,8 +73,8 @@ def test_a_card_without_its_driver_is_a_fault_and_no_card_is_not(monkeypatch, tm
     (tmp_path / "0000:01:00.0/class").write_text(f"{kind}\n")
     monkeypatch.setattr(driver, "PCI_DEVICES", tmp_path)
     monkeypatch.setattr(pynvml, "nvmlInit", missing)
-    assert ("`--gpus all`" in (driver.ask_driver(None).fault or "")) == faulty
-    assert driver.ask_driver("").fault is None
+    assert ("`--gpus all`" in (driver.query_gpus(None).fault or "")) == faulty
+    assert driver.query_gpus("").fault is None
 
 
 @pytest.mark.parametrize("host_gib", [8, 512])

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 import pytest
 
-from deployments.generation import memory_check as capacity
 from deployments.generation.memory_check import GpuWatcher, check_memory
 from deployments.planning.hardware import Node
 from deployments.planning.memory import default_spec
@@ -220,13 +219,16 @@ def test_a_replica_that_scaling_adds_keeps_its_weights_off_a_full_gpu(serve):
     assert roomy.load_options(extra=True).offload == "none"
 
 
-def test_gpus_that_come_later_are_planned_when_they_do(serve, monkeypatch):
+def test_gpus_that_come_later_are_planned_when_they_do(serve):
     later = serve(WAN_14B, None, defaults=HD)
     setup = pickle.loads(pickle.dumps(later.stages["denoiser"]))
     assert [setup.load_options(gib * 2**30).offload for gib in (22, 79)] == ["sequential", "none"]
     too_long = replace(default_spec(later), num_frames=401)
     check_memory(later, too_long)
-    monkeypatch.setattr(capacity, "cluster_nodes", lambda: [Node("a", 2, 22)])
-    asyncio.run(GpuWatcher([later]).look())
+
+    async def nodes():
+        return [Node("a", 2, 22)]
+
+    asyncio.run(GpuWatcher([later], nodes).update_plans())
     with pytest.raises(Refused, match="in the denoiser"):
         check_memory(later, too_long)
