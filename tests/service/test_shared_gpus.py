@@ -12,8 +12,9 @@ from reelserve.config import settings_of
 from tests.service.jobs.helpers import ROOT, completed, job_when, stunt_config, submit
 from tests.service.support import make_clip, running
 
-CLIP = {"width": 64, "height": 64, "num_frames": 17, "steps": 6, "seed": 3}
-MODEL = {"vae_parallel": 2, "dtype": "fp32", "compile": False, "defaults": {"steps": 2}}
+SIZE = {"width": 128, "height": 128}  # large enough that the decode, not the text encoder, fills a GPU
+CLIP = {**SIZE, "num_frames": 17, "steps": 3, "seed": 3}
+MODEL = {"vae_parallel": 2, "dtype": "fp32", "compile": False, "defaults": {"steps": 2, **SIZE}}
 
 
 def smallest_gpu_without_tiles(config):
