@@ -36,6 +36,7 @@ def create_app(
         "models": [{"name": model.name, "reason": model.reason} for model in models],
         "vlms": [{"name": vlm.name, "reason": vlm.reason} for vlm in vlms],
         "jobs": jobs.health,
+        "max_queue": settings.max_queue,
         "api_keys": keys.required,
         "dashboard": backend.dashboard_url,
     }

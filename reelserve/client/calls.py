@@ -78,6 +78,15 @@ class Client:
         headers = {"Idempotency-Key": key or secrets.token_hex(16)}
         return Job.of(self._post("/v1/videos", _body(prompt, fields) | {"n": n}, headers=headers))
 
+    def validate(
+        self, prompt: str, n: int = 1, output_format: str = "mp4", **fields: Unpack[Fields]
+    ) -> list[str]:
+        """Raises what `submit` or `images` would be refused with, or returns the warnings. Nothing runs."""
+        body = _body(prompt, fields) | {"n": n}
+        if output_format == "mp4":
+            return self._post("/v1/videos/validate", body)["warnings"]
+        return self._post("/v1/images/validate", body | {"output_format": output_format})["warnings"]
+
     def job(self, job_id: str) -> Job:
         return Job.of(self.transport.json("GET", _video(job_id)))
 

@@ -8,12 +8,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.service import GenerationService
 from deployments.generation.writers import OutputFile
 from deployments.ingress.body import openapi_body, read_json
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.schemas.images import Format, ImageFields
+from deployments.ingress.schemas.openai import Validation
 from deployments.storage.clips import ClipStore
 from models.errors import Refused
 
@@ -35,14 +37,23 @@ def router(generation: GenerationService, store: ClipStore) -> APIRouter:
             item["url"] = f"{root}/v1/images/{item['id']}/content.{fields.output_format}"
         return item
 
+    async def accept(fields: ImageFields) -> list[ResolvedRequest]:
+        """Checks the request, and returns one for each image."""
+        resolved = await generation.resolve(fields.clip_fields(), fields.image_format())
+        if fields.count() > 1 and resolved.fields.get("best_of", 1) > 1:
+            raise Refused("n and best_of would use the same seeds; send only one of them", "best_of")
+        return resolved.with_consecutive_seeds(fields.count())
+
+    @routes.post("/v1/images/validate", openapi_extra=openapi_body(ImageFields))
+    async def validate_images(request: Request) -> Validation:
+        """Make the checks of `/v1/images/generations`, and generate nothing."""
+        return Validation(warnings=(await accept(await read_json(request, ImageFields)))[0].warnings)
+
     @routes.post("/v1/images/generations", openapi_extra=openapi_body(ImageFields))
     async def create_images(request: Request) -> JSONResponse:
         """Generate `n` images and wait for them. A video model answers with one frame."""
         fields = await read_json(request, ImageFields)
-        resolved = await generation.resolve(fields.clip_fields(), fields.image_format())
-        if fields.count() > 1 and resolved.fields.get("best_of", 1) > 1:
-            raise Refused("n and best_of would use the same seeds; send only one of them", "best_of")
-        requests = resolved.with_consecutive_seeds(fields.count())
+        requests = await accept(fields)
         received, owner = time.time(), caller_of(request).owner
         root = f"{request.url.scheme}://{request.url.netloc}{route_prefix(request.scope)}"
         with generation.admission.slot(), store.scratch() as scratch:
@@ -60,7 +71,7 @@ def router(generation: GenerationService, store: ClipStore) -> APIRouter:
         report.effective |= fields.model_dump(
             include={"size", "response_format", "output_compression"}, exclude_none=True
         )
-        size = "{}x{}".format(*resolved.output_size)
+        size = "{}x{}".format(*requests[0].output_size)
         head = {"created": int(received), "data": data, "output_format": fields.output_format, "size": size}
         return JSONResponse(head | report.body(received))
 

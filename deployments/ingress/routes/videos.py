@@ -13,7 +13,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from deployments.ingress.body import openapi_body
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
-from deployments.ingress.schemas.openai import MAX_N
+from deployments.ingress.schemas.openai import MAX_N, Validation
 from deployments.ingress.schemas.videos import VideoFields
 from deployments.ingress.video_form import read_video
 from deployments.jobs.events import job_events
@@ -64,6 +64,12 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
             message = "this Idempotency-Key was used for a different request; send a new key"
             raise ApiError(409, message, code="idempotency_conflict", headers=_NO_RETRY)
         return JSONResponse(current(job).view(route_prefix(request.scope)))
+
+    @routes.post("/v1/videos/validate", openapi_extra=openapi_body(VideoFields))
+    async def validate_video(request: Request) -> Validation:
+        """Make the checks of `POST /v1/videos`, and store no job."""
+        accepted = await _accept(executor, request, *await read_video(request))
+        return Validation(warnings=accepted["warnings"])
 
     @routes.get("/v1/videos")
     async def list_videos(

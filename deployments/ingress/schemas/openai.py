@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from deployments.ingress.schemas.clips import MAX_STEPS, ClipFields
 from models.errors import Refused
@@ -47,6 +47,12 @@ class OpenAiFields(ClipFields):
         if not (width.isdecimal() and height.isdecimal()):
             raise Refused(f"size must be WIDTHxHEIGHT, such as 1024x1024, or auto; not {self.size!r}", "size")
         return int(width), int(height)
+
+
+class Validation(BaseModel):
+    """The answer of a `validate` route for a request that would be accepted."""
+
+    warnings: list[str]
 
 
 def _agree(name: str, value: int | None, other_name: str, other: int | None) -> int | None:
