@@ -1,4 +1,4 @@
-# Start with `serve run serve_config.yaml`. docs/configuration.md lists every key.
+# Start with `reelserve up serve_config.yaml`. docs/configuration.md lists every key.
 http_options: {host: 127.0.0.1, port: 8000}
 
 applications:

@@ -1,5 +1,5 @@
 # From the repository's root: ray up cluster/ray-up.yaml
-# It has never been launched; docs/operations.md has the steps. Change what says `example`, and the region.
+# It has never been launched; docs/deploy.md has the steps. Change what says `example`, and the region.
 cluster_name: reelserve
 max_workers: 4
 idle_timeout_minutes: 10 # a new node takes minutes to load a model

@@ -1,4 +1,4 @@
-# For KubeRay 1.6 or later. It has never been applied to a cluster; docs/operations.md has the steps.
+# For KubeRay 1.6 or later. It has never been applied to a cluster; docs/deploy.md has the steps.
 # Change the image, and `database` and `storage`. serveConfigV2 is profiles/nodes.yaml.
 apiVersion: ray.io/v1
 kind: RayService

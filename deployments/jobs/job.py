@@ -1,4 +1,4 @@
-"""A job as it is stored, and as the API shows it. docs/jobs.md describes the stored form."""
+"""A job as it is stored, and as the API shows it. docs/compatibility.md describes the stored form."""
 
 import dataclasses
 import re

@@ -5,7 +5,10 @@ import pytest
 from tests.http.examples import run_examples
 from tests.manual import ROOT
 
-PAGES = ["README.md", "docs/api.md", "docs/jobs.md", "docs/vlm.md", "docs/cli.md", "docs/bench.md"]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("getting-started", "api", "jobs", "vlm", "cli", "bench")),
+]
 
 
 @pytest.mark.slow
