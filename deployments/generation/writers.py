@@ -114,7 +114,7 @@ class ClipWriter(Writer):
         spec = self._request.spec
         self._mp4 = self._mp4 or Mp4Writer(self._path, self._request.output_size, spec.fps)
         if isinstance(chunk, Sound):
-            self._mp4.add_sound(chunk.samples[self._index], chunk.rate, spec.num_frames)
+            self._mp4.add_audio(chunk.samples[self._index], chunk.rate, spec.num_frames)
         else:
             self._mp4.add_frames(chunk.pixels[self._index])
 

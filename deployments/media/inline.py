@@ -1,4 +1,4 @@
-"""Files that arrive inside a JSON string."""
+"""Decodes files that are sent inside a JSON string, as base64 or as a data URL."""
 
 import base64
 import re
@@ -7,14 +7,14 @@ from urllib.parse import unquote_to_bytes
 from models.errors import Refused
 
 # Drops the line breaks that `base64` tools add, and reads the URL-safe alphabet as the standard one.
-_TIDY = bytes.maketrans(b"-_", b"+/"), b" \t\r\n"
+_TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/"), b" \t\r\n"
 
 
 def decode_inline(text: str) -> bytes:
-    """The bytes of a data URL or of bare base64. A declared media type is not trusted, so it is not read."""
+    """Decode a data URL or bare base64. The declared media type is ignored, because it is often wrong."""
     text = text.strip()
     if text[:5].lower() == "data:":
-        # Browsers' recorders put a comma inside the type: video/webm;codecs=vp8,opus;base64,...
+        # A browser's MediaRecorder puts a comma inside the type: video/webm;codecs=vp8,opus;base64,...
         marker = re.search(";base64,", text[:256], re.IGNORECASE)
         start = marker.end() if marker else text.find(",") + 1
         if not start:
@@ -30,7 +30,7 @@ def decode_inline(text: str) -> bytes:
 
 
 def _from_base64(encoded: bytes) -> bytes:
-    encoded = encoded.translate(*_TIDY).rstrip(b"=")
+    encoded = encoded.translate(*_TO_STANDARD_BASE64).rstrip(b"=")
     try:
         return base64.b64decode(encoded + b"=" * (-len(encoded) % 4), validate=True)
     except ValueError:

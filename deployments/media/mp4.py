@@ -1,4 +1,4 @@
-"""Writes MP4 that plays everywhere: H.264 yuv420p tagged BT.709, AAC, index first."""
+"""Writes MP4 files that every player opens: H.264 yuv420p tagged BT.709, AAC audio, and faststart."""
 
 from fractions import Fraction
 from pathlib import Path
@@ -11,11 +11,11 @@ from models.errors import Refused
 
 # Without cpu-independent, x264 on a CPU with AVX-512 can give other bytes for the same frames.
 X264 = {"crf": "17", "preset": "veryfast", "x264-params": "cpu-independent=1"}
-_BT709 = 1  # the matrix's code in a stream
+_BT709 = 1  # the BT.709 matrix in ITU-T H.273, which PyAV has no constant for
 
 
 def frame_rate(fps: float) -> Fraction:
-    """12.5 and 29.97 exactly, and 30000/1001 from its decimals."""
+    """The rate as a fraction: 12.5 and 29.97 stay exact, and 29.97003 becomes 30000/1001."""
     return Fraction(fps).limit_denominator(1001)
 
 
@@ -26,7 +26,7 @@ def check_even(width: int, height: int) -> None:
 
 
 class Mp4Writer:
-    """Takes the sound first, if there is any, then the frames as they come."""
+    """Call `add_audio` first if there is audio, then `add_frames` for each chunk, then `finish`."""
 
     def __init__(self, path: Path, size: tuple[int, int], fps: float) -> None:
         self.frames = 0
@@ -40,18 +40,20 @@ class Mp4Writer:
         codec.colorspace, codec.color_range = _BT709, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
 
-    def add_sound(self, samples: np.ndarray, rate: int, frames: int) -> None:
+    def add_audio(self, samples: np.ndarray, rate: int, frames: int) -> None:
         """`samples` is [channels, time]. It is cut, or padded with silence, to last as long as `frames`."""
         length = round(frames / self._rate * rate)
         track = np.zeros((len(samples), length), np.float32)
         track[:, : samples.shape[1]] = samples[:, :length]
         layout = "mono" if len(samples) == 1 else "stereo"
         rates = av.Codec("aac", "w").audio_rates or [rate]
-        stored = min((r for r in rates if r >= rate), default=max(rates))  # the encoder resamples if it must
-        stream = self._file.add_stream("aac", stored, layout=layout, bit_rate=96_000 * len(samples))
-        sound = av.AudioFrame.from_ndarray(track, "fltp", layout)
-        sound.sample_rate, sound.pts, sound.time_base = rate, 0, Fraction(1, rate)
-        self._file.mux([*stream.encode(sound), *stream.encode(None)])
+        aac_rate = min(
+            (r for r in rates if r >= rate), default=max(rates)
+        )  # the encoder resamples if it must
+        stream = self._file.add_stream("aac", aac_rate, layout=layout, bit_rate=96_000 * len(samples))
+        audio = av.AudioFrame.from_ndarray(track, "fltp", layout)
+        audio.sample_rate, audio.pts, audio.time_base = rate, 0, Fraction(1, rate)
+        self._file.mux([*stream.encode(audio), *stream.encode(None)])
 
     def add_frames(self, pixels: np.ndarray) -> None:
         """`pixels` is uint8 RGB, [frames, height, width, 3]."""

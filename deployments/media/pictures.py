@@ -1,4 +1,4 @@
-"""Any picture file becomes what a viewer would show: upright, opaque, 8-bit sRGB."""
+"""Decodes a picture file to what a viewer would show: upright, opaque, 8-bit sRGB."""
 
 import contextlib
 import io
@@ -11,10 +11,10 @@ from models.errors import Refused
 
 MAX_PIXELS = 64_000_000  # a 61-megapixel camera fits
 
-# A list, because Pillow also opens formats (EPS) by running other programs.
+# An allowlist, because Pillow opens some formats (EPS) by running another program.
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM")
 
-_UPRIGHT = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -28,21 +28,21 @@ pillow_heif.register_heif_opener()
 
 
 def load_picture(data: bytes) -> Image.Image:
-    """Decode the whole file, whatever it claims to be. An animation gives its first frame."""
+    """Decode the file, judging its format by its bytes. An animation gives its first frame."""
     picture = _decode(data)
-    turn = _turn(picture)
-    picture = flatten(_eight_bit(picture), picture.info.get("icc_profile"))
+    transpose = _exif_transpose(picture)
+    picture = flatten(_to_8_bit(picture), picture.info.get("icc_profile"))
     picture.info = {}  # so that nothing downstream applies the orientation or the profile again
-    return picture if turn is None else picture.transpose(turn)
+    return picture if transpose is None else picture.transpose(transpose)
 
 
 def flatten(picture: Image.Image, profile: bytes | None = None) -> Image.Image:
-    """sRGB, with anything transparent laid on white."""
+    """Convert to sRGB, and composite any transparency over white."""
     if not picture.has_transparency_data:
-        return _srgb(picture, profile)
+        return _to_srgb(picture, profile)
     picture = picture.convert("LA" if picture.mode in ("1", "L", "LA") else "RGBA")
     canvas = Image.new("RGB", picture.size, "white")
-    canvas.paste(_srgb(picture, profile), mask=picture.getchannel("A"))
+    canvas.paste(_to_srgb(picture, profile), mask=picture.getchannel("A"))
     return canvas
 
 
@@ -67,14 +67,14 @@ def _decode(data: bytes) -> Image.Image:
     return picture
 
 
-def _turn(picture: Image.Image) -> Image.Transpose | None:
+def _exif_transpose(picture: Image.Image) -> Image.Transpose | None:
     with contextlib.suppress(Exception):  # viewers show a picture whose metadata is broken
-        return _UPRIGHT.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        return _EXIF_TRANSPOSES.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
 
-def _eight_bit(picture: Image.Image) -> Image.Image:
-    """Pillow scales deep colour itself, but clips deep grey."""
+def _to_8_bit(picture: Image.Image) -> Image.Image:
+    """Scale 16-bit and float greyscale to 8 bits. Pillow does this for colour, but clips greyscale."""
     if picture.mode != "F" and not picture.mode.startswith("I"):
         return picture
     values = np.asarray(picture)
@@ -84,18 +84,18 @@ def _eight_bit(picture: Image.Image) -> Image.Image:
     else:
         white = 4095 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535
     levels = np.nan_to_num(values.astype(np.float32)) / max(white, values.max())
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # this TIFF counts from white
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # WhiteIsZero
         levels = 1 - levels
     if "transparency" in picture.info:
         levels[values == picture.info["transparency"]] = 1
     return Image.fromarray((levels.clip(0, 1) * 255).round().astype(np.uint8))
 
 
-def _srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
+def _to_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
     if picture.mode not in ("CMYK", "L", "RGB"):
         picture = picture.convert("L" if picture.mode in ("1", "LA") else "RGB")
     if profile:
-        # Viewers pass over a profile that is broken or made for another colour model.
+        # Like viewers, ignore an ICC profile that is broken or made for another colour model.
         with contextlib.suppress(ImageCms.PyCMSError, OSError):
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             converted = ImageCms.profileToProfile(

@@ -1,4 +1,7 @@
-"""The bytes behind a URL in a request. A caller must not reach, through us, what it cannot reach itself."""
+"""Fetches the file that a request names by URL.
+
+Private addresses and local paths are refused unless configured, to prevent request forgery (SSRF).
+"""
 
 import asyncio
 import socket
@@ -44,9 +47,9 @@ class MediaFetcher:
         )
 
     def allows(self, address: IPv4Address | IPv6Address) -> bool:
-        if isinstance(address, IPv6Address):  # some stand for an IPv4 address
-            tail = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
-            address = address.ipv4_mapped or address.sixtofour or tail or address
+        if isinstance(address, IPv6Address):  # judge an IPv4 address that is embedded in IPv6 as IPv4
+            nat64 = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
+            address = address.ipv4_mapped or address.sixtofour or nat64 or address
         special = address.is_multicast or address.is_reserved or getattr(address, "is_site_local", False)
         listed = any(address in network for network in self._settings.private_networks)
         return listed or (address.is_global and not special)
@@ -68,7 +71,7 @@ class MediaFetcher:
         raise Refused(f"the URL redirects more than {settings.max_redirects} times")
 
     async def _get(self, url: httpx.URL) -> bytes | httpx.URL:
-        """The body, or where a redirect points."""
+        """Return the response body, or the target of a redirect."""
         if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
             raise Refused(
                 "the URL, and any it redirects to, must be http or https, with a valid host and port"
@@ -87,7 +90,7 @@ class MediaFetcher:
         return await self._get_from(addresses[-1], url)
 
     async def _get_from(self, address: str, url: httpx.URL) -> bytes | httpx.URL:
-        """Connect to the address that was checked: a second look-up, or a proxy's, could give another."""
+        """Connect to the checked address itself: a second DNS look-up, or a proxy, could reach another."""
         async with (
             httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as client,
             client.stream(
@@ -107,7 +110,7 @@ class MediaFetcher:
                 raise Refused(f"the URL could not be fetched: its server answered {response.status_code}")
             self._check_size(int(response.headers.get("content-length", 0)))
             body = bytearray()
-            async for chunk in response.aiter_raw():  # raw, so that nothing inflates
+            async for chunk in response.aiter_raw():  # not decompressed, so the size limit holds
                 body += chunk
                 self._check_size(len(body))
             return bytes(body)

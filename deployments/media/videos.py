@@ -1,4 +1,4 @@
-"""A few frames of any video file, chosen by time, as a player would show them."""
+"""Samples frames from a video file at even times, as a player would show them."""
 
 import io
 import math
@@ -25,14 +25,14 @@ MAX_FRAMES = 216_000
 MAX_TOTAL_PIXELS = 40_000_000_000  # to decode: ten minutes of 1080p at 30 fps
 MIN_SAMPLES = 4  # however short the video
 
-# A list, because FFmpeg also opens playlists, which name other files and URLs.
+# An allowlist, because FFmpeg also opens playlists, which name other files and URLs.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,apng,ivf,yuv4mpegpipe"
-_NO_VIDEO = ("mp3", "wav", "flac", "aac")  # opened only to say what is wrong with them
+_AUDIO_FORMATS = ("mp3", "wav", "flac", "aac")  # opened only so that the error can say "no video stream"
 _TRUNCATED = "the video is truncated or damaged"
 
 
 @dataclass(frozen=True)
-class _Extent:
+class _Length:
     frames: int
     seconds: float
 
@@ -47,33 +47,33 @@ def sample_video(
     if data.startswith(b"GIF8") and not data.rstrip(b"\0").endswith(b";"):  # FFmpeg just stops at the cut
         raise Refused(f"{_TRUNCATED}: the GIF has no end mark")
     with _open(data) as (container, stream):
-        extent = _measure(container, stream, len(data))
-    count = min(max(math.ceil(extent.seconds * fps - 0.01), MIN_SAMPLES), max_frames)
-    wanted = deque(extent.seconds * k / count for k in range(count))
+        length = _measure(container, stream, len(data))
+    count = min(max(math.ceil(length.seconds * fps - 0.01), MIN_SAMPLES), max_frames)
+    wanted = deque(length.seconds * k / count for k in range(count))
     frames: list[Image.Image] = []
     times: list[float] = []
     converter = VideoReformatter()  # shared, because its tables for HDR take a second to build
     with _open(data) as (container, stream):
-        for frame, start, end in _shown(container, stream):
+        for frame, start, end in _timed_frames(container, stream):
             if stop and stop.is_set():
                 raise Stopped
-            chosen = extent.frames <= count and len(frames) < count
+            chosen = length.frames <= count and len(frames) < count
             while wanted and wanted[0] < end - 1e-4:
                 chosen = len(frames) < count
                 wanted.popleft()
             if chosen:
-                picture = _picture(frame, stream, side, converter)
+                picture = _to_picture(frame, stream, side, converter)
                 frames.append(picture.resize(frames[0].size) if frames else picture)  # sizes can change
                 times.append(start)
     if not frames:
         raise Refused(f"{_TRUNCATED}: it has no frames")
-    return VideoPart(frames, times, extent.seconds)
+    return VideoPart(frames, times, length.seconds)
 
 
 @contextmanager
 def _open(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     options = {
-        "format_whitelist": ",".join([_CONTAINERS, *_NO_VIDEO]),
+        "format_whitelist": ",".join([_CONTAINERS, *_AUDIO_FORMATS]),
         "protocol_whitelist": "none",
         "max_pixels": str(2 * MAX_FRAME_PIXELS),  # opening a file may decode a frame
     }
@@ -98,8 +98,8 @@ def _open(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             raise Refused(f"{_TRUNCATED}: {error.strerror}") from None
 
 
-def _measure(container: InputContainer, stream: av.VideoStream, size: int) -> _Extent:
-    """From the packets, without decoding: headers may have no length, or promise more than is there."""
+def _measure(container: InputContainer, stream: av.VideoStream, size: int) -> _Length:
+    """Count frames and seconds from the packets, because a header's duration can be missing or wrong."""
     if any(entry.pos + entry.size > size for entry in stream.index_entries):
         raise Refused(f"{_TRUNCATED}: its index points past the end of the file")
     frames, first, last, latest, reached = 0, math.inf, -math.inf, -math.inf, 0.0
@@ -114,22 +114,22 @@ def _measure(container: InputContainer, stream: av.VideoStream, size: int) -> _E
         start = max(last, 0) if start is None else start
         first = min(first, start)
         if start >= latest:
-            latest, last = start, start + (length or _period(stream))
+            latest, last = start, start + (length or _frame_duration(stream))
         frames += 1
         _check_limits(stream.width, stream.height, frames, last - first)
     if not frames:
         raise Refused(f"{_TRUNCATED}: it has no frames")
 
-    # The index of these is at the end, so a cut shows only against the header's length.
-    promised = 0.0
+    # These formats keep their index at the end, so only the header's duration reveals truncation.
+    declared = 0.0
     if container.format.name in ("matroska,webm", "flv"):
-        promised = (container.duration or 0) / av.time_base
+        declared = (container.duration or 0) / av.time_base
     elif container.format.name == "avi":
-        promised = stream.frames * _period(stream)
+        declared = stream.frames * _frame_duration(stream)
     reached = max(reached, last)
-    if promised - reached > max(0.25, 2 * (last - first) / frames):
-        raise Refused(f"{_TRUNCATED}: it should last {promised:.1f} s but ends at {reached:.1f} s")
-    return _Extent(frames, last - first)
+    if declared - reached > max(0.25, 2 * (last - first) / frames):
+        raise Refused(f"{_TRUNCATED}: it should last {declared:.1f} s but ends at {reached:.1f} s")
+    return _Length(frames, last - first)
 
 
 def _check_limits(width: int, height: int, frames: int, seconds: float) -> None:
@@ -144,19 +144,21 @@ def _check_limits(width: int, height: int, frames: int, seconds: float) -> None:
         raise Refused(f"the video is too long; at {width}x{height} the limit is {most:,} frames")
 
 
-def _period(stream: av.VideoStream) -> float:
+def _frame_duration(stream: av.VideoStream) -> float:
     return float(1 / (stream.average_rate or stream.guessed_rate or 25))
 
 
-def _shown(container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[av.VideoFrame, float, float]]:
+def _timed_frames(
+    container: InputContainer, stream: av.VideoStream
+) -> Iterator[tuple[av.VideoFrame, float, float]]:
     """Each frame, with when it appears and when the next does. The first appears at 0."""
     previous, since, origin = None, 0.0, None
     for count, frame in enumerate(container.decode(stream), 1):
         if frame.is_corrupt:
             raise Refused(f"{_TRUNCATED} at {since:.1f} s")
         _check_limits(frame.width, frame.height, count, since)
-        time = since + _period(stream) if previous else 0.0
-        if frame.pts is not None and container.format.name != "avi":  # AVI's are in decoding order
+        time = since + _frame_duration(stream) if previous else 0.0
+        if frame.pts is not None and container.format.name != "avi":  # AVI has no presentation times
             origin = frame.time if origin is None else origin
             time = max(since, frame.time - origin)
         if previous:
@@ -166,13 +168,15 @@ def _shown(container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[
         yield previous, since, math.inf
 
 
-def _picture(
+def _to_picture(
     frame: av.VideoFrame, stream: av.VideoStream, side: int, converter: VideoReformatter
 ) -> Image.Image:
     width = frame.width * float(stream.sample_aspect_ratio or 1)
     scale = min(1, side / max(width, frame.height))
     hdr = frame.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
-    untagged_hd = frame.colorspace == 2 and (frame.width >= 1280 or frame.height > 576)  # players' rule
+    untagged_hd = frame.colorspace == 2 and (
+        frame.width >= 1280 or frame.height > 576
+    )  # players assume BT.709
     rgba = converter.reformat(
         frame,
         max(1, round(width * scale)),
@@ -185,10 +189,10 @@ def _picture(
         dst_color_primaries=ColorPrimaries.BT709 if hdr else None,
         threads=1,
     )
-    return _upright(flatten(Image.fromarray(rgba.to_ndarray())), frame)
+    return _apply_display_matrix(flatten(Image.fromarray(rgba.to_ndarray())), frame)
 
 
-def _upright(picture: Image.Image, frame: av.VideoFrame) -> Image.Image:
+def _apply_display_matrix(picture: Image.Image, frame: av.VideoFrame) -> Image.Image:
     """The display matrix sends (x, y) to (ax + cy, bx + dy). It can mirror as well as turn."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:

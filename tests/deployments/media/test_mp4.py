@@ -13,7 +13,7 @@ COLOURS = np.array([[220, 30, 30], [30, 180, 60], [30, 60, 220], [0, 0, 0], [255
 def write(path, fps=10.0, size=(32, 16), sound=None, rate=48000, repeats=1):
     writer = Mp4Writer(path, size, fps)
     if sound is not None:
-        writer.add_sound(sound, rate, len(COLOURS) * repeats)
+        writer.add_audio(sound, rate, len(COLOURS) * repeats)
     for _ in range(repeats):
         writer.add_frames(np.broadcast_to(COLOURS[:, None, None], (len(COLOURS), 16, 32, 3)).copy())
     writer.finish()
