@@ -1,7 +1,6 @@
-"""`reelserve generate`: its options."""
+"""`reelserve generate`: turns its options into requests, which `making.py` runs."""
 
 import json
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +11,9 @@ from reelserve.cli.services import ConfigFile, Private, Url, connected
 from reelserve.files import BadInput, read_bytes, read_lines
 
 MAX_PROMPTS = 100_000
+_TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".ndjson")
+_WORKBOOK_ENDINGS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+# The fields that --set cannot give, and the option that does.
 _OWN_OPTIONS = {"prompt": "PROMPT", "n": "-n", "image": "--image", "output_format": "--format", "key": None}
 
 
@@ -21,9 +23,10 @@ def generate(
         Path | None, typer.Option("-o", "--output", help="The file or folder. Default: named for the prompt.")
     ] = None,
     prompts: Annotated[
-        Path | None, typer.Option(help="A text file with a prompt a line. Run it again to resume.")
+        Path | None,
+        typer.Option(help="A prompt on each line, or a .csv, .tsv or .jsonl table. Run it again to resume."),
     ] = None,
-    kind: Annotated[
+    output_format: Annotated[
         str | None, typer.Option("--format", help="mp4, png, jpg or webp. Default: by -o, else by the model.")
     ] = None,
     n: Annotated[int, typer.Option("-n", min=1, help="How many of each prompt, with consecutive seeds.")] = 1,
@@ -36,7 +39,7 @@ def generate(
     steps: int | None = None,
     guidance_scale: float | None = None,
     seed: int | None = None,
-    more: Annotated[
+    set_options: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="FIELD=VALUE", help="Any other request field: acceleration=fast."),
     ] = None,
@@ -46,6 +49,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Make clips or images. Starts a private service if none answers."""
+    from reelserve.batch.cells import read_size
     from reelserve.cli import making, targets
     from reelserve.client.calls import MAX_FILE_BYTES
 
@@ -53,36 +57,45 @@ def generate(
         raise BadInput("give a PROMPT or --prompts FILE, one of the two")
     if prompt is not None and not prompt.strip():
         raise BadInput("the prompt is blank")
-    named = {"model": model, "negative_prompt": negative_prompt, "num_frames": frames, "fps": fps}
-    named |= {"steps": steps, "guidance_scale": guidance_scale, "seed": seed, **_size(size)}
-    fields = _with_more({name: value for name, value in named.items() if value is not None}, more or [])
+    if prompts and prompts.suffix.lower() in _WORKBOOK_ENDINGS:
+        raise BadInput(f'{prompts} is a workbook; export its sheet as "CSV UTF-8", and give that file')
+    options = {"model": model, "negative_prompt": negative_prompt, "num_frames": frames, "fps": fps}
+    options |= {"steps": steps, "guidance_scale": guidance_scale, "seed": seed}
+    options |= {} if size is None else read_size(size, "--size")
+    fields = {name: value for name, value in options.items() if value is not None}
+    fields = _with_set_options(fields, set_options or [])
     if image:
         fields["image"] = read_bytes(image, MAX_FILE_BYTES)
 
-    if prompts:
-        texts = [text for _, text in read_lines(prompts)]
-        if not 0 < len(texts) <= MAX_PROMPTS:
-            raise BadInput(f"{prompts} has {len(texts)} prompts; valid: 1 to {MAX_PROMPTS}")
-        wanted = targets.in_folder(texts, output or Path(f"{prompts.stem}-outputs"), kind, n, fields)
+    if prompts is None:
+        wanted = [targets.single(str(prompt), output, output_format, n)]
     else:
-        wanted = [targets.single(str(prompt), output, kind, n)]
+        folder = output or Path(f"{prompts.stem}-outputs")
+        if prompts.suffix.lower() in _TABLE_ENDINGS:
+            from reelserve.cli.generate_table import generate_table
+
+            fields |= {"n": n} | ({"image": image} if image else {})
+            fields |= {"output_format": output_format.lower()} if output_format else {}
+            return generate_table(prompts, folder, fields, lambda: connected(url, private, config), as_json)
+        wanted = targets.in_folder(_read_prompts(prompts), folder, output_format, n, fields)
     missing = [target for target in wanted if not (prompts and target.done)]
     if len(missing) < len(wanted):
         say(f"{len(wanted) - len(missing)} of {len(wanted)} prompts are already done.")
     if missing:
         with connected(url, private, config) as client:
-            making.Maker(client, fields, as_json, batch=prompts is not None).make(missing)
+            ending = missing[0].ending or making.default_ending(client.models(), fields.get("model"))
+            requests = [making.Request(target, fields, ending, target.prompt[:60]) for target in missing]
+            making.Maker(client, as_json, batch=prompts is not None).make(requests)
 
 
-def _size(size: str | None) -> dict[str, Any]:
-    if size is None:
-        return {}
-    if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*[xX\u00d7*]\s*([0-9]{1,9})\s*", size)):
-        raise BadInput(f"--size must be WIDTHxHEIGHT, such as 832x480; not {size!r}")
-    return {"width": int(match[1]), "height": int(match[2])}
+def _read_prompts(path: Path) -> list[str]:
+    prompts = [text for _, text in read_lines(path)]
+    if not 0 < len(prompts) <= MAX_PROMPTS:
+        raise BadInput(f"{path} has {len(prompts)} prompts; valid: 1 to {MAX_PROMPTS}")
+    return prompts
 
 
-def _with_more(fields: dict[str, Any], pairs: list[str]) -> dict[str, Any]:
+def _with_set_options(fields: dict[str, Any], pairs: list[str]) -> dict[str, Any]:
     for pair in pairs:
         name, equals, text = pair.partition("=")
         if not (name and equals):

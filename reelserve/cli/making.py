@@ -1,108 +1,200 @@
-"""`reelserve generate`: runs the requests and saves what they make."""
+"""`reelserve generate`: sends the requests, shows their progress, and saves the files."""
 
 import contextlib
 import dataclasses
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from reelserve.batch.concurrently import InFlight
 from reelserve.cli.console import Exit, Failure, bar, err, out, progress, say, show, show_json, table
-from reelserve.cli.targets import FORMATS, Target
+from reelserve.cli.targets import Target
 from reelserve.client import Client, Job, Output, Report, ServiceError, Unreachable
+from reelserve.files import FORMATS, BadInput
 
-AHEAD = 4  # jobs submitted at a time, so that the stages overlap
+if TYPE_CHECKING:
+    from reelserve.batch.manifest import Manifest
+
+MAX_JOBS_AT_ONCE = 4  # enough to keep all three stages busy
+MAX_IMAGES_AT_ONCE = 32  # two full batches: one waits while the other runs
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    target: Target
+    fields: Mapping[str, Any]
+    ending: str  # of its files
+    label: str  # names it in a message
+
+    @property
+    def format(self) -> str:
+        return FORMATS[self.ending.lower()]
+
+    @property
+    def paths(self) -> list[Path]:
+        return self.target.paths(self.ending)
+
+
+def default_ending(models: Sequence[Mapping[str, Any]], name: str | None) -> str:
+    """png for a model that makes only images, otherwise mp4."""
+    model = next((m for m in models if m["id"] == name and m.get("grid")), models[0])
+    return "png" if model["grid"]["num_frames"]["last"] == 1 else "mp4"
+
+
+def queue_limit(client: Client) -> int:
+    """An older service does not report its limit, so the default is assumed."""
+    return client.health().get("max_queue", 64)
+
+
+def affects_one_request(error: Exception) -> bool:
+    """False if the next request would fail in the same way, as when the service is down."""
+    if isinstance(error, ServiceError):
+        return not isinstance(error, Unreachable) and error.status in (None, 400, 413, 500)
+    return True
 
 
 class Maker:
-    def __init__(self, client: Client, fields: dict[str, Any], as_json: bool, *, batch: bool) -> None:
-        self._client, self._fields, self._as_json, self._batch = client, fields, as_json, batch
+    """With `batch`, a request that fails does not stop the others, and no existing file is replaced."""
+
+    def __init__(
+        self, client: Client, as_json: bool, *, batch: bool, manifest: "Manifest | None" = None
+    ) -> None:
+        self._client, self._as_json, self._batch, self._manifest = client, as_json, batch, manifest
+        self._max_queue = queue_limit(client) if batch else 1
         self._jobs: dict[Target, Job] = {}  # submitted and not yet saved
+        self._failures: list[str] = []
+        self._attempts = 0
         self._bars = progress()
+        self._unit = "rows" if manifest else "prompts"
+        self._total = self._bars.add_task(self._unit, visible=batch)
 
-    def make(self, targets: Sequence[Target]) -> None:
-        ending, failed = targets[0].ending or self._usual_ending(), list[str]()
+    def make(self, requests: Sequence[Request]) -> None:
+        self._bars.update(self._total, total=len(requests))
         with self._bars:
-            total = self._bars.add_task("prompts", total=len(targets), visible=self._batch)
-            try:
-                for index, target in enumerate(targets):
-                    try:
-                        self._make(target, targets[index + 1 : index + AHEAD], ending)
-                    except ServiceError as error:
-                        if not self._batch or not _of_one_prompt(error):
-                            raise
-                        self._forget(target)
-                        failed.append(str(error))
-                        if error.status == 400 and failed == [str(error)] * (index + 1) and index >= 2:
-                            raise  # it is about the settings, which all prompts share
-                        say(f"failed: {target.prompt[:60]}: {error}", "red")
-                    self._bars.advance(total)
-            except KeyboardInterrupt:
-                for target in list(self._jobs):
-                    self._forget(target)
+            self._make_images([request for request in requests if request.format != "mp4"])
+            self._make_clips([request for request in requests if request.format == "mp4"])
+        if self._failures:
+            count = f"{len(self._failures)} of {len(requests)} {self._unit}"
+            raise Failure(f"{count} failed; run it again to retry them", Exit.FAILED)
+
+    def _make_images(self, requests: Sequence[Request]) -> None:
+        """The service batches the images that are waiting together, so many requests are sent at once."""
+        per_request = max((request.target.n for request in requests), default=1)
+        limit = min(self._max_queue, max(2, MAX_IMAGES_AT_ONCE // per_request))
+        in_flight = InFlight(self._fetch_images, requests, limit)
+        try:
+            for request, future in in_flight:
+                self._finish(request, partial(self._wait_for_images, future.result))
+        except (KeyboardInterrupt, ServiceError):
+            for request, future in in_flight.pending:  # keep what arrived ahead of its turn
+                if self._batch and future.done() and not future.exception():
+                    self._save(request, future.result(), 0)
+            raise
+
+    def _make_clips(self, requests: Sequence[Request]) -> None:
+        limit = min(self._max_queue, MAX_JOBS_AT_ONCE)
+        try:
+            for index, request in enumerate(requests):
+                self._finish(request, partial(self._wait_for_clips, request, requests[index : index + limit]))
+        except KeyboardInterrupt:
+            for target in list(self._jobs):
+                self._delete_job(target)
+            raise
+
+    def _finish(self, request: Request, wait: Callable[[], list[Output]]) -> None:
+        began = time.monotonic()
+        self._attempts += 1
+        try:
+            outputs = wait()
+        except (ServiceError, BadInput, OSError) as error:  # the last two: a row's picture has gone
+            if not (self._batch and affects_one_request(error)):
                 raise
-        if failed:
-            raise Failure(
-                f"{len(failed)} of {len(targets)} prompts failed; run it again to retry them", Exit.FAILED
-            )
+            self._delete_job(request.target)
+            self._note_failure(request, error)
+        else:
+            if not self._batch:
+                self._bars.stop()
+            self._save(request, outputs, time.monotonic() - began)
+            if self._batch:  # the service would otherwise keep a second copy of every clip
+                self._delete_job(request.target)
+            self._jobs.pop(request.target, None)
+        self._bars.advance(self._total)
+        if self._manifest:
+            self._manifest.refresh()
 
-    def _make(self, target: Target, following: Sequence[Target], ending: str) -> None:
-        began, task = time.monotonic(), self._bars.add_task("waiting", total=None)
+    def _note_failure(self, request: Request, error: Exception) -> None:
+        self._failures.append(message := str(error))
+        if self._manifest:
+            for path in request.paths:
+                if not path.exists():
+                    self._manifest.record_failure(path, message)
+        elif self._attempts == 3 and self._failures == [message] * 3 and getattr(error, "status", 0) == 400:
+            raise error  # the first three prompts were refused alike, so the shared options are at fault
+        say(f"failed: {request.label}: {message}", "red")
 
-        told: set[str] = set()
+    def _fetch_images(self, request: Request) -> list[Output]:
+        target = request.target
+        return self._client.images(target.prompt, target.n, request.format, **request.fields)  # type: ignore[arg-type]
 
-        def follow(job: Job) -> None:
+    def _wait_for_images(self, result: Callable[[], list[Output]]) -> list[Output]:
+        with self._progress_bar():
+            return result()
+
+    def _wait_for_clips(self, request: Request, upcoming: Sequence[Request]) -> list[Output]:
+        with self._progress_bar() as show_progress:
+            job = self._submit(request)
+            # A request that fails here is tried again, and reported, in its own turn.
+            with contextlib.suppress(ServiceError, BadInput, OSError):
+                for later in upcoming:
+                    self._submit(later)
+            return self._client.download(self._client.wait(job, show_progress))
+
+    @contextlib.contextmanager
+    def _progress_bar(self) -> Iterator[Callable[[Job], None]]:
+        task, reasons_shown = self._bars.add_task("waiting", total=None), set[str]()
+
+        def show_progress(job: Job) -> None:
             step = f" {job.step}/{job.steps}" if job.stage == "denoise" else ""
-            self._bars.update(
-                task, total=100, completed=job.progress, description=f"{job.stage or 'done'}{step}"
-            )
-            if job.waiting_for and job.waiting_for not in told:
-                told.add(job.waiting_for)
+            description = f"{job.stage or 'done'}{step}"
+            self._bars.update(task, total=100, completed=job.progress, description=description)
+            if job.waiting_for and job.waiting_for not in reasons_shown:
+                reasons_shown.add(job.waiting_for)
                 say(f"The job is waiting for {job.waiting_for}")
 
         try:
-            if (kind := FORMATS[ending.lower()]) == "mp4":
-                job = self._submit(target)
-                with contextlib.suppress(ServiceError):  # it comes up again in that prompt's own turn
-                    for later in following:
-                        self._submit(later)
-                outputs = self._client.download(self._client.wait(job, follow))
-            else:
-                outputs = self._client.images(target.prompt, target.n, kind, **self._fields)  # type: ignore[arg-type]
+            yield show_progress
         finally:
             self._bars.remove_task(task)
-        if not self._batch:
-            self._bars.stop()
-        for path, output in zip(target.paths(ending), outputs, strict=True):
-            self._announce(target, output.save(path), output, time.monotonic() - began)
-        if self._batch:  # the service would otherwise keep a second copy of every clip
-            self._forget(target)
-        self._jobs.pop(target, None)
 
-    def _submit(self, target: Target) -> Job:
-        if target not in self._jobs:
-            # With this key, a batch that was killed finds its jobs again.
+    def _submit(self, request: Request) -> Job:
+        if (target := request.target) not in self._jobs:
+            # With this idempotency key, a batch that was killed finds its jobs again.
             key = hashlib.sha256(bytes(target.stem.absolute())).hexdigest() if self._batch else None
-            self._jobs[target] = self._client.submit(target.prompt, target.n, key, **self._fields)
+            self._jobs[target] = self._client.submit(target.prompt, target.n, key, **request.fields)
         return self._jobs[target]
 
-    def _forget(self, target: Target) -> None:
+    def _delete_job(self, target: Target) -> None:
         if job := self._jobs.pop(target, None):
             with contextlib.suppress(ServiceError):
                 self._client.delete(job.id)
 
-    def _usual_ending(self) -> str:
-        models = self._client.models()
-        model = next((m for m in models if m["id"] == self._fields.get("model") and m.get("grid")), models[0])
-        return "png" if model["grid"]["num_frames"]["last"] == 1 else "mp4"
+    def _save(self, request: Request, outputs: Sequence[Output], seconds: float) -> None:
+        for path, output in zip(request.paths, outputs, strict=True):
+            if self._batch and path.exists():  # an earlier run saved some of this request's files
+                continue
+            if self._manifest:
+                self._manifest.record(path, output.report)
+            output.save(path)
+            self._announce(request, path, output.report, seconds)
 
-    def _announce(self, target: Target, path: Path, output: Output, seconds: float) -> None:
-        report = output.report
+    def _announce(self, request: Request, path: Path, report: Report, seconds: float) -> None:
         for warning in report.warnings:
-            say(f"warning: {warning}", "yellow")
+            say(f"warning: {request.label}: {warning}" if self._manifest else f"warning: {warning}", "yellow")
         if self._as_json:
-            show_json({"path": str(path), "prompt": target.prompt, **dataclasses.asdict(report)})
+            show_json({"path": str(path), "prompt": request.target.prompt, **dataclasses.asdict(report)})
             return
         if not self._batch:
             _show_timings(report, seconds)
@@ -110,16 +202,11 @@ class Maker:
         (say if out.is_terminal and err.is_terminal else show)(str(path))
 
 
-def _of_one_prompt(error: ServiceError) -> bool:
-    """Otherwise the next prompt would meet it too."""
-    return not isinstance(error, Unreachable) and error.status in (None, 400, 413, 500)
-
-
 def _show_timings(report: Report, seconds: float) -> None:
     stages = {name: ms for name, ms in report.stage_ms.items() if not isinstance(ms, list)}
     rows = [(name, f"{ms:,.0f}", bar(ms / 1000 / seconds)) for name, ms in stages.items()]
     err.print(table(["stage", ">ms", ""], [*rows, ("total, by our clock", f"{seconds * 1000:,.0f}", "")]))
-    ran = report.effective
-    length = f", {ran['frames']} frames at {ran['fps']:g} fps" if ran["frames"] > 1 else ""
-    size = f"{ran['width']}x{ran['height']}{length}"
-    say(f"{ran['model']}: {size}, {ran['steps_run']} steps, seed {ran['seed']}")
+    effective = report.effective
+    length = f", {effective['frames']} frames at {effective['fps']:g} fps" if effective["frames"] > 1 else ""
+    size = f"{effective['width']}x{effective['height']}{length}"
+    say(f"{effective['model']}: {size}, {effective['steps_run']} steps, seed {effective['seed']}")

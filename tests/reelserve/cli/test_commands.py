@@ -46,7 +46,7 @@ def test_help_imports_nothing_heavy():
         (["generate", "x", "--private", "--url", "nowhere"], "give either"),
         (["generate", "x", "--url", "nowhere"], "URL must be like"),
         (["generate", "x", "--config", "none.yaml"], "none.yaml: No such file"),
-        (["ask", ".", "what?"], "Is a directory"),
+        (["ask", ".", "what?"], "has no pictures or videos"),
         (["plan", "--gpus", "lots"], "like 8 or 4,4"),
         (["bench", "--seeds", "1,1"], "repeats a seed"),
         (["bench", "--seeds", "1,2", "--rounds", "3"], "--rounds is 3"),
