@@ -1,6 +1,7 @@
 """An event loop on its own thread, so that blocking calls work even where a loop is already running."""
 
 import asyncio
+import atexit
 import contextlib
 import threading
 from collections.abc import Callable, Coroutine
@@ -18,6 +19,7 @@ class BackgroundLoop:
         entered: Future[None] = Future()
         self._main = self._loop.create_task(self._hold(context, entered))
         self._submitted: set[Future[Any]] = set()
+        self._exit_error: Exception | None = None
         self._ended = threading.Event()
         threading.Thread(target=self._run, name="reelserve", daemon=True).start()
         try:
@@ -38,6 +40,7 @@ class BackgroundLoop:
         """Does not wait, so it is safe on any thread."""
         if not self._stopping:
             self._stopping = True
+            atexit.register(self._ended.wait)  # or Python could exit while this thread is inside torch
             for future in list(self._submitted):
                 future.cancel()
             self._loop.call_soon_threadsafe(self._main.cancel)
@@ -45,6 +48,9 @@ class BackgroundLoop:
     def stop(self) -> None:
         self.request_stop()
         self._ended.wait()
+        if error := self._exit_error:
+            self._exit_error = None
+            raise error
 
     async def _hold(
         self, context: contextlib.AbstractAsyncContextManager[None], entered: Future[None]
@@ -54,6 +60,10 @@ class BackgroundLoop:
                 entered.set_result(None)
                 await asyncio.Event().wait()
         except Exception as error:
+            if entered.done():
+                # Only `stop` raises it. After `request_stop` alone, the cause is that Python is exiting.
+                self._exit_error = error
+                return
             entered.set_exception(error)
             await asyncio.Event().wait()  # the loop must outlive the caller's `request_stop`
 

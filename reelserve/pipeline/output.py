@@ -25,7 +25,8 @@ class PipelineOutput(Output):
     @classmethod
     def read(cls, file: OutputFile, started: float) -> Self:
         assert file.frames is not None
-        report, dump = Report.of(file.report.body(started)), file.step_dump and file.step_dump.read_bytes()
+        report = Report.of(file.report.body(started))
+        dump = file.step_dump.read_bytes() if file.step_dump else None
         return cls(file.path.read_bytes(), report, file.path.suffix[1:], file.frames, dump)
 
     def save(self, path: str | os.PathLike[str]) -> Path:

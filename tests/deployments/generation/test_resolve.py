@@ -14,32 +14,32 @@ from tests.deployments.served import model
 DEMO = model()
 
 
-def request(served=DEMO, **fields):
+def resolved(served=DEMO, **fields):
     return resolve(served, {"prompt": "a red circle", **fields})
 
 
 def test_omitted_values_are_the_models_and_the_seed_is_drawn_once():
-    spec = request().spec
+    spec = resolved().spec
     assert (spec.width, spec.height, spec.num_frames, spec.steps, spec.guidance_scale) == (64, 64, 17, 8, 3)
     assert spec.noise_seed == spec.seed
-    assert len({request().spec.seed for _ in range(5)}) > 1
+    assert len({resolved().spec.seed for _ in range(5)}) > 1
 
 
 def test_zero_is_a_value():
-    spec = request(seed=0, guidance_scale=0.0).spec
+    spec = resolved(seed=0, guidance_scale=0.0).spec
     assert (spec.seed, spec.noise_seed, spec.guidance_scale) == (0, 0, 0)
-    assert request(seed=9, noise_seed=0).spec.noise_seed == 0
+    assert resolved(seed=9, noise_seed=0).spec.noise_seed == 0
 
 
 def test_a_sent_seed_is_not_overruled_by_a_configured_noise_seed():
     served = model(defaults={"noise_seed": 7})
-    assert (request(served).spec.noise_seed, request(served, seed=3).spec.noise_seed) == (7, 3)
+    assert (resolved(served).spec.noise_seed, resolved(served, seed=3).spec.noise_seed) == (7, 3)
 
 
 def test_a_request_wins_over_configured_defaults_which_win_over_the_card():
     served = model(defaults={"steps": 3, "width": 32})
-    assert (request(served).spec.steps, request(served, steps=5).spec.steps) == (3, 5)
-    assert (request(served).spec.width, request(served).spec.height) == (32, 64)
+    assert (resolved(served).spec.steps, resolved(served, steps=5).spec.steps) == (3, 5)
+    assert (resolved(served).spec.width, resolved(served).spec.height) == (32, 64)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_request_wins_over_configured_defaults_which_win_over_the_card():
 )
 def test_what_would_not_be_applied_is_refused(fields, words):
     with pytest.raises(Refused, match=words):
-        request(**fields)
+        resolved(**fields)
 
 
 @pytest.mark.parametrize(
@@ -92,12 +92,12 @@ def test_the_second_expert_follows_a_guidance_scale_that_is_sent(tmp_path):
         json.dumps(index | {"boundary_ratio": 0.875, "expand_timesteps": False})
     )
     served = model(source=str(folder))
-    assert (request(served).spec.guidance_scale, request(served).spec.guidance_scale_2) == (4, 3)
-    assert request(served, guidance_scale=6.0).spec.guidance_scale_2 is None
+    assert (resolved(served).spec.guidance_scale, resolved(served).spec.guidance_scale_2) == (4, 3)
+    assert resolved(served, guidance_scale=6.0).spec.guidance_scale_2 is None
     with pytest.raises(Refused, match="no effect"):
-        request(served, guidance_scale=1.0, guidance_scale_2=3.0)
+        resolved(served, guidance_scale=1.0, guidance_scale_2=3.0)
     with pytest.raises(Refused, match="not i2v"):
-        request(served, image="")
+        resolved(served, image="")
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)

@@ -21,19 +21,19 @@ def served(name, folder, changes=None, **settings):
     return ServedModel(name, open_family(variant(name, folder, changes)), ModelSettings(**settings))
 
 
-def request(served, **fields):
+def resolved(served, **fields):
     return resolve(served, {"prompt": "a red circle", **fields})
 
 
 def schedule(served, **fields):
-    spec = request(served, **fields).spec
+    spec = resolved(served, **fields).spec
     return spec.steps, spec.timesteps, spec.sigmas
 
 
 def test_a_schedule_sets_steps_and_is_part_of_the_batch_key():
     demo = model()
     assert schedule(demo, sigmas=[1, 0.5]) == schedule(demo, sigmas=[1, 0.5], steps=2) == (2, None, (1, 0.5))
-    keys = [request(demo, sigmas=sigmas).spec.batch_key() for sigmas in ([1, 0.5], [1.0, 0.5], [1, 0.4])]
+    keys = [resolved(demo, sigmas=sigmas).spec.batch_key() for sigmas in ([1, 0.5], [1.0, 0.5], [1, 0.4])]
     assert keys[0] == keys[1] != keys[2]
 
 
@@ -57,12 +57,12 @@ def test_a_requests_schedule_replaces_the_configured_one():
 def test_fastwans_schedule_goes_with_its_steps_and_scheduler(tmp_path):
     fast = served(WAN, tmp_path, FASTWAN)
     assert schedule(fast) == schedule(fast, steps=3, scheduler="dmd") == (3, (1000, 757, 522), None)
-    assert not request(fast).warnings
+    assert not resolved(fast).warnings
     assert schedule(fast, sigmas=[1, 0.5]) == (2, None, (1, 0.5))
     for fields in ({"steps": 4}, {"scheduler": "unipc", "flow_shift": 8.0}):
-        assert schedule(fast, **fields)[1] is None and "distilled" in request(fast, **fields).warnings[0]
+        assert schedule(fast, **fields)[1] is None and "distilled" in resolved(fast, **fields).warnings[0]
     with pytest.raises(Refused, match="flow_shift has no effect"):
-        request(fast, flow_shift=8.0)
+        resolved(fast, flow_shift=8.0)
     assert (
         "timesteps" not in describe(served(WAN, tmp_path / "4", FASTWAN, defaults={"steps": 4}))["defaults"]
     )
@@ -70,15 +70,15 @@ def test_fastwans_schedule_goes_with_its_steps_and_scheduler(tmp_path):
 
 def test_timesteps_under_a_shift_are_warned_of(tmp_path):
     wan, fields = served(WAN, tmp_path), {"scheduler": "euler", "timesteps": [1000, 500]}
-    assert "send flow_shift 1" in request(wan, **fields).warnings[0]
-    assert not request(wan, **fields, flow_shift=1.0).warnings
+    assert "send flow_shift 1" in resolved(wan, **fields).warnings[0]
+    assert not resolved(wan, **fields, flow_shift=1.0).warnings
 
 
 def test_wans_negative_prompt_can_be_turned_off_and_is_not_the_demos(tmp_path):
     wan = served(WAN, tmp_path)
-    assert request(wan).spec.negative_prompt and request(wan, negative_prompt="").spec.negative_prompt == ""
-    assert not request(wan, guidance_scale=1.0).warnings
-    assert request(model()).spec.negative_prompt is None
+    assert resolved(wan).spec.negative_prompt and resolved(wan, negative_prompt="").spec.negative_prompt == ""
+    assert not resolved(wan, guidance_scale=1.0).warnings
+    assert resolved(model()).spec.negative_prompt is None
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_wans_negative_prompt_can_be_turned_off_and_is_not_the_demos(tmp_path):
 )
 def test_a_schedule_that_cannot_be_applied_is_refused(tmp_path, name, fields, words):
     with pytest.raises(Refused, match=words):
-        request(served(name, tmp_path), **fields)
+        resolved(served(name, tmp_path), **fields)
 
 
 @pytest.mark.parametrize("value", [[], [0.5] * 1001, [-1], [float("nan")], [True], ["1"], "1, 0.5", 1])

@@ -10,7 +10,7 @@ from deployments.generation.resolve import resolve
 from deployments.jobs.executor import stored_fields
 from deployments.jobs.job import Job, fields_to_store
 from models.spec import Spec
-from tests.deployments.generation.test_schedules import WAN, request, served
+from tests.deployments.generation.test_schedules import WAN, resolved, served
 from tests.models.families.test_recommended import A14B, FASTWAN, INDEX, SD35
 
 # What the first release stored for a request of a prompt and a seed: it omitted settings without a value.
@@ -49,6 +49,6 @@ def test_an_old_ltx_job_runs_on_the_sampler_that_has_no_shift(tmp_path):
 @pytest.mark.parametrize("sent", [{}, {"steps": 4}, {"sigmas": [1, 0.5]}, {"scheduler": "unipc"}])
 def test_a_schedule_is_stored(tmp_path, sent):
     fast = served(WAN, tmp_path, FASTWAN)
-    accepted, card = request(fast, **sent), fast.card
+    accepted, card = resolved(fast, **sent), fast.card
     fast.family.card = dataclasses.replace(card, defaults={**card.defaults, "timesteps": (9.0, 8.0, 7.0)})
     assert run_as(fast, fields_to_store(accepted)) == accepted.spec

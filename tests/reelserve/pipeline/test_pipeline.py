@@ -259,6 +259,7 @@ def test_the_manuals_examples_run_without_ray_and_exit_without_close(tmp_path):
         *(code for _, code in examples(ROOT / "docs/library.md", "python")),
         "left_open = reelserve.Pipeline('demo')",
         "assert 'ray' not in sys.modules",
+        "reelserve.Pipeline('demo')",  # dropped, so it is still closing as Python exits
     ]
     run = subprocess.run(
         [sys.executable, "-c", "\n".join(script)], cwd=tmp_path, capture_output=True, text=True
