@@ -1,4 +1,4 @@
-"""`reelserve plan`."""
+"""The `reelserve plan` command: reads its options, and prints the layout that `reelserve.plan` predicts."""
 
 from __future__ import annotations
 
