@@ -8,9 +8,11 @@ import pytest
 
 from reelserve.config import application, read_config
 from tests.http.calls import make_clip
+from tests.http.chatting import REAL
 from tests.http.examples import run_examples
 from tests.http.server import QUICK_VLM, serving
 from tests.manual import examples
+from tests.models.vlm import tiny
 
 RELEASE = Path(__file__).with_name("v0.1")
 # What the release's manual tells a user to import, and a plug-in to define or call.
@@ -30,10 +32,10 @@ DOCUMENTED = {
 }
 
 
-@pytest.mark.slow
 def test_its_client_examples_run_on_its_config(tmp_path):
     args = application(read_config(RELEASE / "serve_config.yaml"))["args"]
-    args["vlm"] |= QUICK_VLM
+    # The examples name this VLM, but do not look at what it says.
+    args["vlm"] = QUICK_VLM | {"source": str(tiny.save("qwen3_vl", tmp_path / "vlm")), "name": REAL}
     with serving(args | {"data_dir": str(tmp_path / "data")}) as service:
         run_examples(RELEASE / "client.md", service, tmp_path)
 

@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
 def service(folder, tmp_path_factory):
     own_family = {"family": "tests.http.own_family:open_family", "options": {"side": 16}}
     models = [
-        {"source": str(folder / "ltx2"), "name": "org/sound", "offload": "model"},
+        {"source": str(folder / "ltx2"), "name": "org/sound"},
         {"source": str(folder / "flux"), **own_family},
         {"source": str(save_magi2(tmp_path_factory.mktemp("magi2"), seconds=10)), "name": "magi2"},
     ]
@@ -45,7 +45,7 @@ def test_sound_is_as_long_as_the_picture(service):
     seconds = track_seconds(base64.b64decode(clip["video_b64"]))
     assert seconds == pytest.approx({"video": 2, "audio": 2}, abs=0.002)
     assert clip["stage_ms"]["audio_decode"] > 0
-    assert (clip["effective"]["audio"], clip["effective"]["offload"]) == (True, "none")  # it ran on the CPU
+    assert clip["effective"]["audio"] is True
     assert list(track_seconds(base64.b64decode(make_clip(service, audio=False, **fields)["video_b64"]))) == [
         "video"
     ]

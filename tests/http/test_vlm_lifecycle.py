@@ -28,6 +28,12 @@ def service(tmp_path):
 
 
 @pytest.fixture
+def demo(service):
+    """The shared service of this name has too short a context for a long answer."""
+    return service
+
+
+@pytest.fixture
 def vlm_process():
     return psutil.Process()
 

@@ -46,6 +46,7 @@ def service(folder, nodes, tmp_path_factory):
         "loras": {"style": {"source": str(folder / "lora")}},
         "cfg_parallel": 2,
         "cache_negative": True,
+        "offload": "model",
         "defaults": WAN,
     }
     magi2 = {
@@ -86,6 +87,12 @@ def test_four_ranks_and_two_decoders_equal_stock(service, folder, lora):
     assert clip["cache"] == ([] if lora else ["fixed_negative_embedding"])
     assert "video_path" not in clip
     assert frames_of(base64.b64decode(clip["video_b64"])).shape == (9, 16, 48, 3)
+
+
+def test_a_stage_that_fell_back_to_the_cpu_does_not_claim_to_offload(service):
+    """No driver knows the made-up GPUs. tests/http/test_offload.py has offload at work."""
+    effective = make_clip(service, steps=1)["effective"]
+    assert (effective["device"], effective["offload"]) == ("cpu", "none")
 
 
 def test_strips_join_in_the_right_order(service, folder):

@@ -5,6 +5,7 @@ import copy
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -111,6 +112,11 @@ def connections(service):
         with contextlib.suppress(psutil.NoSuchProcess):
             found += process.net_connections()
     return found
+
+
+def has_pending_signal(process, number):
+    mask = re.search(r"ShdPnd:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    return int(mask, 16) >> (number - 1) & 1
 
 
 test_a_prompt_alone_gives_the_clip_and_its_timings = clips.test_a_prompt_alone_gives_the_clip_and_its_timings
@@ -220,11 +226,15 @@ def test_the_dashboards_series_are_exported_with_their_labels(demo):
 
 def test_ctrl_c_leaves_no_process_even_if_pressed_twice(demo, shared):
     children = demo.processes()
+    (host,) = [
+        child for child in psutil.Process(demo.process.pid).children() if "reelserve.host" in child.cmdline()
+    ]
     try:
+        host.suspend()  # so that the stop is still under way at the second press
         demo.process.send_signal(signal.SIGINT)
-        until(lambda: "Stopping." in (demo.folder / "stderr").read_text())
-        until(lambda: not all(child.is_running() for child in children))  # the stop is under way
+        until(lambda: has_pending_signal(host, signal.SIGINT))
         demo.process.send_signal(signal.SIGINT)
+        host.resume()
         assert demo.process.wait(TIMEOUT_S) == 0
         assert len(children) > 5 and not [c for c in children if c.is_running() and c.status() != "zombie"]
         assert not Path(demo.said["log"]).exists()
