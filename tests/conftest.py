@@ -48,5 +48,4 @@ def gpu(request):
         request.getfixturevalue("standin")
     # A full collection is slow with these libraries loaded. This limits it to what the test creates.
     gc.freeze()
-    yield Gpu(real)
-    gc.unfreeze()
+    return Gpu(real)

@@ -62,6 +62,10 @@ def _model(loader, component, dtype=None):
         for name in (*BLOCK_LISTS, "block"):
             if isinstance(getattr(owner, name, None), torch.nn.ModuleList) and "vae" not in component:
                 run_only(owner, name, 2)
+    if cls.__name__ == "WanTransformer3DModel":
+        # These stay in the list, since each has the text's keys and values, and offload streams its weights.
+        for block in module.blocks[2:-1]:
+            block.forward = lambda hidden_states, *_: hidden_states
     if component == "vae":
         # Blending writes into a tile row by row, with temporaries of one row.
         module.blend_v = module.blend_h = lambda _above, tile, _extent: tile

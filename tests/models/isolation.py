@@ -29,6 +29,6 @@ def isolated():
             undo.callback(setattr, owner, flag, getattr(owner, flag))
         undo.enter_context(torch.random.fork_rng(devices=[]))
         torch.default_generator.manual_seed(0)
-        gc.freeze()
-        undo.callback(gc.unfreeze)
+        gc.collect()
+        gc.freeze()  # for good: after `unfreeze`, the next fixture would pay for a full collection
         yield

@@ -9,10 +9,6 @@ from tests.gpu.standin.state import CPU, META
 
 
 class Mode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls):
-        return False  # nothing is compiled on the stand-in, and torch's guard against it slows every operator
-
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if state.device is None:  # in a thread that has outlived the stand-in
             return func(*args, **(kwargs or {}))

@@ -252,8 +252,17 @@ def test_the_default_negative_is_reused_only_when_asked(gpu, wan):
         assert pipeline.generate([other]).report.notes[0].cache == []
 
 
+@pytest.fixture
+def fresh_compiler():
+    """No graph comes from an earlier test, and no graph or recompile limit reaches a later one."""
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.recompile_limit):
+        yield
+    torch.compiler.reset()
+
+
 @pytest.mark.slow
-def test_compiled_blocks_match(wan, plain):
+def test_compiled_blocks_match(fresh_compiler, wan, plain):
     from models.families import find_family
     from models.loading.checkpoint import Checkpoint
     from models.loading.options import LoadOptions

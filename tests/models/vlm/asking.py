@@ -1,6 +1,8 @@
 """Short ways to write requests."""
 
 import asyncio
+import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -36,10 +38,26 @@ def answer(engine, request):
 
 
 def together(engine, requests):
+    """The model waits until every request is queued, so that they overlap on a machine of any speed."""
+    queued, all_queued, submit = [], threading.Event(), engine.scheduler.submit
+
+    def submit_and_count(sequence):
+        submit(sequence)
+        queued.append(sequence)
+        if len(queued) == len(requests):
+            all_queued.set()
+
+    def wait(*_):
+        assert all_queued.wait(120), "a request never reached the scheduler"
+
     async def everything():
         return await asyncio.gather(*map(engine.complete, requests), return_exceptions=True)
 
-    return asyncio.run(everything())
+    with (
+        mock.patch.object(engine.scheduler, "submit", submit_and_count),
+        engine._model.register_forward_pre_hook(wait),
+    ):
+        return asyncio.run(everything())
 
 
 def logprobs(reply):
