@@ -2,11 +2,15 @@
 
 import contextlib
 import io
+from collections.abc import Iterator
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
+from deployments.media import formats, headers
+from deployments.media.colour import SRGB, ColourSpace, array_to_srgb, flatten
+from deployments.media.high_depth import decode_16_bit
 from models.errors import Refused
 
 MAX_PIXELS = 64_000_000  # a 61-megapixel camera fits
@@ -29,42 +33,55 @@ pillow_heif.register_heif_opener()
 
 def load_picture(data: bytes) -> Image.Image:
     """Decode the file, judging its format by its bytes. An animation gives its first frame."""
-    picture = _decode(data)
+    with decoding_errors(data, "image"):
+        picture = Image.open(io.BytesIO(data), formats=FORMATS)
+        if picture.width * picture.height > MAX_PIXELS:
+            size = f"{picture.width}x{picture.height}"
+            raise Refused(f"the image is too large: {size}; the limit is {MAX_PIXELS:,} pixels")
+        picture.load()
+        space, box = headers.colour_space(picture, data), headers.crop_box(picture, data)
+        if space.needs_high_depth and (pixels := decode_16_bit(picture, data)) is not None:
+            converted = Image.fromarray(array_to_srgb(pixels, space))
+            if picture.has_transparency_data:
+                converted.putalpha(picture.getchannel("A"))
+            converted.info = picture.info  # for its orientation
+            picture, space = converted, SRGB
+        return as_displayed(picture, space, box)
+
+
+def as_displayed(picture: Image.Image, space: ColourSpace, box: headers.Box | None) -> Image.Image:
+    """Convert from `space` to sRGB, crop to `box`, and apply the EXIF orientation."""
     transpose = _exif_transpose(picture)
-    picture = flatten(_to_8_bit(picture), picture.info.get("icc_profile"))
+    picture = flatten(_to_8_bit(picture), space)
     picture.info = {}  # so that nothing downstream applies the orientation or the profile again
+    if box:
+        picture = picture.crop(box)
     return picture if transpose is None else picture.transpose(transpose)
 
 
-def flatten(picture: Image.Image, profile: bytes | None = None) -> Image.Image:
-    """Convert to sRGB, and composite any transparency over white."""
-    if not picture.has_transparency_data:
-        return _to_srgb(picture, profile)
-    picture = picture.convert("LA" if picture.mode in ("1", "L", "LA") else "RGBA")
-    canvas = Image.new("RGB", picture.size, "white")
-    canvas.paste(_to_srgb(picture, profile), mask=picture.getchannel("A"))
-    return canvas
-
-
-def _decode(data: bytes) -> Image.Image:
-    limit = f"the limit is {MAX_PIXELS:,} pixels"
+@contextlib.contextmanager
+def decoding_errors(data: bytes, noun: str, max_pixels: int = MAX_PIXELS) -> Iterator[None]:
+    """Turn Pillow's failures into a refusal that says whether the file is unsupported or damaged."""
     try:
-        picture = Image.open(io.BytesIO(data), formats=FORMATS)
-        if picture.width * picture.height > MAX_PIXELS:
-            raise Refused(f"the image is too large: {picture.width}x{picture.height}; {limit}")
-        picture.load()
+        yield
     except Refused:
         raise
     except Image.DecompressionBombError:
-        raise Refused(f"the image is too large; {limit}") from None
-    except UnidentifiedImageError:
-        raise Refused(
-            f"the file is not an image in a supported format ({', '.join(FORMATS)}), "
-            "or its header is truncated or damaged"
-        ) from None
+        raise Refused(f"the {noun} is too large; the limit is {max_pixels:,} pixels") from None
     except Exception as error:  # each decoder has its own ways to fail
-        raise Refused(f"the image is truncated or damaged: {str(error).strip()}") from None
-    return picture
+        advice = f"send one of {', '.join(formats.PICTURES.values())}"
+        if (name := formats.identify(data, formats.PICTURES)) is None:
+            if other := formats.identify(data, formats.UNSUPPORTED):
+                reason = f"it is {other}, which is unsupported"
+            elif other := formats.identify(data, formats.VIDEOS):
+                reason = f"it is {other}, a video format, which is unsupported here"
+            else:
+                reason = "its format is unknown or unsupported"
+            raise Refused(f"the file is not an image that can be read: {reason}; {advice}") from None
+        if variant := formats.unsupported_variant(data, name, error):
+            raise Refused(f"{variant} is unsupported; save it as an ordinary PNG or JPEG") from None
+        cause = f"its {name} header is invalid" if isinstance(error, UnidentifiedImageError) else error
+        raise Refused(f"the {noun} is truncated or damaged: {str(cause).strip()}") from None
 
 
 def _exif_transpose(picture: Image.Image) -> Image.Transpose | None:
@@ -89,18 +106,3 @@ def _to_8_bit(picture: Image.Image) -> Image.Image:
     if "transparency" in picture.info:
         levels[values == picture.info["transparency"]] = 1
     return Image.fromarray((levels.clip(0, 1) * 255).round().astype(np.uint8))
-
-
-def _to_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
-    if picture.mode not in ("CMYK", "L", "RGB"):
-        picture = picture.convert("L" if picture.mode in ("1", "LA") else "RGB")
-    if profile:
-        # Like viewers, ignore an ICC profile that is broken or made for another colour model.
-        with contextlib.suppress(ImageCms.PyCMSError, OSError):
-            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            converted = ImageCms.profileToProfile(
-                picture, source, ImageCms.createProfile("sRGB"), outputMode="RGB"
-            )
-            if converted is not None:
-                return converted
-    return picture.convert("RGB")

@@ -181,7 +181,9 @@ def _is_video(data: bytes) -> bool:
     pillow_heif.register_heif_opener()
     try:
         with Image.open(io.BytesIO(data)) as picture:
-            moving = picture.format == "GIF" and getattr(picture, "is_animated", False)
+            # A TIFF's pages and a phone photo's extra pictures also count as frames in Pillow.
+            animates = picture.format in ("GIF", "PNG", "WEBP", "AVIF")
+            moving = animates and getattr(picture, "is_animated", False)
             return moving or picture.format == "MPEG"
     except Image.DecompressionBombError:
         return False

@@ -12,7 +12,7 @@ from deployments.ingress import chat_media
 from deployments.ingress.body import MAX_BODY_BYTES
 from deployments.ingress.schemas import chat
 from deployments.ingress.schemas.clips import MAX_BEST_OF, MAX_PROMPT_CHARACTERS, MAX_STEPS
-from deployments.media import pictures, videos
+from deployments.media import pictures, timeline
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.runtime.errors import ApiError
@@ -65,8 +65,8 @@ def describe_vlm(model: ServedVlm) -> dict[str, Any]:
             "text_characters": chat.MAX_TEXT_CHARACTERS,
             "media": chat.MAX_MEDIA,
             "picture_pixels": pictures.MAX_PIXELS,
-            "frame_pixels": videos.MAX_FRAME_PIXELS,
-            "video_seconds": videos.MAX_SECONDS,
+            "frame_pixels": timeline.MAX_FRAME_PIXELS,
+            "video_seconds": timeline.MAX_SECONDS,
             "frames_shown": settings.max_frames,
             "pixels_shown": chat_media.MAX_PIXELS_SHOWN,
             "body_bytes": MAX_BODY_BYTES,

@@ -1,14 +1,21 @@
-"""The sample inputs, and how a decoded picture is compared with them."""
+"""The sample inputs, ways to make more, and how a decoded picture is compared with them."""
 
+import io
 import json
+import struct
+import zlib
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import numpy as np
+from PIL import Image
 
 INPUTS = Path(__file__).parents[2] / "data" / "inputs"
 EXPECTED = json.loads((INPUTS / "expected.json").read_text())
 FILES = EXPECTED["files"]
 REFERENCE = FILES["reference.png"]
+PIXELS = np.asarray(Image.open(INPUTS / "reference.png").convert("RGB"))
 
 
 def named(kind, outcome):
@@ -33,3 +40,73 @@ def assert_shows(picture, case):
 
 def cause(name):
     return "(?i)" + "|".join(FILES[name]["message_has_one_of"])
+
+
+def encode(frames, kind="mp4", codec="libx264", options=None, rate=10, setup=lambda stream: None, **colour):
+    file = io.BytesIO()
+    with av.open(file, "w", kind, options=options) as container:
+        stream = container.add_stream(codec, Fraction(rate))
+        stream.height, stream.width, _ = frames[0].shape
+        setup(stream)
+        for pixels in frames:
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), _layout(pixels))
+            container.mux(stream.encode(frame.reformat(format=stream.pix_fmt or "yuv420p", **colour)))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def ramp(count):
+    """Frame i has the grey level 5i, and a corner of noise to give it weight."""
+    frames = [np.full((64, 64, 3), 5 * i, np.uint8) for i in range(count)]
+    for i, frame in enumerate(frames):
+        frame[:16] = np.random.default_rng(i).integers(0, 256, (16, 64, 3))
+    return frames
+
+
+def saved(picture, kind, **options):
+    file = io.BytesIO()
+    picture.save(file, kind, **options)
+    return file.getvalue()
+
+
+def _layout(pixels):
+    return "rgb48le" if pixels.dtype == np.uint16 else "rgba" if pixels.shape[2] == 4 else "rgb24"
+
+
+def with_chunks(png, **chunks):
+    """The PNG with these chunks after its header."""
+    added = b""
+    for kind, body in chunks.items():
+        chunk = kind.encode() + body
+        added += struct.pack(">I", len(body)) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return png[:33] + added + png[33:]
+
+
+def with_property(data, kind, body):
+    """The AVIF or HEIF file with an essential property added to its first item, before any rotation."""
+    file = bytearray(data)
+
+    def grow(name, amount):
+        at = file.index(name) - 4
+        file[at : at + 4] = (int.from_bytes(file[at : at + 4]) + amount).to_bytes(4)
+
+    box = struct.pack(">I4s", 8 + len(body), kind) + body
+    at = file.index(b"ipco") - 4
+    end, at, kinds = at + int.from_bytes(file[at : at + 4]), at + 8, []
+    while at < end:
+        kinds.append(bytes(file[at + 4 : at + 8]))
+        at += int.from_bytes(file[at : at + 4])
+    at = file.index(b"ipma") + 14
+    listed = [kinds[(index & 127) - 1] for index in file[at + 1 : at + 1 + file[at]]]
+    file[at] += 1
+    file.insert(at + 1 + sum(name not in (b"irot", b"imir") for name in listed), 128 + len(kinds) + 1)
+    file[end:end] = box
+    for name, amount in {b"ipma": 1, b"ipco": len(box), b"iprp": len(box) + 1, b"meta": len(box) + 1}.items():
+        grow(name, amount)
+    at = file.index(b"iloc") + 8  # the pixels have moved, so move each item's offset
+    has_base, at, items = file[at + 1] >> 4, at + 4, file[at + 3]
+    for _ in range(items):
+        offset = at + (4 if has_base else 6)
+        file[offset : offset + 4] = (int.from_bytes(file[offset : offset + 4]) + len(box) + 1).to_bytes(4)
+        at += 18 if has_base else 14
+    return bytes(file)

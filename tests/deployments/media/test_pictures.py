@@ -8,15 +8,18 @@ from PIL import Image, ImageCms
 
 from deployments.media.pictures import FORMATS, load_picture
 from models.errors import Refused
-from tests.deployments.media.samples import FILES, REFERENCE, assert_shows, cause, named, read
+from tests.deployments.media.samples import (
+    FILES,
+    REFERENCE,
+    assert_shows,
+    cause,
+    named,
+    read,
+    saved,
+    with_property,
+)
 
 PICTURE = Image.open(io.BytesIO(read("reference.png"))).convert("RGB")
-
-
-def saved(picture, kind, **options):
-    file = io.BytesIO()
-    picture.save(file, kind, **options)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("name", named("image", "decode"))
@@ -97,3 +100,24 @@ def test_the_pixel_limit_is_checked_from_the_header(side):
 def test_other_files_are_refused(data):
     with pytest.raises(Refused, match="not an image"):
         load_picture(data)
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "HEIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_the_crop_is_applied_before_the_rotation(kind, orientation):
+    canvas = Image.new("RGB", (256, 192))
+    canvas.paste(PICTURE, (80, 16))
+    exif = PICTURE.copy().getexif()
+    exif[0x0112] = orientation
+    clap = struct.pack(">IIIIiIiI", 160, 1, 192, 2, 32, 1, -64, 2)
+    data = with_property(saved(canvas, kind, exif=exif.tobytes(), quality=95, speed=10), b"clap", clap)
+    wanted = load_picture(saved(PICTURE, "PNG", exif=exif))
+    picture = load_picture(data)
+    assert picture.size == wanted.size
+    assert np.abs(np.asarray(picture, int) - wanted).mean() < 3
+
+
+@pytest.mark.parametrize("numbers", [(200, 1, 96, 1, 0, 1, 0, 1), (80, 0, 48, 1, 0, 1, 0, 1)])
+def test_an_invalid_crop_is_ignored(numbers):
+    data = with_property(saved(PICTURE, "AVIF"), b"clap", struct.pack(">8I", *numbers))
+    assert_shows(load_picture(data), REFERENCE)

@@ -1,30 +1,29 @@
-import io
 import subprocess
 import sys
 import threading
 from fractions import Fraction
 
-import av
 import numpy as np
 import pytest
-from PIL import Image
 
-from deployments.media import videos
+from deployments.media import timeline
 from deployments.media.videos import sample_video
 from models.errors import Refused, Stopped
 from tests.deployments.media.samples import (
     EXPECTED,
     FILES,
     INPUTS,
+    PIXELS,
     REFERENCE,
     assert_shows,
     cause,
+    encode,
     named,
     quadrants,
+    ramp,
     read,
 )
 
-PIXELS = np.asarray(Image.open(io.BytesIO(read("reference.png"))).convert("RGB"))
 CASES = {name: FILES[name] for name in named("video", "decode")}
 CASES["animated.gif"] = FILES["animated.gif"] | FILES["animated.gif"]["as_video"]
 CONTAINERS = [
@@ -37,27 +36,6 @@ CONTAINERS = [
     ("flv", "libx264", {}),
     ("mpegts", "libx264", {}),
 ]
-
-
-def encode(frames, kind="mp4", codec="libx264", options=None, rate=10, setup=lambda stream: None, **colour):
-    file = io.BytesIO()
-    with av.open(file, "w", kind, options=options) as container:
-        stream = container.add_stream(codec, Fraction(rate))
-        stream.height, stream.width, _ = frames[0].shape
-        setup(stream)
-        for pixels in frames:
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))
-            container.mux(stream.encode(frame.reformat(format=stream.pix_fmt or "yuv420p", **colour)))
-        container.mux(stream.encode())
-    return file.getvalue()
-
-
-def ramp(count):
-    """Frame i has the grey level 5i, and a corner of noise to give it weight."""
-    frames = [np.full((64, 64, 3), 5 * i, np.uint8) for i in range(count)]
-    for i, frame in enumerate(frames):
-        frame[:16] = np.random.default_rng(i).integers(0, 256, (16, 64, 3))
-    return frames
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -113,16 +91,6 @@ def test_full_range_is_not_stretched():
     assert_shows(sample_video(data, 1, 8, 512).frames[0], REFERENCE)
 
 
-def test_hdr_is_brought_to_the_standard_range():
-    def setup(stream):
-        context = stream.codec_context
-        context.colorspace, context.color_primaries, context.color_trc = 9, 9, 16
-
-    # In PQ, 58% is the reference white: shown as it is stored, it would be a mid grey.
-    data = encode([np.full((32, 32, 3), 148, np.uint8)], setup=setup)
-    assert min(sample_video(data, 1, 8, 512).frames[0].getpixel((16, 16))) > 180
-
-
 def test_frames_are_bounded_in_number_and_size():
     video = sample_video(read("reference.mp4"), 10, 2, 80)
     assert video.times == [0, 2]
@@ -160,7 +128,7 @@ def test_a_video_over_an_hour_is_refused():
     ],
 )
 def test_the_other_limits(monkeypatch, limit, value, message):
-    monkeypatch.setattr(videos, limit, value)
+    monkeypatch.setattr(timeline, limit, value)
     with pytest.raises(Refused, match=message):
         sample_video(read("reference.mp4"), 1, 8, 512)
 

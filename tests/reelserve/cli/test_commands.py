@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from PIL import Image
 
 from reelserve import packages
 from reelserve.cli import targets
@@ -157,6 +158,13 @@ def test_media_is_told_by_its_bytes():
     pictures = ("reference.png", "still.heic", "still.avif", "cmyk.jpg", "truncated.jpg", "lossy.webp")
     for name in videos + pictures:
         assert _is_video((ROOT / "tests/data/inputs" / name).read_bytes()) == (name in videos), name
+
+
+@pytest.mark.parametrize("ending", ["png", "webp", "avif", "tiff"])
+def test_an_animation_is_a_video_but_pages_are_not(tmp_path, ending):
+    first, second = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue"))
+    first.save(path := tmp_path / f"two.{ending}", save_all=True, append_images=[second])
+    assert _is_video(path.read_bytes()) == (ending != "tiff")
 
 
 def job(status, **more):
