@@ -76,7 +76,7 @@ class _Decoder:
                 if frame.pts is None or self._format == "avi":  # AVI has no presentation times
                     time = 0.0 if time is None else time + frame_duration(self._stream)
                 else:
-                    timestamp = float(frame.pts * self._stream.time_base)
+                    timestamp = float(frame.pts * (self._stream.time_base or 0))
                     if origin is None:
                         origin = timestamp - (time or 0)
                         if not count:  # the B-frames that lead an open GOP refer to what was cut off
@@ -129,7 +129,7 @@ class _Decoder:
             threads=1,
         ).to_ndarray()
         if space.needs_high_depth:
-            alpha = (rgba[..., 3] >> 8).astype(np.uint8)
+            alpha = (rgba[..., 3] // 256).astype(np.uint8)
             rgba, space = np.dstack([array_to_srgb(rgba[..., :3], space), alpha]), SRGB
         picture = flatten(Image.fromarray(rgba), space)
         return _apply_display_matrix(picture, _display_matrix(frame) or self._display_matrix)

@@ -34,7 +34,7 @@ pillow_heif.register_heif_opener()
 def load_picture(data: bytes) -> Image.Image:
     """Decode the file, judging its format by its bytes. An animation gives its first frame."""
     with decoding_errors(data, "image"):
-        picture = Image.open(io.BytesIO(data), formats=FORMATS)
+        picture: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         if picture.width * picture.height > MAX_PIXELS:
             size = f"{picture.width}x{picture.height}"
             raise Refused(f"the image is too large: {size}; the limit is {MAX_PIXELS:,} pixels")

@@ -86,7 +86,8 @@ def read_timeline(container: InputContainer, stream: av.VideoStream, file_size: 
     packets, file_end = _read_packets(container, stream)
     joinable = container.format.name in ("mpegts", "mpeg")  # files of these can simply be concatenated
     joins = list(_find_joins(packets)) if joinable else []
-    has_keyframes = any(packet.keyframe for packet in packets)
+    # An animated picture always decodes from its first frame, however that is marked.
+    has_keyframes = container.format.name not in ("gif", "apng") and any(p.keyframe for p in packets)
     segments = []
     for start, end in zip([0, *joins], [*joins, len(packets)], strict=True):
         # A recording that starts mid-GOP cannot be decoded until its first keyframe.

@@ -127,3 +127,9 @@ def test_alpha_and_hdr_together():
 def test_a_tiled_heic_is_a_video_of_one_whole_frame():
     (frame,) = sample_video(saved(Image.fromarray(PIXELS), "HEIF", tile_size=64), 1, 8, 512).frames
     assert_shows(frame, REFERENCE)
+
+
+def test_an_apng_whose_first_frame_is_not_marked_as_a_keyframe():
+    frames = [Image.fromarray(np.roll(PIXELS, 7 * k, (0, 1)) // (k + 1)) for k in range(3)]
+    data = animation(frames, "PNG", duration=100, blend=[1, 1, 0])  # over the canvas, then replacing it
+    assert_shows(sample_video(data, 1, 8, 512).frames[0], REFERENCE)
