@@ -111,6 +111,8 @@ def _on_host(op, args, kwargs, tensors, on_device, in_place):
     def lift(tensor):
         original = originals.get(id(tensor))
         if original is None:
+            if on_device and hollowing and _has_grown_large(op, tensor):
+                return memory.hollow(tensor)
             return memory.to_device(tensor) if on_device else tensor
         if original.is_cuda and (original.shape != tensor.shape or (meta and not memory.is_hollow(original))):
             original.data = memory.to_device(tensor)  # it was resized, or written from a hollow tensor
@@ -123,6 +125,11 @@ def _on_host(op, args, kwargs, tensors, on_device, in_place):
     if flops := op.flops(args, kwargs, result):
         state.device.flops += flops
     return _map(lift, [result])[0]
+
+
+def _has_grown_large(op, result):
+    """A table of positions is made from small tensors, and would otherwise be computed in full."""
+    return not op.is_copy and result.is_floating_point() and result.numel() > state.device.hollow_above
 
 
 def _count_copy(op, args, kwargs, result):

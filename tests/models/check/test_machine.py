@@ -90,7 +90,7 @@ def test_ranks_that_hang_or_die_are_reported_and_ended(monkeypatch):
 def test_the_core_runs_with_models_alone():
     script = (
         "import runpy, sys\n"
-        "sys.modules.update(dict.fromkeys(['ray', 'pydantic', 'typer', 'av', 'deployments', 'reelserve']))\n"
+        "sys.modules.update(dict.fromkeys(['ray', 'fastapi', 'typer', 'av', 'deployments', 'reelserve']))\n"
         "runpy.run_module('models.check', run_name='__main__')"
     )
     arguments = ["demo", "--json", "--random-weights", "--size", "32x32", "--steps", "2", "--no-compile"]
