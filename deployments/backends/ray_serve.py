@@ -108,7 +108,9 @@ class ServeCall:
             return await anext(self.response)
 
     def cancel(self) -> None:
-        self.response.cancel()
+        # If the call could not be sent, Serve raises that error here again. It would hide the translated one.
+        with contextlib.suppress(RayError, RayServeException):
+            self.response.cancel()
 
 
 @contextlib.contextmanager
