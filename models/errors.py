@@ -9,6 +9,14 @@ class Refused(ValueError):
         self.param = param
 
 
+class LoraChanged(Refused):
+    """A file of `lora_dir` no longer has the bytes that the request was pinned to."""
+
+
+class BadLora(ValueError):
+    """A LoRA's file cannot be applied. Its catcher names the LoRA, in a `Refused` or a `SetupError`."""
+
+
 class SetupError(ValueError):
     """The configuration or the checkpoint cannot be served."""
 

@@ -5,6 +5,7 @@ installed versions, and fails if a private attribute or import turns up elsewher
 """
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
@@ -34,6 +35,8 @@ USED_IN_PLACE = {
 
 # Modules outside the libraries' documented API, from which we import helpers to compute just what they do.
 INTERNAL_MODULES = (
+    "diffusers.loaders.single_file_model",
+    "diffusers.loaders.single_file_utils",
     "diffusers.models.attention_dispatch",
     "diffusers.models.autoencoders.autoencoder_kl_ltx2_audio",
     "diffusers.models.autoencoders.autoencoder_kl_wan",
@@ -46,7 +49,7 @@ INTERNAL_MODULES = (
     "diffusers.pipelines.ltx.pipeline_ltx",
     "diffusers.pipelines.ltx.pipeline_ltx_condition",
     "diffusers.pipelines.ltx2.utils",
-    "diffusers.utils.peft_utils",
+    "diffusers.quantizers.gguf.utils",
     "diffusers.utils.torch_utils",
     "transformers.cache_utils",
     "transformers.convert_slow_tokenizer",
@@ -75,19 +78,42 @@ def replace_tensor(module: torch.nn.Module, name: str, tensor: Any) -> None:
     (module._parameters if name in module._parameters else module._buffers)[name] = tensor
 
 
+def tensor_without_storage(cls: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass that keeps its data in other tensors."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def plain_torch_functions() -> Any:
+    """A context in which torch functions do not call a tensor subclass's `__torch_function__`."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def construct(outline: Any, dtype: torch.dtype) -> Any:
+    """Another model like `outline`, constructed under `dtype` as `from_pretrained` does it."""
+    if not hasattr(outline, "from_config"):
+        return type(outline)._from_config(copy.deepcopy(outline.config), dtype=dtype)
+    before = outline._set_default_torch_dtype(dtype)
+    try:
+        return outline.from_config(outline.config)
+    finally:
+        torch.set_default_dtype(before)
+
+
+def float32_modules(model: Any, dtype: torch.dtype) -> Iterable[str]:
+    """The names of the submodules that `from_pretrained` keeps in float32 when it loads as `dtype`."""
+    if hasattr(model, "from_config"):
+        return model._keep_in_fp32_modules or ()
+    return model._get_dtype_plan(dtype)
+
+
+def ignored_keys(model: Any) -> Iterable[str]:
+    """Patterns for the tensors that `from_pretrained` skips without a warning."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
 def repeated_block_names(model: torch.nn.Module) -> Iterable[str]:
     """The class names of the blocks that diffusers' `compile_repeated_blocks` would compile."""
     return getattr(model, "_repeated_blocks", ())
-
-
-def lora_components(loader_mixin: Any) -> Iterable[str]:
-    """The pipeline components that a diffusers LoRA loader mixin can load into."""
-    return loader_mixin._lora_loadable_modules
-
-
-def lora_replaced_norms(model: torch.nn.Module) -> bool:
-    """Whether a FLUX LoRA has overwritten this transformer's norm layers."""
-    return bool(getattr(model, "_transformer_norm_layers", None))
 
 
 def optional_components(pipeline_class: Any) -> Iterable[str]:

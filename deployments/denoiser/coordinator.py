@@ -92,6 +92,7 @@ class Coordinator:
             events.put_nowait(RunState.STARTED)
             previewed_at = -math.inf
             try:
+                await self._read_loras(batch[0][0])
                 steps_left = (await self._ranks.call("start", *batch))[0]
                 while steps_left and not caller_left.is_set():
                     due = time.monotonic() - previewed_at > PREVIEW_EVERY_S
@@ -106,6 +107,12 @@ class Coordinator:
                 events.put_nowait(error)
             if not self._ranks.lost:
                 await asyncio.gather(self._ranks.call("abandon"), return_exceptions=True)
+
+    async def _read_loras(self, spec: Spec) -> None:
+        """No rank starts until every rank holds the very bytes that the request names."""
+        if spec.lora_files:
+            for refusal in filter(None, await self._ranks.call("read_loras", spec)):
+                raise refusal
 
     async def _finish(self) -> Finished:
         latents, reports = await self._ranks.finish()

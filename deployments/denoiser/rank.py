@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.stage_device import StageDevice
 from deployments.runtime.worker import Worker
+from models.errors import Refused
 from models.families.protocol import Family
 from models.loading.options import LoadOptions
 from models.spec import Spec
@@ -26,6 +27,14 @@ class Rank:
         """`join_mesh` runs on the worker's thread before CUDA starts. It returns None for a lone rank."""
         self._device = StageDevice(setup, self._worker, is_rank=True)
         await self._worker.load(self._load, family, join_mesh)
+
+    async def read_loras(self, spec: Spec) -> Refused | None:
+        """Returns a refusal instead of raising it: ranks that fail differently are all replaced."""
+        try:
+            await self._worker.run(self._engine.read_loras, spec)
+        except Refused as refusal:
+            return refusal.with_traceback(None)
+        return None
 
     async def start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
         """Returns the number of steps to take."""

@@ -28,6 +28,7 @@ class Report:
         """The report of item `index` of a batch."""
         spec, model = resolved.spec, resolved.model
         settings = {name: value for name, value in dataclasses.asdict(spec).items() if value is not None}
+        del settings["lora_files"]  # they hold paths; the denoiser reports the hashes
         width, height = resolved.output_size
         effective = {
             "guidance_scale": None,
@@ -40,6 +41,7 @@ class Report:
             "model_revision": resolved.fields.get("model_revision", model.family.checkpoint.revision),
             "width": width,
             "height": height,
+            **({"generated_size": f"{spec.width}x{spec.height}"} if resolved.crop else {}),
             "frames": frames,
             "noise_sha256": run.noise_sha256[index],
             **run.trace.effective,

@@ -9,6 +9,9 @@ from PIL.Image import Image
 from pydantic import ValidationError
 
 from deployments.generation.defaults import with_card_defaults, with_configured_defaults
+from deployments.generation.exact_size import Box, centre_box, parse_size, with_size_on_grid
+from deployments.generation.loras import check_lora_names
+from deployments.generation.prompt_syntax import markup_warnings
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.media.mp4 import check_even, frame_rate
 from deployments.planning.served_models import ServedModel
@@ -47,6 +50,13 @@ class ResolvedRequest:
         fields, spec = self.fields, self.spec
         return fields.get("output_width", spec.width), fields.get("output_height", spec.height)
 
+    @property
+    def crop(self) -> Box | None:
+        """The part of each generated frame that is kept, if `size` is off the grid."""
+        if "size" not in self.fields:
+            return None
+        return centre_box((self.spec.width, self.spec.height), parse_size(self.fields["size"]))
+
     def with_consecutive_seeds(self, count: int) -> list["ResolvedRequest"]:
         """`count` copies of this request. Copy k has k added to its seeds."""
         if max(self.spec.seed, self.spec.noise_seed) + count - 1 > MAX_SEED:
@@ -55,11 +65,11 @@ class ResolvedRequest:
 
 
 def resolve(model: ServedModel, sent: Mapping[str, Any]) -> ResolvedRequest:
-    """`sent` has the validated `ClipFields` that were not omitted. The picture is left to the caller."""
+    """`sent` has the validated `ClipFields` that were sent, and maybe `size`. The caller decodes the picture."""
     card = model.card
     if not sent["prompt"].strip():
         raise Refused("prompt is blank; describe what to generate", "prompt")
-    fields = with_configured_defaults(model, sent)
+    fields = with_configured_defaults(model, with_size_on_grid(card, sent))
     _check_pins(model, fields)
     _check_supported(model, fields)
     values = with_card_defaults(card, fields)
@@ -68,6 +78,12 @@ def resolve(model: ServedModel, sent: Mapping[str, Any]) -> ResolvedRequest:
     _check_size(resolved)
 
     resolved.warnings.extend(model.family.review(resolved.spec) + schedule_warnings(card, resolved.spec))
+    resolved.warnings.extend(markup_warnings(sent))
+    if resolved.crop:
+        resolved.warnings.append(
+            f"size {fields['size']} is off the grid of {model.name}, so it is generated at "
+            f"{resolved.spec.width}x{resolved.spec.height}, then cropped and scaled without distortion"
+        )
     if sent.get("negative_prompt") and not card.guided(resolved.spec):
         scales = " or ".join(card.guided_by)
         resolved.warnings.append(f"negative_prompt is unused unless {scales} is above {card.guided_above}")
@@ -105,7 +121,7 @@ def _task(model: ServedModel, sent: Mapping[str, Any]) -> str:
 
 
 def _check_pins(model: ServedModel, fields: Mapping[str, Any]) -> None:
-    """A request may pin the revision, dtype or quantisation. It is refused if another is loaded."""
+    """A request may state what it expects to be loaded. It is refused if that is not so."""
     loaded: dict[str, list[str | None]] = {
         "model_revision": [model.family.checkpoint.revision, model.settings.revision],
         "dtype": [model.dtype, DTYPES[model.dtype]],
@@ -115,6 +131,10 @@ def _check_pins(model: ServedModel, fields: Mapping[str, Any]) -> None:
         if name in fields and fields[name] not in valid:
             actual = valid[0] or "none (it is a folder)"
             raise Refused(f"{name} is pinned to {fields[name]!r}, but {model.name} has {actual}", name)
+    boundary = model.card.boundary_ratio  # a boundary at 0 never reaches a second expert
+    if fields.get("boundary_ratio", boundary) not in (boundary, boundary or 0):
+        has = f"changes experts at {boundary:g}" if boundary else "has only one expert"
+        raise Refused(f"boundary_ratio cannot be changed, and {model.name} {has}; omit it", "boundary_ratio")
 
 
 def _check_supported(model: ServedModel, fields: Mapping[str, Any]) -> None:
@@ -129,9 +149,7 @@ def _check_supported(model: ServedModel, fields: Mapping[str, Any]) -> None:
         raise Refused(f"{model.name} cannot skip steps; valid: exact", "acceleration")
     if fields.get("audio") and card.sample_rate is None:
         raise Refused(f"{model.name} makes no sound; omit audio or send false", "audio")
-    if unknown := [name for name in fields.get("lora", ()) if name not in model.settings.loras]:
-        valid = ", ".join(model.settings.loras) or "none"
-        raise Refused(f"{model.name} has no lora {unknown[0]!r}; configured: {valid}", "lora")
+    check_lora_names(model, fields.get("lora", ()))
 
 
 def _check_size(resolved: ResolvedRequest) -> None:

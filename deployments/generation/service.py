@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,8 @@ from PIL import Image
 from deployments.backends.protocol import Backend
 from deployments.generation.admission import Admission
 from deployments.generation.batching import Batcher
+from deployments.generation.exact_size import place_picture
+from deployments.generation.loras import with_lora_files
 from deployments.generation.memory_check import GpuWatcher, check_memory
 from deployments.generation.resolve import ImageFormat, ResolvedRequest, resolve
 from deployments.generation.retries import Retrier
@@ -26,11 +28,12 @@ from deployments.media.pictures import load_picture
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.runtime.errors import ApiError
-from models.errors import Refused
+from models.errors import LoraChanged, Refused
 from models.spec import Spec
 from models.wire import Denoised, Frames, Sound, Step
 
 MAX_PICTURE_SIDE = 4096  # an input picture waits in memory with its request, and no model needs more
+LORA_CHANGES = 2  # how often a request starts again because a file of `lora_dir` was replaced meanwhile
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,13 @@ class GenerationService:
             for name, runner in self.runners.items()
         }
 
-    def model(self, name: str | None) -> ServedModel:
-        """The first model is the default."""
+    def model(self, name: str | None, *, by_source: bool = True) -> ServedModel:
+        """The first model is the default. A name that no model has may be a model's `source`."""
         if name is None:
             return next(iter(self.models.values()))
         if name not in self.models:
+            if by_source and (found := with_source(self.models.values(), name)):
+                return found
             message = f"there is no model {name!r}; served: {', '.join(self.models)}"
             raise ApiError(404, message, param="model", code="model_not_found")
         return self.models[name]
@@ -92,6 +97,7 @@ class GenerationService:
         """
         request = resolve(stored_job_model or self.model(sent.get("model")), sent)
         self._assistant.check(request)
+        request = replace(request, spec=await with_lora_files(request.model, request.spec))
         await self._gpu_watcher.update_plans()
         check_memory(request.model, request.spec)
         if "image" in sent:
@@ -99,9 +105,17 @@ class GenerationService:
                 self.admission.check()  # refuse now, before decoding the picture costs time and memory
             picture = await asyncio.to_thread(_decode_picture, sent["image"])
             request.model.family.check_picture(request.spec, picture.size)
+            if request.crop:
+                frame = request.spec.width, request.spec.height
+                picture = await asyncio.to_thread(place_picture, picture, frame, request.crop)
             request = replace(request, picture=picture)
+            if image_format and request.model.card.grid.num_frames.values[-1] > 1:
+                request.warnings.append(
+                    f"{request.model.name} is a video model and takes image as its first frame, so the result "
+                    "is that picture again, not an edit; to animate it, send it to /v1/videos"
+                )
         if not image_format:
-            check_even(*request.output_size)
+            _check_even_size(request)
         return replace(request, image_format=image_format)
 
     async def generate(
@@ -114,7 +128,15 @@ class GenerationService:
     async def _generate_one(
         self, request: ResolvedRequest, scratch: Path, on_progress: OnProgress
     ) -> OutputFile:
-        item = _BatchItem(request, scratch, on_progress)
+        for _ in range(LORA_CHANGES):
+            try:
+                return await self._generate_item(_BatchItem(request, scratch, on_progress))
+            except LoraChanged:
+                request = replace(request, spec=await with_lora_files(request.model, request.spec))
+        return await self._generate_item(_BatchItem(request, scratch, on_progress))
+
+    async def _generate_item(self, item: _BatchItem) -> OutputFile:
+        request = item.request
         if request.image_format:
             writer, result = await self._batchers[request.model.name].submit(item)
         else:  # a clip is a batch of one. It goes to its stages at once, so autoscaling sees the backlog
@@ -144,6 +166,19 @@ class GenerationService:
                 writer.close()
             raise
         return [(writer, result) for writer in writers]
+
+
+def with_source(models: Iterable[ServedModel], source: str) -> ServedModel | None:
+    """The first model with this source, as the config has it or as it was opened."""
+    return next((m for m in models if source in (m.settings.source, m.family.checkpoint.source)), None)
+
+
+def _check_even_size(request: ResolvedRequest) -> None:
+    width, height = request.output_size
+    if request.fields.get("size") == f"{width}x{height}" and (width % 2 or height % 2):
+        side = "width" if width % 2 else "height"
+        raise Refused(f"the {side} in size must be even for H.264, but size is {width}x{height}", side)
+    check_even(width, height)
 
 
 def _decode_picture(image: str | bytes) -> Image.Image:

@@ -16,9 +16,11 @@ class HostTooSmall(DoesNotFit):
 
 def held_on_host(memory: StageMemory | None, options: LoadOptions) -> int:
     """One process's bytes in host memory. Memory-mapped weights can be paged out, so they do not count."""
-    if memory is None or (options.device == "cuda" and options.offload == "none"):
+    if memory is None:
         return 0
-    return sum(module.total for module in memory.modules if not module.mapped)
+    if options.device == "cuda" and options.offload == "none":
+        return memory.loras.total
+    return memory.loras.total + sum(module.total for module in memory.modules if not module.mapped)
 
 
 def spare_host_bytes(held: dict[str, int], nodes: Sequence[Node] | None) -> int | None:

@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from deployments.generation.defaults import card_for_stages
 from deployments.planning.hardware import Node
+from deployments.planning.lora_dir import plan_lora_dir
 from deployments.planning.stage_setup import StageSetup
 from deployments.settings.model import ModelSettings, check_settings, compile_obstacle
 from models import demo
@@ -15,7 +16,8 @@ from models.errors import SetupError
 from models.families import find_family
 from models.families.protocol import Family
 from models.loading.checkpoint import Checkpoint
-from models.loading.options import LoadOptions, Lora
+from models.loading.options import LoadOptions, Lora, LoraDir
+from models.memory.estimate import check_components
 from models.spec import Spec
 from models.spec.card import Card
 
@@ -36,6 +38,7 @@ class ServedModel:
     # By stage, filled in by planning: its setup, and its load options with `auto` resolved.
     stages: dict[str, StageSetup] = field(default_factory=dict)
     stage_options: dict[str, LoadOptions] = field(default_factory=dict)
+    lora_dir: LoraDir | None = None
 
     @property
     def card(self) -> Card:
@@ -92,7 +95,9 @@ class ServedModel:
             deterministic=settings.deterministic,
             offload=settings.offload,
             quant=settings.quant,
+            components=dict(settings.components),
             loras={name: Lora(**lora.model_dump()) for name, lora in settings.loras.items()},
+            lora_dir=self.lora_dir,
             vae_tiling=settings.vae_tiling,
         )
 
@@ -137,7 +142,9 @@ def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> ServedModel:
     if settings.deterministic:  # otherwise the last bits depend on who else is in the batch
         family.card = replace(family.card, max_batch=1)
     name = settings.name or PurePath(source).name or PurePath(checkpoint.source).name
-    return ServedModel(name, family, settings, reason)
+    model = ServedModel(name, family, settings, reason, lora_dir=plan_lora_dir(settings, family))
+    check_components(family, model.load_options(on_gpu=False))
+    return model
 
 
 def _choose(nodes: Sequence[Node] | None) -> tuple[str, str]:

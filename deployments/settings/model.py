@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from deployments.settings.base import Auto, Section, Source
+from deployments.settings.base import Auto, Folder, Section, Source, Weights
 from models.errors import SetupError
 from models.spec.card import Card
 
@@ -23,6 +23,8 @@ class LoraSettings(Section):
     source: Source = Field(min_length=1)
     weight_name: str | None = None
     expert: Literal["high", "low", "both"] = "high"
+    merge: bool = False
+    strength: float = Field(default=1.0, ge=-10, le=10)
 
     @field_validator("expert", mode="before")
     @classmethod
@@ -30,11 +32,18 @@ class LoraSettings(Section):
         high = dict.fromkeys(("None", "1", "transformer", "high_noise"), "high")
         return (high | dict.fromkeys(("2", "transformer_2", "low_noise"), "low")).get(str(value), value)
 
+    @model_validator(mode="after")
+    def _strength_needs_merge(self) -> "LoraSettings":
+        if self.strength != 1 and not self.merge:
+            raise ValueError("strength needs merge: true; without it, set the scale in defaults.lora")
+        return self
+
 
 class ModelSettings(Section):
     source: Source = Field(default="auto", min_length=1)
     name: str | None = Field(default=None, min_length=1, max_length=200)
     revision: str | None = None
+    components: dict[str, Weights] = Field(default={})
     family: str = "auto"
     options: dict[str, Any] = Field(default={})
     defaults: dict[str, Any] = Field(default={})
@@ -49,6 +58,8 @@ class ModelSettings(Section):
     offload: Literal["auto", "none", "model", "sequential"] = "auto"
     quant: Literal["fp8", "int8"] | None = None
     loras: dict[str, LoraSettings] = Field(default={})
+    lora_dir: Folder | None = None
+    lora_dir_gib: Auto[Annotated[float, Field(gt=0, le=1024)]] = None
     vae_tiling: Auto[bool] = None
     vae_parallel: Count = 1
     cache_negative: bool = False
@@ -60,7 +71,8 @@ def compile_obstacle(settings: ModelSettings, card: Card) -> str | None:
     """What rules out `torch.compile` for this model, if anything does."""
     if not card.compiles:
         return f"the {card.family} family"
-    used = {"offload": settings.offload in OFFLOADED, "quant": settings.quant, "loras": settings.loras}
+    used = {"offload": settings.offload in OFFLOADED, "quant": settings.quant, "lora_dir": settings.lora_dir}
+    used["loras that are not merged"] = any(not lora.merge for lora in settings.loras.values())
     return next((key for key, value in used.items() if value), None)
 
 
@@ -69,9 +81,11 @@ def check_settings(settings: ModelSettings, card: Card) -> None:
         raise SetupError(f"cache_negative: {settings.source} takes no negative prompt; valid: false")
     if settings.compile and (obstacle := compile_obstacle(settings, card)):
         raise SetupError(f"compile cannot be combined with {obstacle}; valid: auto, false")
-    for key in ("quant", "loras") if card.fixed_weights else ():
+    for key in ("components", "quant", "loras", "lora_dir") if card.fixed_weights else ():
         if getattr(settings, key):
             raise SetupError(f"{key} does not apply to the {card.family} family; remove it")
+    if settings.lora_dir_gib and not settings.lora_dir:
+        raise SetupError("lora_dir_gib needs a lora_dir; remove it")
     if settings.vae_parallel > 1 and card.decode_axis is None:
         raise SetupError(f"vae_parallel: the {card.family} family cannot share a decode; valid: 1")
 

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,9 +15,12 @@ from models.check.measuring import RunOutput, release_memory
 from models.check.stock_arguments import set_scheduler, stock_arguments, stock_class
 from models.check.timed_pipeline import TimedPipeline, to_uint8
 from models.loading.checkpoint import INDEX
+from models.loading.components.survey import survey
 from models.loading.loader import Loader
-from models.loading.options import DTYPES
-from models.optimize.quant import quantise
+from models.loading.options import DTYPES, LoadOptions
+from models.optimize.lora.adapters import LoraAdapters
+from models.optimize.packed import PackedWeight
+from models.optimize.quant import dequantize, quantise
 from models.out_of_memory import clear_frames, is_out_of_memory
 from models.parallel.mesh import Mesh
 from models.spec import Spec
@@ -83,6 +85,7 @@ def _load(case: ModelCase, spec: Spec, effective: Mapping[str, Any], float32: bo
     absent += ["safety_checker"] if effective.get("safety_checker") is False else []
     components = {name: None for name in absent if name in inspect.signature(cls.__init__).parameters}
     components.pop("scheduler", None)
+    components |= _from_own_files(case, dtypes)
     pipeline = cls.from_pretrained(
         checkpoint.source,
         revision=checkpoint.revision,
@@ -93,12 +96,28 @@ def _load(case: ModelCase, spec: Spec, effective: Mapping[str, Any], float32: bo
         set_scheduler(pipeline, family, spec)
     if getattr(pipeline, "vae", None) is not None:
         _cast_inputs(pipeline.vae)
-    _load_loras(pipeline, case, spec)
+    # Stock diffusers drops a LoRA's alphas and differences, so it gets our code for them, as for `quant`.
+    on_host = replace(options, offload="model", dtype=dtypes["default"])
+    loader = Loader(checkpoint, on_host, Mesh())
+    for name, module in _modules(pipeline).items():
+        loader.adopt(name, module)
     if options.quant and not float32:
-        loader = Loader(checkpoint, replace(options, device="cpu"), Mesh())
-        loader.modules.update(_modules(pipeline))
         quantise(loader)
+    LoraAdapters(loader, family, "denoiser").select(spec)
     return pipeline
+
+
+def _from_own_files(case: ModelCase, dtypes: Mapping[str, str]) -> dict[str, Any]:
+    """The components that diffusers cannot load from the checkpoint, with their weights dequantised."""
+    checkpoint = case.family.checkpoint
+    options = LoadOptions(components=case.options.components)
+    loader = Loader(checkpoint, options, Mesh())
+    for name in survey(checkpoint, options):
+        model = loader.model(name, getattr(torch, DTYPES[dtypes.get(name, dtypes["default"])]))
+        for layer in model.modules():
+            if isinstance(weight := getattr(layer, "weight", None), PackedWeight):
+                layer.weight = torch.nn.Parameter(dequantize(weight), requires_grad=False)
+    return dict(loader.modules)
 
 
 def _modules(pipeline: Any) -> dict[str, torch.nn.Module]:
@@ -117,19 +136,6 @@ def _cast_inputs(vae: Any) -> None:
         )
 
     vae.decode = casting(vae.decode)
-
-
-def _load_loras(pipeline: Any, case: ModelCase, spec: Spec) -> None:
-    adapters = {f"lora{index}": name for index, name in enumerate(spec.lora)}
-    for adapter, name in adapters.items():
-        lora = case.options.loras[name]
-        path = Path(lora.source)
-        source, file = (str(path.parent), path.name) if path.is_file() else (lora.source, lora.weight_name)
-        for second in {"high": [False], "low": [True], "both": [False, True]}[lora.expert]:
-            expert = {"load_into_transformer_2": True} if second else {}
-            pipeline.load_lora_weights(source, weight_name=file, adapter_name=adapter, **expert)
-    if adapters:
-        pipeline.set_adapters(list(adapters), [spec.lora[name] for name in adapters.values()])
 
 
 def _weights_fit(pipeline: Any, device: str, offload: str) -> bool:

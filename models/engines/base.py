@@ -34,7 +34,7 @@ class Engine(Generic[Stage]):
         self, name: str, family: Family, load: Callable[[Loader], Stage], options: LoadOptions, mesh: Mesh
     ) -> None:
         self.name = name
-        self.card = family.card
+        self.family, self.card = family, family.card
         torch.set_num_threads(options.threads or family.card.cpu_threads or max(1, cores() // mesh.size))
         set_deterministic(options.deterministic)
         options = replace(options, offload=_offload_mode(name, options))
@@ -46,6 +46,7 @@ class Engine(Generic[Stage]):
         try:
             with host_tensors_unmapped_when_freed() if replaces_weights else contextlib.nullcontext():
                 self.stage = load(self.loader)
+                _check_replaced(name, family, self.loader)
                 self.adapt()
                 if self.device.type == "cpu" and not options.compile:
                     speed_up_linear_layers(self.loader.modules.values())
@@ -126,6 +127,15 @@ class Engine(Generic[Stage]):
             return round(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024, 1)
         unit = 2**20 if sys.platform == "darwin" else 1024
         return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, 1)
+
+
+def _check_replaced(stage: str, family: Family, loader: Loader) -> None:
+    """A plug-in may load a component by its own means, and so miss `components`."""
+    for name in loader.options.components.keys() - loader.replaced:
+        if family.stage_of(name) == stage:
+            raise SetupError(
+                f"components.{name}: the {family.card.family} family does not load it; remove it"
+            )
 
 
 def _offload_mode(stage: str, options: LoadOptions) -> str:

@@ -16,7 +16,7 @@ from models.loading.device import set_deterministic
 from models.loading.options import LoadOptions
 from models.optimize.attention import choose_backend
 from models.optimize.compiling import compile_blocks
-from models.optimize.lora import LoraAdapters
+from models.optimize.lora.adapters import LoraAdapters
 from models.optimize.quant import quantise
 from models.out_of_memory import clear_frames
 from models.parallel.cfg import run_cfg_parallel
@@ -60,6 +60,7 @@ def _abandons_on_error(
         except BaseException as error:
             clear_frames(error)
             engine._drop_run()
+            engine._adapters.end_request()
             gc.collect()
             engine.release()
             raise
@@ -77,7 +78,20 @@ class DenoiseEngine(Engine[DenoiseStage]):
 
     def adapt(self) -> None:
         quantise(self.loader)
-        self._adapters = LoraAdapters(self.loader)
+        self._adapters = LoraAdapters(self.loader, self.family, self.name)
+
+    def release(self) -> None:
+        self._adapters.release()
+        super().release()
+
+    def end_request(self) -> None:
+        self._adapters.end_request()
+        super().end_request()
+
+    def read_loras(self, spec: Spec) -> None:
+        """Reads the request's files from `lora_dir`. `start` does so too, if this was not called."""
+        with self.running():
+            self._adapters.prepare(spec)
 
     @_abandons_on_error
     def _warm_up(self) -> None:
@@ -100,7 +114,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 [unpack_all(arrays, self.device) for arrays in text.negatives],
                 [unpack_all(arrays, self.device) for arrays in (pictures.pictures if pictures else ())],
             )
-            self._adapters.select(batch.spec.lora)
+            self._adapters.select(batch.spec)
             sampler = self.stage.start(batch)
         trace = text.trace | pictures.trace if pictures else text.trace
         step_cache = StepCache(PRESETS[batch.spec.acceleration], sampler.steps)
@@ -165,12 +179,14 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 "cfg_parallel": mesh.cfg.size,
                 "sequence_parallel": mesh.sequence.size,
                 **run.step_cache.skipped(),
+                **self._adapters.effective(),
                 **self.loader.effective,
             },
         )
         added, reused = run.batch.warnings, ["denoise_steps"] if run.step_cache.skipped() else []
         notes = [
-            Notes(n.warnings + added.get(item, []), n.cache + reused) for item, n in enumerate(run.notes)
+            Notes(n.warnings + added.get(item, []) + self._adapters.warnings(), n.cache + reused)
+            for item, n in enumerate(run.notes)
         ]
         return latents, Denoised(noise.sha256(), notes, run.trace | trace)
 

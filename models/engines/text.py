@@ -7,7 +7,7 @@ from models.engines.base import Engine
 from models.families.common.text import truncation_warning
 from models.families.protocol import Encoding, Family, Prompt, TextStage
 from models.loading.options import LoadOptions
-from models.optimize.lora import LoraAdapters
+from models.optimize.lora.adapters import LoraAdapters
 from models.out_of_memory import clear_frames
 from models.parallel.mesh import Mesh
 from models.spec import Spec
@@ -32,7 +32,15 @@ class TextEngine(Engine[TextStage]):
             self.release()
 
     def adapt(self) -> None:
-        self._adapters = LoraAdapters(self.loader)
+        self._adapters = LoraAdapters(self.loader, self.family, self.name)
+
+    def release(self) -> None:
+        self._adapters.release()
+        super().release()
+
+    def end_request(self) -> None:
+        self._adapters.end_request()
+        super().end_request()
 
     def encode(self, specs: Sequence[Spec]) -> EncodedText:
         self.offloader.begin_request(specs[0], len(specs))
@@ -49,7 +57,7 @@ class TextEngine(Engine[TextStage]):
         prompts = [Prompt(spec.prompt, False, spec.task) for spec in specs]
         negatives = [Prompt(s.negative_prompt or "", True, s.task) for s in specs if self.card.guided(s)]
         with self.measured("text_encode") as trace:
-            self._adapters.select(specs[0].lora)
+            self._adapters.select(specs[0])
             cached = {} if specs[0].lora else self._cached_negatives  # a LoRA may change the encoder
             found = cached | self._encode([p for p in dict.fromkeys(prompts + negatives) if p not in cached])
             packed = {prompt: pack_all(found[prompt].tensors) for prompt in {*prompts, *negatives}}
@@ -57,6 +65,7 @@ class TextEngine(Engine[TextStage]):
         for index, prompt in enumerate(prompts):
             used = [prompt, *negatives[index : index + 1]]
             warnings = [truncation_warning(p, cut) for p in used if (cut := found[p].cut)]
+            warnings += self._adapters.warnings()
             notes.append(Notes(warnings, ["fixed_negative_embedding"] if used[-1] in cached else []))
         return EncodedText([packed[p] for p in prompts], [packed[p] for p in negatives], notes, trace)
 

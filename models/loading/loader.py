@@ -1,6 +1,7 @@
 """Loads the components that one stage needs from a checkpoint, in the configured dtype and device."""
 
 import importlib
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -8,9 +9,15 @@ import torch
 from models import private_api
 from models.errors import SetupError
 from models.loading.checkpoint import Checkpoint
+from models.loading.components.building import build
+from models.loading.components.leftovers import may_be_unused
+from models.loading.components.location import WeightFiles
+from models.loading.components.matching import listed
+from models.loading.components.survey import check_names, check_quantised, own_files
 from models.loading.device import device_for
 from models.loading.options import DTYPES, LoadOptions
-from models.optimize.quant import DENOISERS, quantise_on_load
+from models.optimize.lora.merging import Merger
+from models.optimize.quant import DENOISERS, quantise, quantise_on_load
 from models.out_of_memory import is_out_of_memory
 from models.parallel.mesh import Mesh
 
@@ -23,6 +30,7 @@ class Loader:
     """
 
     def __init__(self, checkpoint: Checkpoint, options: LoadOptions, mesh: Mesh) -> None:
+        check_names(checkpoint, options)
         self.checkpoint = checkpoint
         self.options = options
         self.mesh = mesh
@@ -30,8 +38,10 @@ class Loader:
         self.device = device_for(options)
         self.weights_device = self.device if options.offload == "none" else torch.device("cpu")
         self.modules: dict[str, torch.nn.Module] = {}
+        self.replaced: set[str] = set()  # modules that did not come from `from_pretrained`
         self.mapped: set[str] = set()  # modules that stay memory-mapped, being too large for pinned memory
         self.effective: dict[str, object] = {}  # settings that this stage reports in a response's `effective`
+        self.merger = Merger(options.loras, checkpoint, self.device)
 
     def vae_dtype(self, reference: torch.dtype | None = None) -> torch.dtype:
         """The configured `vae_dtype`. Under `auto`: `reference` if the family gives one, else `dtype`."""
@@ -45,8 +55,14 @@ class Loader:
     def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
         """Loads a component that has weights, as the class that model_index.json names."""
         arguments = self.loading_arguments(self._class(component))
+        if files := own_files(self.checkpoint, component, self.options):
+            return self.adopt(component, self._from_files(component, files, dtype or self.dtype))
         arguments |= {"dtype": dtype or self.dtype, "output_loading_info": True}
-        if quantising := self._quantises(component):
+        quantising = self._quantises(component)
+        if after_merging := bool(quantising and self.merger.loras_for(component)):
+            quantising = None
+            arguments.pop("device_map", None)  # until it is quantised, it may not fit the GPU
+        if quantising:
             arguments["quantization_config"] = quantise_on_load(quantising, self.outline(component))
         try:
             # Quantising a layer takes several times its size for a moment, so only one thread does it.
@@ -62,7 +78,13 @@ class Loader:
                 f"{component} in {self.checkpoint.source} lacks {len(missing)} tensors "
                 f"({', '.join(missing[:5])}); download it again"
             )
-        return self.adopt(component, module)
+        if unused := sorted(key for key in info["unexpected_keys"] if not may_be_unused(module, key)):
+            fault = listed("the model has no use for", unused)
+            raise SetupError(f"{component} in {self.checkpoint.source}: {fault}")
+        self.adopt(component, module)
+        if after_merging:
+            quantise(self)
+        return module
 
     def loading_arguments(self, cls: Any) -> dict[str, Any]:
         """Arguments for `cls.from_pretrained`. Without offload, they load weights straight to the GPU."""
@@ -76,6 +98,8 @@ class Loader:
 
     def adopt(self, component: str, module: torch.nn.Module) -> Any:
         """Registers a module that the family loaded itself, so that offload and LoRAs apply to it."""
+        if self.modules.get(component) is not module:  # a family may adopt what `model` gave it
+            self.merger.merge_into(component, module)
         self.modules[component] = module.eval().requires_grad_(False)
         return module
 
@@ -93,6 +117,17 @@ class Loader:
         cls, config = self._class(component), self.checkpoint.config(component)
         with torch.device("meta"):
             return cls.from_config(config) if hasattr(cls, "from_config") else cls(cls.config_class(**config))
+
+    def _from_files(self, component: str, files: WeightFiles, dtype: torch.dtype) -> torch.nn.Module:
+        files.download()
+        outline, match = self.match(component, files)
+        if match.packed:
+            check_quantised(component, self.options)
+        self.replaced.add(component)
+        self.effective[f"{component}_weights"] = f"{PurePath(str(files)).name} ({', '.join(match.formats)})"
+        # `quant` then moves a denoiser to the GPU a layer at a time, so it never has to fit there whole.
+        to_quantise = self.options.quant and component.startswith(DENOISERS)
+        return build(outline, match, dtype, torch.device("cpu") if to_quantise else self.weights_device)
 
     def _quantises(self, component: str) -> str | None:
         """The setting `quant`, if diffusers can apply it while it loads this component."""

@@ -10,9 +10,23 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 @dataclass(frozen=True)
 class Lora:
-    source: str  # a file, a folder or a hub id
+    source: str  # a file, a folder, a hub id or a hub URL
     weight_name: str | None = None
     expert: str = "high"  # which of Wan 2.2's experts it applies to: "high" or "low" noise, or "both"
+    merge: bool = False  # whether it is added to the weights as they load, and so is always on
+    strength: float = 1.0  # of a merged one
+
+
+@dataclass(frozen=True)
+class LoraDir:
+    path: str
+    max_bytes: int  # of one file, of one request's files, and of a rank's cache
+    two_experts: bool = False
+
+    @property
+    def max_text_bytes(self) -> int:
+        """The same bound for the text encoders' parts of the files."""
+        return self.max_bytes // 4
 
 
 def cores() -> int:
@@ -33,5 +47,9 @@ class LoadOptions:
     deterministic: bool = False
     offload: str = "none"  # "none", "model" or "sequential"
     quant: str | None = None  # "fp8" or "int8"
+    components: dict[str, str] = field(
+        default_factory=dict
+    )  # a file, folder or hub URL for each replaced one
     loras: dict[str, Lora] = field(default_factory=dict)
     vae_tiling: bool | None = None  # None is `auto`: tile when a whole decode would not fit
+    lora_dir: LoraDir | None = None

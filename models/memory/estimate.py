@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from models.errors import SetupError
 from models.families.cogvideox import CogVideoX
 from models.families.flux import Flux
 from models.families.flux2 import Klein
@@ -17,11 +18,13 @@ from models.families.protocol import Family
 from models.families.sd import StableDiffusion
 from models.families.wan import Wan
 from models.loading.checkpoint import INDEX
+from models.loading.components.survey import survey
 from models.loading.options import LoadOptions
-from models.loading.weight_sizes import FLOAT_BYTES, has_weights, is_reachable
+from models.loading.weight_sizes import FLOAT_BYTES, UNPACKED_AT_ONCE, has_weights, is_reachable
 from models.memory import denoisers, text_encoders
 from models.memory.components import Component, block_of, read_components, read_config
 from models.memory.loaded_sizes import DENOISERS, is_quantised, module_size
+from models.memory.loras import lora_memory
 from models.memory.stage import Activations, ModuleSize, StageMemory
 from models.memory.vaes import FLOAT32, RGB, VaeActivations, vae_activations
 from models.spec import Spec
@@ -49,7 +52,15 @@ class PeakOfParts:
 
 def estimate(family: Family, stage: str, options: LoadOptions, cfg: int, sequence: int) -> StageMemory | None:
     memory = _from_components(family, stage, options, cfg, sequence)
-    return with_stated_weights(memory, family, Family.weight_bytes, stage, sequence, options.dtype)
+    memory = with_stated_weights(memory, family, Family.weight_bytes, stage, sequence, options.dtype)
+    return memory and replace(memory, loras=lora_memory([m.name for m in memory.modules], options))
+
+
+def check_components(family: Family, options: LoadOptions) -> None:
+    """Refuses, from file headers, the replaced and quantised components that loading would refuse."""
+    for name in survey(family.checkpoint, options).keys() & options.components.keys():
+        if not _is_loaded(family, name):
+            raise SetupError(f"components.{name}: {family.checkpoint.source} does not run it; remove it")
 
 
 def with_stated_weights(
@@ -98,7 +109,7 @@ def _from_components(
         return StageMemory((), passing if stage == "vae_decoder" else PeakOfParts())
     classes = {name: entry for name, entry in checkpoint.components().items() if _is_loaded(family, name)}
     names = [name for name in classes if family.stage_of(name) == stage]
-    parts = read_components(checkpoint, classes, names)
+    parts = read_components(checkpoint, classes, names, survey(checkpoint, options))
     if not parts:
         return None
     if isinstance(family, Klein) and stage == "text_encoder":
@@ -160,14 +171,25 @@ def _text_length(family: Family) -> int:
 def _text(family: Family, parts: Mapping[str, Component], options: LoadOptions) -> Activations:
     tokens, itemsize = _text_length(family), FLOAT_BYTES[options.dtype]
     encoders = [part for name, part in parts.items() if name.startswith("text_encoder")]
+    unpacked = max((_unpacking_bytes(encoder, options) for encoder in encoders), default=0)
     if isinstance(family, Ltx2) and encoders:  # one prompt at a time
         result = 2 * tokens * encoders[0].widths()[0] * itemsize
         working = text_encoders.ltx2_bytes(encoders[0], tokens, itemsize)
-        return text_encoders.TextActivations(family.card, result, working)
+        return text_encoders.TextActivations(family.card, result, working + unpacked)
     each = sum(text_encoders.encoder_bytes(encoder, tokens, itemsize) for encoder in encoders)
     if isinstance(family, Generic):
-        return text_encoders.TextActivations(family.card, 0, each)
-    return text_encoders.TextActivations(family.card, each)
+        return text_encoders.TextActivations(family.card, 0, each + unpacked)
+    return text_encoders.TextActivations(family.card, each, unpacked)
+
+
+def _unpacking_bytes(model: Component, options: LoadOptions) -> int:
+    """Quantised weights are turned back to floats, one layer at a time, by way of float32."""
+    numbers = [
+        min(math.prod(tensor.shape), UNPACKED_AT_ONCE) if tensor.quantised else math.prod(tensor.shape)
+        for name, tensor in model.tensors.items()
+        if tensor.quantised or is_quantised(model, name, options)
+    ]
+    return max(numbers, default=0) * (2 * FLOAT_BYTES["fp32"] + FLOAT_BYTES[options.dtype])
 
 
 def _vae(family: Family, parts: Mapping[str, Component], dtypes: Mapping[str, str]) -> VaeActivations | None:
@@ -192,8 +214,8 @@ def _denoiser(
     patch = config.get("patch_size") or 1
     cells = math.prod(patch) if isinstance(patch, list) else patch**2 * (config.get("patch_size_t") or 1)
     channels = cells * (config.get("out_channels") or config.get("in_channels") or 4)
-    # Quantised weights are turned back to floats, one layer at a time, by way of float32.
-    quantised = [t for name, t in model.tensors.items() if is_quantised(model, name, options)]
-    unpacked = max((2 * t.bytes("fp32") + t.bytes(options.dtype) for t in quantised), default=0)
+    unpacked = max(
+        _unpacking_bytes(part, options) for name, part in parts.items() if name.startswith(DENOISERS)
+    )
     base = denoisers.DenoiserActivations(family.card, cfg, sequence, (time, space), channels, fixed=unpacked)
     return rule(base, model, FLOAT_BYTES[options.dtype], _text_length(family))

@@ -25,6 +25,21 @@ class ModuleSize:
         return self.total - self.in_blocks + min(self.in_blocks, 2 * self.largest_block)
 
 
+@dataclass(frozen=True)
+class LoraMemory:
+    """The LoRAs that are not merged, in bytes. All are in host memory; a request's are on the GPU too."""
+
+    configured: tuple[tuple[str, int], ...] = ()  # by name
+    folder: int = 0  # the bound on those from `lora_dir`
+
+    @property
+    def total(self) -> int:
+        return self.folder + sum(size for _, size in self.configured)
+
+    def for_request(self, spec: Spec) -> int:
+        return self.folder + sum(size for name, size in self.configured if name in spec.lora)
+
+
 class Activations(Protocol):
     def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
         """Bytes of live tensors other than the weights, at the peak of a request."""
@@ -49,10 +64,11 @@ class StageMemory:
     # The part of a denoiser's activations that stays between steps: latents, cached keys and values.
     state: Activations | None = None
     can_tile: bool = False
+    loras: LoraMemory = LoraMemory()
 
     @property
     def weights(self) -> int:
-        return sum(module.total for module in self.modules)
+        return self.loras.total + sum(module.total for module in self.modules)
 
     def weights_on_device(self, offload: str) -> int:
         """The fewest bytes of weights on the device during a request. Offload loads one module at a time."""
@@ -63,7 +79,10 @@ class StageMemory:
         )
 
     def peak(self, spec: Spec, offload: str = "none", *, batch: int = 1, tiled: bool = False) -> int:
-        return self.weights_on_device(offload) + self.activations(spec, batch, tiled and self.can_tile)
+        loras = 0 if offload == "none" else self.loras.for_request(spec)  # `weights` has them all
+        return (
+            self.weights_on_device(offload) + loras + self.activations(spec, batch, tiled and self.can_tile)
+        )
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -43,23 +41,9 @@ def quantise(loader: Loader) -> None:
             quantize_(layer.to(loader.device) if loader.options.offload == "none" else layer, config)
 
 
-@contextlib.contextmanager
-def quantised_weights_hidden(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Swaps quantised weights for placeholders while LoRAs load.
-
-    peft refuses a LoRA with biases on a torchao layer, because it could not fuse it. We never fuse.
-    """
-    weights: dict[Any, Any] = {
-        layer: layer.weight for module in modules for layer in module.modules() if _is_quantised(layer)
-    }
-    for layer, weight in weights.items():
-        blank = torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
-        layer.weight = torch.nn.Parameter(blank, requires_grad=False)
-    try:
-        yield
-    finally:
-        for layer, weight in weights.items():
-            layer.weight = weight
+def dequantize(weight: torch.Tensor) -> torch.Tensor:
+    """A plain tensor, whether `quant` or the weight's file quantised it, or neither."""
+    return weight.dequantize() if hasattr(weight, "__tensor_flatten__") else weight
 
 
 def _config(name: str) -> Any:
@@ -77,4 +61,4 @@ def _is_quantised(layer: torch.nn.Module) -> bool:
 
 def _in_a_block(layer: torch.nn.Module, path: str) -> bool:
     numbered = any(part.isdigit() for part in path.split(".")[:2]) or path.startswith("mid_block")
-    return type(layer) is torch.nn.Linear and numbered and "lora_" not in path
+    return type(layer) is torch.nn.Linear and numbered

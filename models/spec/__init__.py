@@ -5,6 +5,8 @@ Nothing in this package imports torch, so the ingress can check a request before
 
 from dataclasses import dataclass, field, replace
 
+from models.spec.lora_file import LoraFile
+
 GUIDANCE_FIELDS = ("guidance_scale", "guidance_scale_2", "true_cfg_scale", "audio_guidance_scale")
 SCHEDULE_FIELDS = ("timesteps", "sigmas")
 MAX_SEED = 2**63 - 1
@@ -37,6 +39,7 @@ class Spec:
     # At most one of these: a descending schedule for the scheduler's `set_timesteps`. `steps` agrees with it.
     timesteps: tuple[float, ...] | None = None
     sigmas: tuple[float, ...] | None = None
+    lora_files: tuple[LoraFile, ...] = ()  # for the names in `lora` that come from `lora_dir`
 
     def item(self, k: int) -> "Spec":
         """The spec of output k, when one request asks for several. Seeds count up."""

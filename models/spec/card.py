@@ -28,7 +28,7 @@ class Card:
     decode_axis: str | None = None  # "time" or "width", if replicas can share one decode
     accelerates: bool = True  # False if the step cache cannot see the sampler's predictions
     compiles: bool = False  # True if the denoiser has `warm_up(spec)` and its blocks suit torch.compile
-    fixed_weights: bool = False  # True if neither `quant` nor `loras` applies
+    fixed_weights: bool = False  # True if neither `quant` nor LoRAs apply
     # Width and height by name, the default first, if the model makes no other sizes.
     resolutions: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     examples: tuple[str, ...] = ()  # prompts for the studio to offer
@@ -36,6 +36,7 @@ class Card:
     cpu_threads: int | None = None  # a default for a model too small to gain from more threads
     # The checkpoint's scheduler file, against which `timesteps` and `sigmas` are checked.
     scheduler_config: Mapping[str, Any] = field(default_factory=dict)
+    boundary_ratio: float | None = None  # the noise level at which a second expert takes over, if it has one
 
     def default_spec(self, prompt: str = "", **fields: Any) -> Spec:
         """The model's default request, with `fields` changed."""

@@ -164,21 +164,8 @@ def test_replacing_a_parameter_and_a_buffer():
 
 def test_diffusers_class_attributes():
     assert list(private_api.repeated_block_names(diffusers.WanTransformer3DModel)) == ["WanTransformerBlock"]
-    assert set(private_api.lora_components(diffusers.FluxPipeline)) == {"transformer", "text_encoder"}
     assert "safety_checker" in private_api.optional_components(diffusers.StableDiffusionPipeline)
     assert private_api.causal_padding(WanCausalConv3d(1, 1, 3, padding=(1, 3, 4))) == (2, 3, 4)
-
-
-def test_flux_records_the_norm_layers_that_a_lora_replaces():
-    """Unloading restores them from the attribute that we read."""
-    transformer = torch.nn.Linear(1, 1, bias=False)
-    assert not private_api.lora_replaced_norms(transformer)
-    transformer._transformer_norm_layers = {"weight": torch.full((1, 1), 7.0)}
-    assert private_api.lora_replaced_norms(transformer)
-    mixin = diffusers.loaders.FluxLoraLoaderMixin()
-    mixin.transformer = transformer
-    mixin.unload_lora_weights()
-    assert transformer.weight.item() == 7
 
 
 def test_pipelines_and_models_report_the_execution_device():

@@ -1,12 +1,14 @@
 """Tiny models on two nodes with made-up GPUs: Wan on four ranks and MAGI-2 on two, with two VAEs each."""
 
 import base64
+import hashlib
 import io
 
 import diffusers
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 from PIL import Image
 
 from models.spec import Spec
@@ -17,7 +19,7 @@ from tests.media import frames_of, open_mp4, png
 from tests.models.parity import TOLERANCE, relative_error, run_stock
 from tests.service.nodes import cluster_of
 from tests.service.support import running
-from tests.tiny.lora import save_lora
+from tests.tiny.lora import save_lora, wan_lora
 from tests.tiny.magi2 import save_magi2
 from tests.tiny.wan import save_wan
 
@@ -44,6 +46,7 @@ def service(folder, nodes, tmp_path_factory):
     wan = {
         "source": str(folder / "wan"),
         "loras": {"style": {"source": str(folder / "lora")}},
+        "lora_dir": str(folder / "loras"),
         "cfg_parallel": 2,
         "cache_negative": True,
         "offload": "model",
@@ -87,6 +90,25 @@ def test_four_ranks_and_two_decoders_equal_stock(service, folder, lora):
     assert clip["cache"] == ([] if lora else ["fixed_negative_embedding"])
     assert "video_path" not in clip
     assert frames_of(base64.b64decode(clip["video_b64"])).shape == (9, 16, 48, 3)
+
+
+def test_a_file_in_lora_dir_reaches_every_rank_and_a_bad_one_harms_none(service, folder, nodes):
+    def ranks():
+        return nodes.evaluate(
+            "serve.get_deployment_handle('Denoiser-wan', 'reelserve').sites.remote().result()"
+        )
+
+    before, file = ranks(), folder / "loras/dropped.safetensors"
+    file.parent.mkdir()
+    safetensors.torch.save_file(wan_lora(0)[0] | {"blocks.9.diff_m": torch.ones(1, 6, 48)}, file)
+    answer = service.http.post("/v1/clips", json={"prompt": "a", "lora": {"dropped": 0.8}})
+    assert (answer.status_code, "blocks.9.diff_m" in answer.text) == (400, True)
+
+    file.write_bytes((folder / "lora/pytorch_lora_weights.safetensors").read_bytes())
+    dropped, configured = (make_clip(service, seed=4, lora={name: 0.8}) for name in ("dropped", "style"))
+    assert dropped["video_sha256"] == configured["video_sha256"]
+    assert dropped["effective"]["lora_sha256"] == {"dropped": hashlib.sha256(file.read_bytes()).hexdigest()}
+    assert ranks() == before
 
 
 def test_a_stage_that_fell_back_to_the_cpu_does_not_claim_to_offload(service):

@@ -3,13 +3,17 @@
 import dataclasses
 import time
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any
 
 from fastapi import APIRouter
 
 from deployments.generation.defaults import listed_defaults
+from deployments.generation.loras import lora_names, merged_loras
 from deployments.ingress import chat_media
+from deployments.ingress.answers.service import OpenAiError
 from deployments.ingress.body import MAX_BODY_BYTES
+from deployments.ingress.openapi import errors
 from deployments.ingress.schemas import chat
 from deployments.ingress.schemas.clips import MAX_BEST_OF, MAX_PROMPT_CHARACTERS, MAX_STEPS
 from deployments.media import pictures, timeline
@@ -26,6 +30,9 @@ def describe(model: ServedModel) -> dict[str, Any]:
         "revision": model.family.checkpoint.revision,
         "dtype": model.dtype,
         "quant": model.settings.quant,
+        "components": {
+            name: PurePath(where.partition("?")[0]).name for name, where in model.settings.components.items()
+        },
         "reason": model.reason,
         "tasks": card.tasks,
         "audio": card.sample_rate is not None,
@@ -36,7 +43,8 @@ def describe(model: ServedModel) -> dict[str, Any]:
         "schedulers": card.schedulers,
         "accelerations": ["exact", "fast", "fastest"] if card.accelerates else ["exact"],
         "examples": card.examples,
-        "loras": list(model.settings.loras),
+        "loras": lora_names(model),
+        "merged_loras": merged_loras(model),
         "limits": {
             "steps": MAX_STEPS,
             "best_of": MAX_BEST_OF,
@@ -75,19 +83,21 @@ def describe_vlm(model: ServedVlm) -> dict[str, Any]:
 
 
 def router(models: Sequence[ServedModel], vlms: Sequence[ServedVlm]) -> APIRouter:
-    routes = APIRouter()
+    routes = APIRouter(responses=errors(OpenAiError))
     common = {"object": "model", "created": int(time.time()), "owned_by": "reelserve"}
-    descriptions = [*map(describe, models), *map(describe_vlm, vlms)]
-    entries = {entry["id"]: common | entry for entry in descriptions}
+
+    def entries_now() -> dict[str, dict[str, Any]]:
+        """Made for each request, because the files in a `lora_dir` come and go."""
+        return {entry["id"]: common | entry for entry in (*map(describe, models), *map(describe_vlm, vlms))}
 
     @routes.get("/v1/models")
     async def list_models() -> dict[str, Any]:
         """Every model with its tasks, grid, defaults and limits. The first is the default."""
-        return {"object": "list", "data": list(entries.values())}
+        return {"object": "list", "data": list(entries_now().values())}
 
     @routes.get("/v1/models/{name:path}")
     async def get_model(name: str) -> dict[str, Any]:
-        if name not in entries:
+        if name not in (entries := entries_now()):
             message = f"there is no model {name[:200]!r}; served: {', '.join(entries)}"
             raise ApiError(404, message, param="model", code="model_not_found")
         return entries[name]

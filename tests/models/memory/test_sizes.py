@@ -13,8 +13,10 @@ from pathlib import Path
 import diffusers
 import huggingface_hub
 import pytest
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
+from deployments.planning.host_memory import held_on_host
 from deployments.planning.served_vlms import CPU_MODEL, GPU_MODELS
 from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine
@@ -24,7 +26,7 @@ from models.families.common.images import PIXELS_PER_CALL
 from models.families.magi2 import moe, text
 from models.families.wan import Wan
 from models.loading.checkpoint import Checkpoint
-from models.loading.options import LoadOptions, Lora
+from models.loading.options import LoadOptions, Lora, LoraDir
 from models.memory import denoisers, magi2, vaes
 from models.memory.stage import GIB
 from models.memory.vlm import vlm_memory
@@ -87,13 +89,18 @@ def test_quantised_layers_and_loras_count(tmp_path):
     folder = case.save(case.form, tmp_path / "model")
     family, fp32 = open_folder(folder), LoadOptions(threads=1)
     file = save_lora(folder, tmp_path / "lora", 0, transformer=["to_q", "to_v", "ffn.net.2"])
-    with_lora = replace(fp32, loras={"a": Lora(str(file), expert="low")})
-    plain, adapted = (estimated_bytes(family, "denoiser", options) for options in (fp32, with_lora))
-    assert adapted == loaded_bytes(family, "denoiser", with_lora)
-    assert (adapted["transformer"], True) == (
-        plain["transformer"],
-        adapted["transformer_2"] > plain["transformer_2"],
-    )
+    size = sum(tensor.nbytes for tensor in load_file(file).values())
+    loras = {"a": Lora(str(file), expert="both"), "b": Lora(str(file)), "c": Lora(str(file), merge=True)}
+    with_loras = replace(fp32, loras=loras, lora_dir=LoraDir(str(tmp_path), 4000))
+    plain, adapted = (family.memory("denoiser", options) for options in (fp32, with_loras))
+    spec = replace(default_request(family), lora={"a": 1.0})
+    assert adapted.peak(spec, "none") - plain.peak(spec, "none") == 2 * size + 4000
+    assert adapted.peak(spec, "sequential") - plain.peak(spec, "sequential") == size + 4000
+    assert held_on_host(adapted, replace(with_loras, device="cuda")) == 2 * size + 4000
+    assert [family.memory(stage, with_loras).loras.total for stage in ("text_encoder", "vae_decoder")] == [
+        1000,
+        0,
+    ]
     pytest.importorskip("torchao")
     for options in (replace(fp32, quant="int8"), replace(fp32, quant="fp8")):
         loaded = loaded_bytes(family, "denoiser", options)

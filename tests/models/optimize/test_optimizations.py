@@ -262,7 +262,7 @@ def fresh_compiler():
 
 
 @pytest.mark.slow
-def test_compiled_blocks_match(fresh_compiler, wan, plain):
+def test_compiled_blocks_match_with_a_merged_lora(fresh_compiler, wan, loras):
     from models.families import find_family
     from models.loading.checkpoint import Checkpoint
     from models.loading.options import LoadOptions
@@ -271,8 +271,9 @@ def test_compiled_blocks_match(fresh_compiler, wan, plain):
     family = find_family(Checkpoint.open(str(wan)))
     family.card = replace(family.card, defaults={**family.card.defaults, "width": 32, "height": 16, **WAN})
     torch._dynamo.utils.counters.clear()
-    output = LocalPipeline(family, LoadOptions(threads=1, compile=True)).generate([SPEC])
+    merged = {"one": replace(loras["one.v1"], merge=True)}
+    output = LocalPipeline(family, LoadOptions(threads=1, compile=True, loras=merged)).generate([SPEC])
     assert output.trace.effective["compile"] is True
-    assert error(output, plain) < TOLERANCE
+    assert error(output, shared(wan, loras=loras).generate([replace(SPEC, lora={"one.v1": 1.0})])) < TOLERANCE
     # Both experts and all blocks share graphs: one for the first block and one for the rest, per text length.
     assert 0 < torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 4

@@ -1,0 +1,86 @@
+"""`merge: true`: adds LoRAs to a component's weights as it loads, before they are quantised."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from models.errors import BadLora, SetupError
+from models.loading.checkpoint import Checkpoint
+from models.loading.lora.sources import fetch
+from models.loading.options import Lora
+from models.optimize.lora.loading import LoadedLora, components_of, load
+from models.optimize.lora.patches import Patch
+from models.optimize.lora.reading import read_keys
+from models.optimize.lora.targets import Target
+
+
+@contextlib.contextmanager
+def naming(name: str, lora: Lora) -> Iterator[None]:
+    """Turns a fault in a configured LoRA into a start-up error that says which one it is."""
+    try:
+        yield
+    except (BadLora, SetupError) as error:
+        raise SetupError(f"loras.{name}: cannot use {lora.source}: {error}") from error
+
+
+class Merger:
+    def __init__(self, loras: Mapping[str, Lora], checkpoint: Checkpoint, device: torch.device) -> None:
+        self._loras = {name: lora for name, lora in loras.items() if lora.merge}
+        self._checkpoint, self._device = checkpoint, device
+        self.merged: dict[str, LoadedLora] = {}  # without their patches, which have been freed
+
+    def loras_for(self, component: str) -> list[str]:
+        """The names of those that change this component."""
+        if not component.startswith(("transformer", "unet", "text_", "connectors")):
+            return []
+        names = []
+        for name, lora in self._loras.items():
+            with naming(name, lora):
+                file = fetch(name, lora)
+                parts = {key.part for key in read_keys(file).values()}
+                stand_in = {component: torch.nn.Module()}
+                if any(component in components_of(part, file, self._checkpoint, stand_in) for part in parts):
+                    names.append(name)
+        return names
+
+    def merge_into(self, component: str, module: torch.nn.Module) -> None:
+        by_target: dict[Target, list[tuple[Patch, float]]] = defaultdict(list)
+        for name in self.loras_for(component):
+            lora = self._loras[name]
+            with naming(name, lora):
+                loaded = load(fetch(name, lora), self._checkpoint, {component: module}, None)
+                if any(target.is_quantised for target, _ in loaded.patches):
+                    raise BadLora(quantised_already(component))
+            for target, patch in loaded.patches:
+                by_target[target].append((patch, lora.strength))
+            loaded.patches.clear()
+            self.merged[name] = loaded
+        for target, patches in by_target.items():
+            like = target.layer.weight if target.tensor is None else target.tensor
+            merged = patched(target, patches, self._device, like.dtype).to(like.device)
+            if target.tensor is None:
+                setattr(target.layer, target.parameter, torch.nn.Parameter(merged, requires_grad=False))
+            else:
+                target.tensor.data = merged
+
+
+def quantised_already(component: str) -> str:
+    return (
+        f"the {component}'s file is quantised, and merging needs the weights before that; "
+        "remove merge and name the LoRA in defaults.lora, or use an unquantised file with quant"
+    )
+
+
+def patched(
+    target: Target, patches: list[tuple[Patch, float]], device: torch.device, dtype: torch.dtype
+) -> torch.Tensor:
+    """A new tensor: the parameter plus each patch at its strength, summed in float32 and rounded once."""
+    own = target.tensor
+    base = torch.zeros(target.shape, device=device) if own is None else own.detach().to(device).float()
+    total = base
+    for patch, strength in patches:
+        delta = patch.moved(lambda tensor: tensor.to(device)).delta(lambda: base)
+        total = total.add(delta.reshape(base.shape), alpha=strength)
+    return total.to(dtype if own is None else own.dtype)
