@@ -38,15 +38,9 @@ class Model:
         return pipeline.generate([self.case.spec], self.case.pictures)
 
     def move_to_device(self, gpu):
-        """Runs once in bf16, noting what the pipeline holds afterwards and each engine's calls of layers."""
+        """Runs once in bf16, and notes the bytes that the pipeline holds on the device afterwards."""
         before, self.on_device = gpu.allocated(), self.load(**ON_DEVICE)
-        # A pipeline that cannot be split has all its weights in the denoiser.
-        engines = [getattr(self.on_device, stage) for stage in ENGINES]
-        self.layer_calls = {engine: [] for engine in engines if engine.loader.modules}
-        with contextlib.ExitStack() as counting:
-            for engine, calls in self.layer_calls.items():
-                counting.enter_context(before_each_layer(engine, functools.partial(calls.append, 1)))
-            self.bf16 = self.run(self.on_device)
+        self.bf16 = self.run(self.on_device)
         self.held = gpu.allocated() - before
 
     def run_with(self, **engines):
@@ -87,7 +81,7 @@ def model(on_cpu, gpu):
     with isolated():
         on_cpu.move_to_device(gpu)
     yield on_cpu
-    del on_cpu.on_device, on_cpu.layer_calls
+    del on_cpu.on_device
 
 
 def assert_same(output, want):
@@ -166,8 +160,15 @@ def fill_the_device_after(count):
 
 
 def test_out_of_memory_in_any_stage_leaves_nothing_behind(model, gpu):
-    pipeline, resting = model.on_device, gpu.allocated()
-    for engine, calls in model.layer_calls.items():
+    pipeline = model.load(**ON_DEVICE)  # its own, since what earlier tests made is frozen and never collected
+    # A pipeline that cannot be split has all its weights in the denoiser.
+    layers = {engine: [] for stage in ENGINES if (engine := getattr(pipeline, stage)).loader.modules}
+    with contextlib.ExitStack() as counting:
+        for engine, calls in layers.items():
+            counting.enter_context(before_each_layer(engine, functools.partial(calls.append, 1)))
+        first = model.run(pipeline)
+    resting = gpu.allocated()
+    for engine, calls in layers.items():
         with (
             before_each_layer(engine, fill_the_device_after(len(calls) * 3 // 4)),
             pytest.raises(OutOfMemory, match=engine.name),
@@ -175,4 +176,4 @@ def test_out_of_memory_in_any_stage_leaves_nothing_behind(model, gpu):
             model.run(pipeline)
         pipeline.denoiser.abandon()  # as the coordinator does
         assert gpu.allocated() <= resting, engine.name
-    assert_same(model.run(pipeline), model.bf16)
+    assert_same(model.run(pipeline), first)
