@@ -8,7 +8,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 ifdef SHUFFLE
 SEED := $(or $(SEED),$(shell $(PYTHON) -c 'import random; print(random.randrange(10**6))'))
 endif
-PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -rsfE $(if $(SEED),--shuffle $(SEED))
+PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -rsfE $(if $(SEED),--shuffle=$(SEED))
 TWO_WORKERS := --ignore tests/service -n 2 --dist loadfile $(if $(SEED),--no-loadscope-reorder)
 
 .PHONY: demo serve test test-service test-rest quick lint
