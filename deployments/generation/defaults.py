@@ -40,11 +40,15 @@ def with_card_defaults(card: Card, fields: Mapping[str, Any]) -> dict[str, Any]:
     if "guidance_scale" in fields:
         recommended.pop("guidance_scale_2", None)
     values = {**recommended, **fields, **_schedule(card, fields)}
-    values.setdefault("seed", secrets.randbelow(2**31))
+    values.setdefault("seed", draw_seed())
     values.setdefault("noise_seed", values["seed"])
     if "scheduler" in values:
         values["scheduler"] = scheduler_class_name(values["scheduler"], card.schedulers)
     return values
+
+
+def draw_seed() -> int:
+    return secrets.randbelow(2**31)
 
 
 def listed_defaults(model: "ServedModel") -> dict[str, Any]:

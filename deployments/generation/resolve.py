@@ -65,7 +65,7 @@ class ResolvedRequest:
 
 
 def resolve(model: ServedModel, sent: Mapping[str, Any]) -> ResolvedRequest:
-    """`sent` has the validated `ClipFields` that were sent, and maybe `size`. The caller decodes the picture."""
+    """`sent` has the validated `ClipFields` that were sent, and maybe `size`. No picture is decoded."""
     card = model.card
     if not sent["prompt"].strip():
         raise Refused("prompt is blank; describe what to generate", "prompt")

@@ -111,8 +111,8 @@ class GenerationService:
             request = replace(request, picture=picture)
             if image_format and request.model.card.grid.num_frames.values[-1] > 1:
                 request.warnings.append(
-                    f"{request.model.name} is a video model and takes image as its first frame, so the result "
-                    "is that picture again, not an edit; to animate it, send it to /v1/videos"
+                    f"{request.model.name} is a video model and takes image as its first frame, so the "
+                    "result is that picture again, not an edit; to animate it, send it to /v1/videos"
                 )
         if not image_format:
             _check_even_size(request)

@@ -1,4 +1,4 @@
-"""`enhance_prompt` and `best_of`: the first VLM rewrites a prompt, and picks among clips."""
+"""`enhance_prompt` and `best_of`: the first VLM rewrites a prompt, and picks among results."""
 
 import asyncio
 import time
@@ -9,10 +9,11 @@ from typing import Any
 from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.vlm_client import VlmClient, VlmClients
 from deployments.generation.writers import OutputFile
+from deployments.media.pictures import load_picture
 from deployments.media.videos import sample_video
 from models.errors import Refused
 from models.vlm import assist_prompts
-from models.vlm.chat import FRAME_SIDE
+from models.vlm.chat import FRAME_SIDE, VideoPart, downscale
 from models.wire import Span
 
 Generate = Callable[[ResolvedRequest], Awaitable[OutputFile]]
@@ -74,10 +75,8 @@ async def _best_of(
 
     async def generate_and_score(request: ResolvedRequest) -> tuple[float, OutputFile]:
         output = await generate_one(request)
-        start, count = time.time(), vlm.model.judge_frames
-        video = await asyncio.to_thread(
-            lambda: sample_video(output.path.read_bytes(), request.spec.fps, count, FRAME_SIDE["auto"])
-        )
+        start = time.time()
+        video = await asyncio.to_thread(_frames_to_judge, request, output, vlm.model.judge_frames)
         score = await _ask(vlm, "best_of", "judge", assist_prompts.judge_messages(prompt, video))
         output.report.add_span("best_of", start)
         return score, output
@@ -95,6 +94,13 @@ async def _best_of(
         for request, (score, _) in zip(candidates, results, strict=True)
     ]
     return best
+
+
+def _frames_to_judge(request: ResolvedRequest, output: OutputFile, count: int) -> VideoPart:
+    data, side = output.path.read_bytes(), FRAME_SIDE["auto"]
+    if request.image_format:
+        return VideoPart([downscale(load_picture(data), side)], times=[0.0], duration=0.0)
+    return sample_video(data, request.spec.fps, count, side)
 
 
 async def _ask(vlm: VlmClient, field: str, method: str, question: object) -> Any:

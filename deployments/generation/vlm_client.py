@@ -57,9 +57,11 @@ class VlmClients:
         self.clients = {vlm.name: VlmClient(vlm, backend.handle(vlm.deployment), retrier) for vlm in models}
 
     def find(self, name: str | None) -> VlmClient:
-        """The first is the default."""
+        """The first is the default. A name that none has may be a `source`."""
+        if name in self.clients:
+            return self.clients[name]
         for client in self.clients.values():
-            if name is None or name in (client.model.name, client.model.source):
+            if name is None or name == client.model.source:
                 return client
         served = ", ".join(self.clients) or "none, because the configuration has vlm: null"
         message = f"there is no vision-language model{f' {name!r}' if name else ''}; served: {served}"

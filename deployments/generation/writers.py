@@ -53,13 +53,20 @@ class Writer(ABC):
         if isinstance(output, Step):
             self._steps.append(output)
         elif isinstance(output, Frames) and (self._request.keep_frames or self._request.image_format):
-            self._frames.append(output.pixels[self._index])
+            self._frames.append(self._own_pixels(output))
 
     @abstractmethod
     async def finish(self, result: Denoised) -> OutputFile: ...
 
     def close(self) -> None:  # noqa: B027
         """Call it whether or not the run succeeded."""
+
+    def _own_pixels(self, frames: Frames) -> np.ndarray:
+        pixels = frames.pixels[self._index]
+        if crop := self._request.crop:
+            left, top, right, bottom = crop
+            return np.ascontiguousarray(pixels[:, top:bottom, left:right])
+        return pixels
 
     def _new_path(self, name: str) -> Path:
         """In a folder of its own, because retries and `best_of` candidates share the scratch folder."""
@@ -116,7 +123,7 @@ class ClipWriter(Writer):
         if isinstance(chunk, Sound):
             self._mp4.add_audio(chunk.samples[self._index], chunk.rate, spec.num_frames)
         else:
-            self._mp4.add_frames(chunk.pixels[self._index])
+            self._mp4.add_frames(self._own_pixels(chunk))
 
     def _finish(self, result: Denoised) -> OutputFile:
         assert self._mp4 is not None

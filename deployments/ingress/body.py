@@ -1,7 +1,7 @@
 """Reads a request's body within a limit, and validates it."""
 
 import asyncio
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
@@ -46,26 +46,9 @@ async def parse_json(body: bytes, model: type[Body]) -> Body:
 
 
 def refusal(error: ValidationError, model: type[BaseModel]) -> Refused:
-    path = error.errors()[0]["loc"]
-    message = explain(error, model, "field")
-    if error.errors()[0]["type"] in ("json_invalid", "model_type") and not path:
-        message = f"the body must be a JSON object. {message}"
-    return Refused(message, str(path[0])[:60] if path else None)
-
-
-def openapi_body(model: type[BaseModel], *media_types: str) -> dict[str, Any]:
-    """The `openapi_extra` of a route that reads its own body."""
-    schema = model.model_json_schema()
-    content = {kind: {"schema": _inline(schema, schema)} for kind in media_types or ("application/json",)}
-    return {"requestBody": {"required": True, "content": content}}
-
-
-def _inline(node: Any, root: dict[str, Any]) -> Any:
-    """References to `$defs` would dangle inside the OpenAPI document."""
-    if isinstance(node, list):
-        return [_inline(item, root) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "$ref" in node:
-        return _inline(root["$defs"][node["$ref"].rpartition("/")[2]], root)
-    return {key: _inline(value, root) for key, value in node.items() if key != "$defs"}
+    fault = error.errors()[0]
+    if fault["type"] == "json_invalid":
+        return Refused(f"the body must be a JSON object, but it cannot be read: {fault['ctx']['error']}")
+    if fault["type"] == "model_type" and not fault["loc"]:
+        return Refused("the body must be a JSON object, with each field under its name")
+    return Refused(explain(error, model, "field"), str(fault["loc"][0])[:60] if fault["loc"] else None)

@@ -61,7 +61,8 @@ class MessageReader:
                 if pixels > MAX_PIXELS_SHOWN:
                     limit = f"the pictures and frames have over {MAX_PIXELS_SHOWN:,} pixels in all"
                     raise Refused(f"{limit}; send fewer, or use detail: low", "messages")
-            messages.append(ChatMessage("system" if message.role == "developer" else message.role, parts))
+            role = "system" if message.role == "developer" else message.role
+            messages.append(ChatMessage(role, _with_name(message.name, parts)))
         return messages
 
     async def _load(self, link: ImageUrl, settings: VlmSettings) -> ImagePart | VideoPart:
@@ -77,3 +78,13 @@ class MessageReader:
             return await asyncio.wrap_future(self._threads.submit(decode))
         finally:
             stop.set()
+
+
+def _with_name(name: str | None, parts: list[ContentPart]) -> list[ContentPart]:
+    """Chat templates have no place for a speaker's name, so it goes before the text, as in a transcript."""
+    if not name:
+        return parts
+    for index, part in enumerate(parts):
+        if isinstance(part, str):
+            return [*parts[:index], f"{name}: {part}", *parts[index + 1 :]]
+    return [f"{name}:", *parts]

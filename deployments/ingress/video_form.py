@@ -1,7 +1,6 @@
 """Reads the body of `POST /v1/videos`, which may be JSON, a multipart form or a URL-encoded form."""
 
 import asyncio
-import contextlib
 import json
 import re
 from collections.abc import AsyncIterator
@@ -10,15 +9,14 @@ from urllib.parse import parse_qsl
 
 from fastapi import Request
 from pydantic import ValidationError
-from pydantic_core import from_json
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from deployments.ingress.body import MAX_BODY_BYTES, parse_json, read_body, refusal
+from deployments.ingress.form_fields import nest
 from deployments.ingress.schemas.videos import VideoFields
 from deployments.media.inline import decode_inline
 from models.errors import Refused
-from models.spec import SCHEDULE_FIELDS
 
 MAX_FORM_FIELDS = 200
 MAX_METADATA_BYTES = 2**14
@@ -82,6 +80,8 @@ async def _multipart(request: Request, body: bytes) -> tuple[list[tuple[str, str
         if not isinstance(value, UploadFile):
             pairs.append((name, value))
         elif name not in _PICTURE_FIELDS:
+            if advice := VideoFields.UNSUPPORTED.get(name):
+                raise Refused(f"{name} is not supported; {advice}", name)
             raise Refused(f"{name[:60]} cannot be a file; only input_reference can", name[:60])
         elif (data := await value.read()) or value.filename:  # a browser sends an unused file input too
             files.append(data)
@@ -96,40 +96,7 @@ def _urlencoded(body: bytes) -> list[tuple[str, str]]:
 
 
 def _from_form(pairs: list[tuple[str, str]]) -> VideoFields:
-    """A form has only text, so each value is read as its field's type.
-
-    `lora[name]` is a key of `lora`. A list is sent as JSON, or as one field per item: `sigmas[]` or
-    `sigmas[0]`, `sigmas[1]` and so on.
-    """
-    values: dict[str, Any] = {}
-    lists: dict[str, list[Any]] = {}
-    for key, text in pairs:
-        name, bracket, inner = key.partition("[")
-        if bracket and name in SCHEDULE_FIELDS:
-            items = lists.setdefault(name, [])
-            if inner not in ("]", f"{len(items)}]"):
-                raise Refused(f"{key[:60]} is out of order; send {name}[] or {name}[{len(items)}]", name)
-            items.append(_parsed(text))
-            continue
-        within, last = (values.setdefault(name, {}), inner.removesuffix("]")) if bracket else (values, name)
-        if not isinstance(within, dict) or last in within:
-            raise Refused(f"{key[:60]} is sent twice; send it once", name[:60])
-        as_text = name in _TEXT_FIELDS or (bracket and name != "lora")
-        within[last] = text if as_text else _parsed(text)
-    if twice := sorted(lists.keys() & values.keys()):
-        raise Refused(f"{twice[0]} is sent twice; send it once", twice[0])
     try:
-        return VideoFields.model_validate(values | lists)
+        return VideoFields.model_validate(nest(pairs, _TEXT_FIELDS))
     except ValidationError as error:
         raise refusal(error, VideoFields) from None
-
-
-def _parsed(text: str) -> Any:
-    """Text that is not JSON stays text, for the field's own check to refuse."""
-    words = {"": None, "true": True, "false": False}
-    if text.lower() in words:
-        return words[text.lower()]
-    for read in (int, float, from_json):
-        with contextlib.suppress(ValueError):
-            return read(text)
-    return text

@@ -36,7 +36,7 @@ class CannotRunHere(Exception):
 
 def checkpoint_name(model: ServedModel) -> str:
     checkpoint = model.family.checkpoint
-    name = "demo" if model.settings.source == "demo" else Path(checkpoint.source).name
+    name = "demo" if model.settings.source == "demo" else Path(checkpoint.location).name
     return f"{name}@{checkpoint.revision}" if checkpoint.revision else name
 
 
@@ -83,7 +83,7 @@ class JobExecutor:
         if job.request["fields"]["task"] == "i2v":
             image["image"] = await self.table.picture(job.id) or b""
         try:
-            model = without_defaults(self.generation.model(job.request["fields"]["model"]))
+            model = without_defaults(self.generation.model(job.request["fields"]["model"], by_source=False))
             resolved = await self.generation.resolve(
                 stored_fields(job, model) | image, stored_job_model=model
             )

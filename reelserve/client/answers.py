@@ -42,6 +42,7 @@ class Fields(TypedDict, total=False):
     model_revision: str
     dtype: str
     quant: str
+    boundary_ratio: float
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ EXAMPLES = settings(
 )
 # Random text in these is refused at the door, so valid requests leave them out to get further.
 NAMES = ("model", "model_revision", "dtype", "quant", "scheduler", "size", "image", "input_reference", "lora")
+NAMES += ("boundary_ratio",)
 WORK = SMALL | {"num_frames": 1, "n": 1, "output_width": 32, "output_height": 32}
 
 

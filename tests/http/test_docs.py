@@ -7,7 +7,10 @@ from tests.manual import ROOT
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("getting-started", "api", "jobs", "vlm", "cli", "bench")),
+    *(
+        f"docs/{name}.md"
+        for name in ("getting-started", "api", "jobs", "clients", "vlm", "cli", "batches", "bench")
+    ),
 ]
 
 

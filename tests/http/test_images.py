@@ -81,7 +81,9 @@ def test_formats_by_url(demo, kind):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"size": "70x64"}, "width"),
+        ({"width": 70}, "width"),
+        ({"size": "70x64", "width": 70}, "width"),
+        ({"size": "64x5000"}, "height"),
         ({"size": "large"}, "size"),
         ({"size": "64x64", "width": 32}, "width"),
         ({"n": 17}, "n"),

@@ -25,7 +25,6 @@ from tests.http.calls import (
 )
 from tests.service.jobs.helpers import holding
 
-pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 PICTURE = Path(__file__).parents[1] / "data/inputs/exif_6.jpg"
 
 
@@ -157,7 +156,8 @@ def test_delete_ends_a_running_jobs_events(stunts):
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
-        ({"size": "50x32"}, "nearest valid: 48 or 64"),
+        ({"extra_body": {"width": 50}}, "nearest valid: 48 or 64"),
+        ({"size": "51x32"}, "width in size must be even"),
         ({"seconds": "4", "extra_body": {"num_frames": 5}}, "send one of them"),
         ({"seconds": "3000"}, "seconds must be at most"),
         ({"extra_body": {"stpes": 2}}, "did you mean steps"),

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from deployments.runtime.errors import ApiError, UnexpectedStageError, summary
+from deployments.settings.validation import sentence
 from models.errors import GenerationError, Refused, SetupError
 
 logger = logging.getLogger("ray.serve")
@@ -27,7 +28,8 @@ def as_api_error(error: BaseException) -> ApiError:
             return ApiError(400, str(error), param=error.param)
         case RequestValidationError():
             fault = error.errors()[0]
-            return ApiError(400, f"{fault['loc'][-1]}: {fault['msg']}", param=str(fault["loc"][-1]))
+            name = str(fault["loc"][-1])
+            return ApiError(400, sentence(name, [fault]), param=name)
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=dict(error.headers or {}))
         case GenerationError() | SetupError():
@@ -67,6 +69,9 @@ def error_response(scope: Scope, error: ApiError) -> JSONResponse:
 
 def add_error_handlers(app: FastAPI) -> None:
     async def answer(request: Request, raised: Exception) -> JSONResponse:
+        if isinstance(raised, HTTPException) and raised.status_code in (404, 405):  # from the router
+            route = f"{request.method} {route_path(request.scope)[:200]}"
+            raised.detail = f"{route} is not supported; /openapi.json lists the routes of this service"
         return error_response(request.scope, as_api_error(raised))
 
     # Starlette raises an error again after the handler for `Exception`, so list the expected kinds too.

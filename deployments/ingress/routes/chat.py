@@ -10,8 +10,11 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.generation.admission import Admission
 from deployments.generation.vlm_client import VlmClients
-from deployments.ingress.body import openapi_body, read_json
+from deployments.ingress.answers.chat import ChatCompletion, ChatCompletionChunk, Score
+from deployments.ingress.answers.service import OpenAiError
+from deployments.ingress.body import read_json
 from deployments.ingress.chat_media import MessageReader
+from deployments.ingress.openapi import errors, event_answer, openapi_body
 from deployments.ingress.schemas.chat import ChatFields, ScoreFields
 from deployments.ingress.schemas.chat_responses import Completion, scored
 from deployments.media.sources import MediaFetcher
@@ -32,10 +35,15 @@ class _EventStream(EventSourceResponse):
 
 def router(vlms: VlmClients, settings: Settings) -> APIRouter:
     reader = MessageReader(MediaFetcher(settings.media))
-    routes = APIRouter(lifespan=reader.running)
+    routes = APIRouter(lifespan=reader.running, responses=errors(OpenAiError))
     admission = Admission(settings.max_queue)  # a separate queue, because clips take far longer
 
-    @routes.post("/v1/chat/completions", openapi_extra=openapi_body(ChatFields))
+    @routes.post(
+        "/v1/chat/completions",
+        openapi_extra=openapi_body(ChatFields),
+        response_model=ChatCompletion,
+        responses=event_answer(ChatCompletionChunk, OpenAiError),
+    )
     async def chat_completion(request: Request) -> Response:
         """Chat about text, pictures and video."""
         fields = await read_json(request, ChatFields)
@@ -50,7 +58,7 @@ def router(vlms: VlmClients, settings: Settings) -> APIRouter:
             cleanup.callback(rest.cancel)
             return _EventStream(completion.events(first, rest), cleanup.pop_all())
 
-    @routes.post("/v1/score", openapi_extra=openapi_body(ScoreFields))
+    @routes.post("/v1/score", openapi_extra=openapi_body(ScoreFields), response_model=Score)
     async def score(request: Request) -> Response:
         """The log-probability of `target`, exactly as written, as the start of the reply."""
         fields = await read_json(request, ScoreFields)

@@ -10,15 +10,18 @@ from fastapi.responses import JSONResponse
 
 from deployments.generation.service import GenerationService
 from deployments.generation.writers import OutputFile
-from deployments.ingress.body import openapi_body, read_json
+from deployments.ingress.answers.generation import Clip
+from deployments.ingress.answers.service import PlainError
+from deployments.ingress.body import read_json
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
+from deployments.ingress.openapi import errors, file_answer, openapi_body
 from deployments.ingress.schemas.clips import ClipFields
-from deployments.storage.clips import STEPS, VIDEO, ClipStore
+from deployments.storage.clips import MEDIA_TYPES, STEPS, VIDEO, ClipStore
 
 
 def router(generation: GenerationService, store: ClipStore, answer: str) -> APIRouter:
-    routes = APIRouter()
+    routes = APIRouter(responses=errors(PlainError))
 
     def store_clip(clip: OutputFile, owner: str, root: str) -> dict[str, Any]:
         inline = base64.b64encode(clip.path.read_bytes()).decode() if answer == "b64" else None
@@ -32,7 +35,7 @@ def router(generation: GenerationService, store: ClipStore, answer: str) -> APIR
             "video_bytes": clip.size,
         }
 
-    @routes.post("/v1/clips", openapi_extra=openapi_body(ClipFields))
+    @routes.post("/v1/clips", openapi_extra=openapi_body(ClipFields), response_model=Clip)
     async def create_clip(request: Request) -> JSONResponse:
         """Generate a clip and wait for it."""
         sent = (await read_json(request, ClipFields)).model_dump(exclude_none=True)
@@ -45,13 +48,17 @@ def router(generation: GenerationService, store: ClipStore, answer: str) -> APIR
             )
         return JSONResponse(stored | clip.report.body(received))
 
-    @routes.get("/v1/clips/{clip_id}/content")
+    @routes.get(
+        "/v1/clips/{clip_id}/content", response_class=Response, responses=file_answer(MEDIA_TYPES[VIDEO])
+    )
     @routes.head("/v1/clips/{clip_id}/content", include_in_schema=False)
     async def clip_content(request: Request, clip_id: str) -> Response:
         """The MP4. Honours `Range`."""
         return await asyncio.to_thread(store.response, clip_id, caller_of(request).owner, VIDEO, request)
 
-    @routes.get("/v1/clips/{clip_id}/steps")
+    @routes.get(
+        "/v1/clips/{clip_id}/steps", response_class=Response, responses=file_answer(MEDIA_TYPES[STEPS])
+    )
     async def clip_steps(request: Request, clip_id: str) -> Response:
         """The latents after each step, as safetensors, if the request had `step_dump`."""
         return await asyncio.to_thread(store.response, clip_id, caller_of(request).owner, STEPS, request)

@@ -7,6 +7,7 @@ from fastapi.responses import JSONResponse
 
 from deployments.backends.protocol import Backend
 from deployments.generation.service import GenerationService
+from deployments.ingress.answers.service import Health
 
 MAX_AGE_S = 0.25
 SERVING = ("ok", "idle")  # idle: scaled to zero, and starts with the next request
@@ -18,7 +19,7 @@ def router(generation: GenerationService, backend: Backend, about: dict[str, Any
     needed = [name for runner in generation.runners.values() for name in runner.deployments]
     vlms = generation.vlms.clients.values()  # they are listed, but do not decide the status
 
-    @routes.get("/health")
+    @routes.get("/health", response_model=Health, responses={500: {"model": Health}, 503: {"model": Health}})
     async def health() -> JSONResponse:
         """200 when a clip can start, 503 while a stage loads, 500 if one cannot."""
         states = await backend.states(needed + [vlm.model.deployment for vlm in vlms], MAX_AGE_S)

@@ -11,17 +11,19 @@ from fastapi.responses import JSONResponse
 from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.service import GenerationService
 from deployments.generation.writers import OutputFile
-from deployments.ingress.body import openapi_body, read_json
+from deployments.ingress.answers.generation import Images, Validation
+from deployments.ingress.answers.service import OpenAiError
+from deployments.ingress.body import read_json
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
+from deployments.ingress.openapi import errors, file_answer, openapi_body
 from deployments.ingress.schemas.images import Format, ImageFields
-from deployments.ingress.schemas.openai import Validation
 from deployments.storage.clips import ClipStore
 from models.errors import Refused
 
 
 def router(generation: GenerationService, store: ClipStore) -> APIRouter:
-    routes = APIRouter()
+    routes = APIRouter(responses=errors(OpenAiError))
 
     def entry(image: OutputFile, fields: ImageFields, owner: str, root: str) -> dict[str, Any]:
         effective = image.report.effective
@@ -31,9 +33,9 @@ def router(generation: GenerationService, store: ClipStore) -> APIRouter:
             item["revised_prompt"] = effective["prompt"]
         if fields.response_format == "b64_json":
             item["b64_json"] = base64.b64encode(image.path.read_bytes()).decode()
-        if fields.response_format == "url" or image.step_dump:
+        if fields.wants_url() or image.step_dump:
             item["id"] = store.add(image.path, image.step_dump, image.sha256, owner)
-        if fields.response_format == "url":
+        if fields.wants_url():
             item["url"] = f"{root}/v1/images/{item['id']}/content.{fields.output_format}"
         return item
 
@@ -49,7 +51,7 @@ def router(generation: GenerationService, store: ClipStore) -> APIRouter:
         """Make the checks of `/v1/images/generations`, and generate nothing."""
         return Validation(warnings=(await accept(await read_json(request, ImageFields)))[0].warnings)
 
-    @routes.post("/v1/images/generations", openapi_extra=openapi_body(ImageFields))
+    @routes.post("/v1/images/generations", openapi_extra=openapi_body(ImageFields), response_model=Images)
     async def create_images(request: Request) -> JSONResponse:
         """Generate `n` images and wait for them. A video model answers with one frame."""
         fields = await read_json(request, ImageFields)
@@ -75,7 +77,11 @@ def router(generation: GenerationService, store: ClipStore) -> APIRouter:
         head = {"created": int(received), "data": data, "output_format": fields.output_format, "size": size}
         return JSONResponse(head | report.body(received))
 
-    @routes.get("/v1/images/{image_id}/content.{extension}")
+    @routes.get(
+        "/v1/images/{image_id}/content.{extension}",
+        response_class=Response,
+        responses=file_answer("image/png", "image/jpeg", "image/webp"),
+    )
     async def image_content(request: Request, image_id: str, extension: Format) -> Response:
         """An image that was asked for with `response_format: url`."""
         owner = caller_of(request).owner

@@ -7,11 +7,13 @@ from pathlib import PurePath
 from typing import Any
 
 from fastapi import APIRouter
+from fastapi.responses import JSONResponse
 
 from deployments.generation.defaults import listed_defaults
 from deployments.generation.loras import lora_names, merged_loras
+from deployments.generation.service import with_source
 from deployments.ingress import chat_media
-from deployments.ingress.answers.service import OpenAiError
+from deployments.ingress.answers.service import Model, ModelList, OpenAiError
 from deployments.ingress.body import MAX_BODY_BYTES
 from deployments.ingress.openapi import errors
 from deployments.ingress.schemas import chat
@@ -90,16 +92,19 @@ def router(models: Sequence[ServedModel], vlms: Sequence[ServedVlm]) -> APIRoute
         """Made for each request, because the files in a `lora_dir` come and go."""
         return {entry["id"]: common | entry for entry in (*map(describe, models), *map(describe_vlm, vlms))}
 
-    @routes.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
+    @routes.get("/v1/models", response_model=ModelList)
+    async def list_models() -> JSONResponse:
         """Every model with its tasks, grid, defaults and limits. The first is the default."""
-        return {"object": "list", "data": list(entries_now().values())}
+        return JSONResponse({"object": "list", "data": list(entries_now().values())})
 
-    @routes.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> dict[str, Any]:
+    @routes.get("/v1/models/{name:path}", response_model=Model)
+    async def get_model(name: str) -> JSONResponse:
+        """One model, by its name or its `source`."""
         if name not in (entries := entries_now()):
+            if found := with_source(models, name) or next((vlm for vlm in vlms if vlm.source == name), None):
+                return JSONResponse(entries[found.name])
             message = f"there is no model {name[:200]!r}; served: {', '.join(entries)}"
             raise ApiError(404, message, param="model", code="model_not_found")
-        return entries[name]
+        return JSONResponse(entries[name])
 
     return routes

@@ -9,11 +9,14 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic import Field
 
-from deployments.ingress.body import openapi_body
+from deployments.ingress.answers.generation import Validation, Video, VideoDeleted, VideoEvent, VideoList
+from deployments.ingress.answers.service import OpenAiError
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
-from deployments.ingress.schemas.openai import MAX_N, Validation
+from deployments.ingress.openapi import errors, event_answer, file_answer, openapi_body
+from deployments.ingress.schemas.openai import MAX_N
 from deployments.ingress.schemas.videos import VideoFields
 from deployments.ingress.video_form import read_video
 from deployments.jobs.events import job_events
@@ -24,16 +27,20 @@ from deployments.jobs.runner import JobRunner
 from deployments.media import thumbnails
 from deployments.runtime import metrics
 from deployments.runtime.errors import ApiError
+from deployments.settings.validation import otherwise
 from deployments.storage.clips import MEDIA_TYPES, STEPS, VIDEO
 from models.errors import Refused
 
 MAX_PAGE = 100
 Variant = Literal["video", "thumbnail", "spritesheet", "steps"]
 _NO_RETRY = {"X-Should-Retry": "false"}  # otherwise the openai client retries a 409
+_BODY = openapi_body(VideoFields, "application/json", "multipart/form-data")
+_FILES = file_answer(MEDIA_TYPES[VIDEO], "image/webp", "image/jpeg", MEDIA_TYPES[STEPS])
+_VideoId = Annotated[str, Field(pattern=f"^{ID.pattern}$"), otherwise("send the id of a video")]
 
 
 def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
-    routes = APIRouter(lifespan=runner.running)
+    routes = APIRouter(lifespan=runner.running, responses=errors(OpenAiError))
     executor, table = runner.executor, runner.executor.table
 
     def current(job: Job) -> Job:
@@ -46,9 +53,7 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
             return current(job)
         raise _not_found()
 
-    @routes.post(
-        "/v1/videos", openapi_extra=openapi_body(VideoFields, "application/json", "multipart/form-data")
-    )
+    @routes.post("/v1/videos", openapi_extra=_BODY, response_model=Video)
     async def create_video(
         request: Request, idempotency_key: Annotated[str, Header(max_length=255)] = ""
     ) -> JSONResponse:
@@ -65,16 +70,16 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
             raise ApiError(409, message, code="idempotency_conflict", headers=_NO_RETRY)
         return JSONResponse(current(job).view(route_prefix(request.scope)))
 
-    @routes.post("/v1/videos/validate", openapi_extra=openapi_body(VideoFields))
+    @routes.post("/v1/videos/validate", openapi_extra=_BODY)
     async def validate_video(request: Request) -> Validation:
         """Make the checks of `POST /v1/videos`, and store no job."""
         accepted = await _accept(executor, request, *await read_video(request))
         return Validation(warnings=accepted["warnings"])
 
-    @routes.get("/v1/videos")
+    @routes.get("/v1/videos", response_model=VideoList)
     async def list_videos(
         request: Request,
-        after: Annotated[str | None, Query(pattern=f"^{ID.pattern}$")] = None,
+        after: _VideoId | None = None,
         limit: Annotated[int, Query(ge=0, le=MAX_PAGE)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> JSONResponse:
@@ -84,13 +89,13 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
         ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
         return JSONResponse({"object": "list", "data": data, **ends, "has_more": len(jobs) > limit})
 
-    @routes.get("/v1/videos/{video_id}")
+    @routes.get("/v1/videos/{video_id}", response_model=Video)
     async def get_video(request: Request, video_id: str) -> JSONResponse:
         view = (await find(request, video_id)).view(route_prefix(request.scope))
         return JSONResponse(view, headers={"OpenAI-Poll-After-Ms": "250"})
 
     @routes.delete("/v1/videos/{video_id}")
-    async def delete_video(request: Request, video_id: str) -> dict[str, Any]:
+    async def delete_video(request: Request, video_id: str) -> VideoDeleted:
         """Cancel the job if it is unfinished, and remove it with its files."""
         if not (job := await table.mark_deleted(caller_of(request).owner, video_id)):
             raise _not_found()
@@ -99,9 +104,9 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
             record(metrics.JOBS, model=job.request["fields"]["model"], outcome="cancelled")
         elif await executor.files.remove(job):
             await table.delete_rows(job.id)
-        return {"id": job.id, "object": "video.deleted", "deleted": True}
+        return VideoDeleted(id=job.id, object="video.deleted", deleted=True)
 
-    @routes.get("/v1/videos/{video_id}/content")
+    @routes.get("/v1/videos/{video_id}/content", response_class=Response, responses=_FILES)
     @routes.head("/v1/videos/{video_id}/content", include_in_schema=False)
     async def video_content(
         request: Request, video_id: str, variant: Variant = "video", index: Annotated[int, Query(ge=0)] = 0
@@ -118,7 +123,11 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
         return await asyncio.to_thread(_content, executor.files, job, index, variant, request)
 
     # The job is found in a dependency, because a generator could no longer answer 404.
-    @routes.get("/v1/videos/{video_id}/events", response_class=EventSourceResponse)
+    @routes.get(
+        "/v1/videos/{video_id}/events",
+        response_class=EventSourceResponse,
+        responses=event_answer(VideoEvent, OpenAiError),
+    )
     async def video_events(
         request: Request, job: Annotated[Job, Depends(find)]
     ) -> AsyncIterator[ServerSentEvent]:

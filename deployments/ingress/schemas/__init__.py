@@ -1,1 +1,1 @@
-"""The request bodies as pydantic models, with their limits, and the chat response shapes."""
+"""The request bodies as pydantic models, with their limits, and the builders of chat answers."""

@@ -1,15 +1,19 @@
 """The fields of a chat or score request, with their limits."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from deployments.settings.validation import otherwise
 from models.vlm.chat import ChatMessage, ChatRequest, Detail, SamplingParams
 
 MAX_MESSAGES = 1024
 MAX_PARTS = 4096  # in all
 MAX_TEXT_CHARACTERS = 1_000_000  # in all; checked before anything is tokenised
 MAX_MEDIA = 32  # pictures and videos
+MAX_TOOLS = 1024
+
+_NO_TOOLS = "this service does not call tools"
 
 
 def _text_or(form: Any, wrap: Any) -> BeforeValidator:
@@ -36,6 +40,10 @@ class VideoUrl(ImageUrl):
 
 
 class Part(_Fields):
+    UNSUPPORTED: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("input_audio", "audio_url", "file"), "the model reads only text, pictures and video"
+    )
+
     type: Literal["text", "image_url", "video_url"]
     text: str | None = None
     image_url: Annotated[ImageUrl | None, _text_or(ImageUrl, lambda url: {"url": url})] = None
@@ -49,7 +57,13 @@ class Part(_Fields):
 
 
 class MessageFields(_Fields):
-    role: Literal["system", "developer", "user", "assistant"]
+    UNSUPPORTED: ClassVar[dict[str, str]] = dict.fromkeys(("tool_call_id", "function_call"), _NO_TOOLS)
+
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant"],
+        otherwise("the roles are system, developer, user and assistant"),
+    ]
+    name: str | None = Field(None, max_length=200, description="Shown to the model before the message's text")
     content: Annotated[
         list[Part],
         Field(min_length=1, max_length=MAX_PARTS),
@@ -57,8 +71,9 @@ class MessageFields(_Fields):
     ]
     # Accepted because clients send earlier replies back unchanged. Chat templates omit earlier reasoning.
     reasoning_content: str | None = None
-    annotations: list[Any] = Field([], max_length=0)
-    tool_calls: list[Any] = Field([], max_length=0)
+    annotations: Annotated[list[Any], Field(max_length=0), otherwise("omit it")] = []
+    tool_calls: Annotated[list[Any], Field(max_length=0), otherwise(_NO_TOOLS)] = []
+    provider_specific_fields: dict[str, Any] | None = None  # LiteLLM's notes on the reply
 
 
 class Conversation(_Fields):
@@ -90,7 +105,7 @@ class ScoreFields(Conversation):
 
 class StreamOptions(_Fields):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: Annotated[Literal[False], otherwise("chunks are never padded")] = False
 
 
 class TemplateOptions(_Fields):
@@ -101,11 +116,18 @@ class ResponseFormat(_Fields):
     type: Literal["text"]
 
 
-TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$"), otherwise("each key is a token's id")]
 StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class ChatFields(Conversation):
+    UNSUPPORTED: ClassVar[dict[str, str]] = {
+        "functions": _NO_TOOLS,
+        "function_call": _NO_TOOLS,
+        "audio": "the answer is always text",
+        "extra_body": "send each setting as a field of its own. Images are made by /v1/images/generations",
+    }
+
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     stop: Annotated[list[StopString], Field(max_length=16), _text_or(list[str], lambda text: [text])] = Field(
@@ -125,19 +147,28 @@ class ChatFields(Conversation):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63, description="-1 draws one")
 
     # Three names for one switch, from different clients.
     enable_thinking: bool | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
-    reasoning_effort: Literal["none"] | None = None
+    reasoning_effort: Annotated[
+        Literal["none"] | None, otherwise("thinking is only on or off, so send none or enable_thinking")
+    ] = None
 
     # Unsupported features: each field is accepted only with the value that turns it off.
-    n: int = Field(1, ge=1, le=1)
-    response_format: ResponseFormat | None = None
-    modalities: list[Literal["text"]] | None = None
-    tools: list[Any] = Field([], max_length=0)
-    tool_choice: Literal["none"] | None = None
+    n: Annotated[int, Field(ge=1, le=1), otherwise("a request gets one answer")] = 1
+    response_format: Annotated[
+        ResponseFormat | None, otherwise("there is no JSON mode, so omit it and ask for JSON in the prompt")
+    ] = None
+    modalities: Annotated[list[Literal["text"]] | None, otherwise("the answer is always text")] = None
+
+    # Chat front ends offer their tools with every turn. Unless one is required, text is a valid answer.
+    tools: list[dict[str, Any]] | None = Field(None, max_length=MAX_TOOLS, description="Never called")
+    tool_choice: Annotated[
+        Literal["auto", "none"] | None, otherwise(f"{_NO_TOOLS}, so none can be required. Send auto or none")
+    ] = None
+    parallel_tool_calls: bool | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -156,6 +187,9 @@ class ChatFields(Conversation):
         effort = False if self.reasoning_effort else None
         return {self.enable_thinking, self.chat_template_kwargs.enable_thinking, effort} - {None}
 
+    def warnings(self) -> list[str]:
+        return [] if self.tools is None else [f"{_NO_TOOLS}, so the model saw none and answered in text"]
+
     def chat(self, messages: list[ChatMessage]) -> ChatRequest:
         sampling = SamplingParams(
             self.temperature,
@@ -166,7 +200,7 @@ class ChatFields(Conversation):
             self.presence_penalty,
             self.frequency_penalty,
             {int(token): bias for token, bias in self.logit_bias.items()},
-            self.seed,
+            None if self.seed == -1 else self.seed,
         )
         return ChatRequest(
             messages,

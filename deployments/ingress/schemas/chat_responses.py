@@ -33,7 +33,7 @@ class Completion:
         assert reply.finish_info is not None
         message = {"role": "assistant", "content": "", **_texts(reply)}
         choice = self._choice(reply, reply.finish_info.reason, message=message)
-        totals = {"usage": _usage(reply.finish_info), "effective": self._effective(reply.finish_info)}
+        totals = {"usage": _usage(reply.finish_info), **self._report(reply.finish_info)}
         return {**self._head, "object": "chat.completion", "choices": [choice], **totals}
 
     async def events(self, piece: ChatOutput, rest: AsyncIterator[ChatOutput]) -> AsyncIterator[bytes]:
@@ -49,7 +49,7 @@ class Completion:
             yield _event(openai_error(as_api_error(error)))
         else:
             closing = self._choice(ChatOutput(), piece.finish_info.reason, delta={})
-            yield self._chunk([closing], effective=self._effective(piece.finish_info))
+            yield self._chunk([closing], **self._report(piece.finish_info))
             if self._fields.stream_options and self._fields.stream_options.include_usage:
                 yield self._chunk([], usage=_usage(piece.finish_info))
         yield format_sse_event(data_str="[DONE]")
@@ -66,8 +66,10 @@ class Completion:
     def _chunk(self, choices: list[dict[str, Any]], **more: Any) -> bytes:
         return _event({**self._head, "object": "chat.completion.chunk", "choices": choices, **more})
 
-    def _effective(self, finish_info: FinishInfo) -> dict[str, Any]:
-        return {**dataclasses.asdict(finish_info.sampling), "dtype": finish_info.dtype, "media": self._media}
+    def _report(self, finish_info: FinishInfo) -> dict[str, Any]:
+        sampling = dataclasses.asdict(finish_info.sampling)
+        effective = {**sampling, "dtype": finish_info.dtype, "media": self._media}
+        return {"effective": effective, "warnings": self._fields.warnings()}
 
 
 def scored(model: str, score: ScoreOutput) -> dict[str, Any]:

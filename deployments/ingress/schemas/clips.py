@@ -1,6 +1,6 @@
 """The fields of a generation request, with their limits. None means omitted."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -27,6 +27,19 @@ OutputSide = Annotated[int, Field(ge=2, le=MAX_OUTPUT_SIDE)]
 
 class ClipFields(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # Fields that clients of other servers send, and what to do here instead.
+    UNSUPPORTED: ClassVar[dict[str, str]] = {
+        "mask": "a picture cannot be repainted, only used whole as a clip's first frame",
+        "strength": "a picture cannot be redrawn, only used as a clip's first frame",
+        "quality": "more steps or a larger size give more detail",
+        "style": "describe the style in prompt, or send lora",
+        "format": "a clip is always MP4, and an image's format is set by output_format",
+        "cfg_scale": "send guidance_scale",
+        "sampler": "send scheduler",
+        "generate_sound": "send audio",
+        "extra_params": "send each setting as a field of its own",
+        "extra_body": "send each setting as a field of its own",
+    }
 
     prompt: str = Field(max_length=MAX_PROMPT_CHARACTERS)
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)
@@ -60,3 +73,6 @@ class ClipFields(BaseModel):
     model_revision: Name | None = Field(None, description="Refused unless it is what is loaded")
     dtype: Name | None = Field(None, description="Refused unless it is what is loaded")
     quant: Name | None = Field(None, description="Refused unless it is what is loaded")
+    boundary_ratio: float | None = Field(
+        None, ge=0, le=1, description="Refused unless it is the checkpoint's"
+    )

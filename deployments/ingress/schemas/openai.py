@@ -2,16 +2,20 @@
 
 from typing import Any
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import Field, model_validator
 
+from deployments.generation.defaults import draw_seed
+from deployments.generation.exact_size import parse_size
 from deployments.ingress.schemas.clips import MAX_STEPS, ClipFields
 from models.errors import Refused
+from models.spec import MAX_SEED
 
 MAX_N = 16
 
 
 class OpenAiFields(ClipFields):
-    size: str | None = Field(None, max_length=20, description="WIDTHxHEIGHT, or auto")
+    size: str | None = Field(None, max_length=20, description="WIDTHxHEIGHT, on the grid or off it; or auto")
+    seed: int | None = Field(None, ge=-1, le=MAX_SEED, description="-1 draws one")
     n: int | None = Field(None, ge=1, le=MAX_N)
     num_outputs_per_prompt: int | None = Field(None, ge=1, le=MAX_N, description="The same as n")
     num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="The same as steps")
@@ -31,28 +35,24 @@ class OpenAiFields(ClipFields):
         return _agree("n", self.n, "num_outputs_per_prompt", self.num_outputs_per_prompt) or 1
 
     def clip_fields(self) -> dict[str, Any]:
-        """The fields that were sent, under the names of `/v1/clips`."""
-        width, height = self._size()
+        """The fields that were sent, under the names of `/v1/clips`, and `size`."""
         fields = self.model_dump(include=set(ClipFields.model_fields)) | {
             "steps": _agree("steps", self.steps, "num_inference_steps", self.num_inference_steps),
-            "width": _agree("width", self.width, "size", width),
-            "height": _agree("height", self.height, "size", height),
+            "seed": draw_seed() if self.seed == -1 else self.seed,
+            **self._size_fields(),
         }
         return {name: value for name, value in fields.items() if value is not None}
 
-    def _size(self) -> tuple[int, int] | tuple[None, None]:
-        if self.size in (None, "auto"):
-            return None, None
-        width, _, height = str(self.size).lower().partition("x")
-        if not (width.isdecimal() and height.isdecimal()):
-            raise Refused(f"size must be WIDTHxHEIGHT, such as 1024x1024, or auto; not {self.size!r}", "size")
-        return int(width), int(height)
-
-
-class Validation(BaseModel):
-    """The answer of a `validate` route for a request that would be accepted."""
-
-    warnings: list[str]
+    def _size_fields(self) -> dict[str, Any]:
+        if self.size is None or self.size == "auto":
+            return {}
+        width, height = parse_size(self.size)
+        if (self.width, self.height, self.resolution) == (None, None, None):
+            return {"size": f"{width}x{height}"}
+        return {  # beside one of the strict fields, `size` is strict too
+            "width": _agree("width", self.width, "size", width),
+            "height": _agree("height", self.height, "size", height),
+        }
 
 
 def _agree(name: str, value: int | None, other_name: str, other: int | None) -> int | None:

@@ -1,7 +1,7 @@
 """The fields of `POST /v1/videos`."""
 
 import contextlib
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -20,6 +20,7 @@ def _number(value: Any) -> Any:
 
 class Reference(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+    UNSUPPORTED: ClassVar[dict[str, str]] = {"file_id": "upload the picture itself as input_reference"}
 
     image_url: str = Field(description="A data URL, or base64")
 

@@ -121,4 +121,5 @@ def read_card(checkpoint: Checkpoint, distilled: bool = False) -> Card:
         decode_axis="width",
         compiles=True,
         scheduler_config=scheduler,
+        boundary_ratio=index.get("boundary_ratio"),
     )

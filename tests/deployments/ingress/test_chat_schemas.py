@@ -38,7 +38,7 @@ def test_other_spellings():
         ({"temprature": 1}, "did you mean temperature"),
         ({"n": 2}, "^n:"),
         ({"stop": ""}, "stop"),
-        ({"tools": [{}]}, "tools"),
+        ({"tools": [{}], "tool_choice": "required"}, "does not call tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"stream_options": {}}, "needs stream"),

@@ -39,9 +39,9 @@ def test_a_data_frames_export(read):
     [
         (GOOD | {"step": 4}, "unknown key step (did you mean steps?)"),
         ({"id": "c"}, "prompt is required"),
-        (GOOD | {"width": "64"}, "width: input should be a valid integer"),
-        (GOOD | {"steps": True}, "steps: input should be a valid integer"),
-        (GOOD | {"steps": 4.5}, "steps: input should be a valid integer"),
+        (GOOD | {"width": "64"}, "width must be a whole number"),
+        (GOOD | {"steps": True}, "steps must be a whole number"),
+        (GOOD | {"steps": 4.5}, "steps must be a whole number"),
         (GOOD | {"prompt": " "}, "prompt: it is blank"),
         (GOOD | {"fps": float("nan")}, "NaN is not JSON"),
         (GOOD | {"settings": {"seed": 1}}, "seed is set by the benchmark"),

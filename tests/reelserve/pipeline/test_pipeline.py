@@ -122,7 +122,7 @@ def test_a_result_is_saved_only_as_what_it_is(pipe, tmp_path):
         ({"n": 2}, "unknown field n"),
         ({"output_format": "png", "seconds": 1}, "unknown field seconds"),
         ({"output_format": "avi"}, "output_format must be one of"),
-        ({"steps": "2"}, "steps: input should be a valid integer"),
+        ({"steps": "2"}, "steps must be a whole number"),
         ({"seed": object()}, "is not a valid value"),
         ({"width": 33}, "width"),
         ({"model": "other"}, "there is no model 'other'"),

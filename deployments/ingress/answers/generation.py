@@ -1,0 +1,149 @@
+"""Clips, images and jobs."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class StageTimes(BaseModel):
+    """Milliseconds by stage."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float]
+
+    queue: float
+    denoise_steps: list[float]
+
+
+class Candidate(BaseModel):
+    seed: int
+    score: float
+
+
+class Effective(BaseModel):
+    """Every setting as it ran. The request's other fields and the family's own settings are here too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    model_revision: str | None
+    prompt: str
+    width: int = Field(description="Of the file")
+    height: int = Field(description="Of the file")
+    generated_size: str | None = Field(None, description="What the model made, if size was off its grid")
+    frames: int
+    fps: float
+    steps: int
+    guidance_scale: float | None
+    scheduler: str | None
+    seed: int
+    noise_seed: int
+    noise_sha256: str | None
+    peak_memory_mb: float
+    candidates: list[Candidate] | None = Field(None, description="Those of best_of")
+
+
+class Report(BaseModel):
+    stage_ms: StageTimes
+    effective: Effective
+    cache: list[str]
+    warnings: list[str]
+
+
+class _VideoFile(Report):
+    video_url: str
+    video_sha256: str
+    video_bytes: int
+
+
+class Clip(_VideoFile):
+    id: str
+    format: Literal["mp4"]
+    video_path: str | None = None
+    video_b64: str | None = Field(None, description="In place of video_path, if the config has answer: b64")
+
+
+class Image(BaseModel):
+    seed: int
+    noise_seed: int
+    noise_sha256: str | None
+    sha256: str
+    b64_json: str | None = None
+    url: str | None = None
+    id: str | None = None
+    revised_prompt: str | None = None
+
+
+class Images(Report):
+    created: int
+    data: list[Image]
+    output_format: Literal["png", "jpeg", "webp"]
+    size: str
+
+
+class Validation(BaseModel):
+    """The answer of a `validate` route for a request that would be accepted."""
+
+    warnings: list[str]
+
+
+class VideoClip(_VideoFile):
+    index: int
+
+
+class VideoError(BaseModel):
+    code: str
+    message: str
+
+
+class Video(BaseModel):
+    """A job. Once it is completed, the optional fields repeat those of its first clip."""
+
+    id: str
+    object: Literal["video"]
+    model: str
+    status: Literal["queued", "in_progress", "completed", "failed", "deleted"]
+    progress: int
+    created_at: int
+    completed_at: int | None
+    expires_at: int | None
+    prompt: str
+    size: str
+    seconds: str
+    remixed_from_video_id: str | None
+    error: VideoError | None
+    n: int
+    seed: int
+    metadata: dict[str, Any] | None
+    request_id: str
+    stage: Literal["queue", "denoise", "vae_decode"] | None
+    step: int
+    steps: int
+    waiting_for: str | None
+    warnings: list[str]
+    clips: list[VideoClip]
+    video_url: str | None = None
+    video_sha256: str | None = None
+    video_bytes: int | None = None
+    stage_ms: StageTimes | None = None
+    effective: Effective | None = None
+    cache: list[str] | None = None
+
+
+class VideoEvent(Video):
+    index: int | None = Field(description="The clip that the preview shows")
+    preview: str | None = Field(description="A JPEG data URL")
+
+
+class VideoList(BaseModel):
+    object: Literal["list"]
+    data: list[Video]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class VideoDeleted(BaseModel):
+    id: str
+    object: Literal["video.deleted"]
+    deleted: Literal[True]

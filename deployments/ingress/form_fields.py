@@ -1,0 +1,88 @@
+"""Rebuilds typed, nested fields from a form, which has only flat names and text."""
+
+import contextlib
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from models.errors import Refused
+from models.spec import SCHEDULE_FIELDS
+
+MAX_DEPTH = 16
+_BRACKETS = re.compile(r"\[([^\[\]]*)\]")
+
+
+def nest(pairs: Sequence[tuple[str, str]], text_fields: Collection[str]) -> dict[str, Any]:
+    """Reads names as the OpenAI clients write them: `lora[ink]`, `sigmas[]` and `metadata[tags][]`.
+
+    A list or object may also be JSON text, and a schedule may be numbered: `sigmas[0]`, `sigmas[1]`.
+    """
+    values: dict[str, Any] = {}
+    schedules: dict[str, list[Any]] = {}
+    for key, text in pairs:
+        name, bracket, inner = key.partition("[")
+        if bracket and name in SCHEDULE_FIELDS:
+            items = schedules.setdefault(name, [])
+            if inner not in ("]", f"{len(items)}]"):
+                raise Refused(f"{key[:60]} is out of order; send {name}[] or {name}[{len(items)}]", name)
+            items.append(_parsed(text))
+            continue
+        path = _path(name, bracket + inner)
+        as_text = name in text_fields or (bracket and name != "lora")
+        if not _is_free(values, path):
+            raise Refused(f"{key[:60]} is sent twice; send it once", name[:60])
+        _insert(values, path, text if as_text else _parsed(text))
+    if twice := sorted(schedules.keys() & values.keys()):
+        raise Refused(f"{twice[0]} is sent twice; send it once", twice[0])
+    return values | schedules
+
+
+def _path(name: str, brackets: str) -> list[str | None]:
+    """The keys that lead to a value. None stands for the end of a list."""
+    if not brackets:
+        return [name]
+    if brackets.count("[") > MAX_DEPTH:
+        raise Refused(f"{name[:60]} is nested over {MAX_DEPTH} deep", name[:60])
+    if _BRACKETS.sub("", brackets):  # the key itself has a bracket
+        return [name, brackets[1:].removesuffix("]")]
+    if "[][]" in brackets:
+        message = f"a form cannot show where the inner lists of {name[:60]} end; send it as JSON text"
+        raise Refused(message, name[:60])
+    first, *rest = _BRACKETS.findall(brackets)
+    return [name, first, *(key or None for key in rest)]
+
+
+def _is_free(node: Any, path: Sequence[str | None]) -> bool:
+    """Whether a value can go at `path` without replacing another."""
+    if not path:
+        return False
+    if path[0] is None:
+        return isinstance(node, list)
+    return isinstance(node, dict) and (path[0] not in node or _is_free(node[path[0]], path[1:]))
+
+
+def _insert(node: Any, path: Sequence[str | None], value: Any) -> None:
+    key, *rest = path
+    new = value if not rest else [] if rest[0] is None else {}
+    if key is not None:
+        child = node.setdefault(key, new)
+    else:
+        # Nothing marks where one object of a list ends, so the next begins when a key is repeated.
+        if not (node and _is_free(node[-1], rest)):
+            node.append(new)
+        child = node[-1]
+    if rest:
+        _insert(child, rest, value)
+
+
+def _parsed(text: str) -> Any:
+    """Text that is not JSON stays text, for the field's own check to refuse."""
+    words = {"": None, "true": True, "false": False}
+    if text.lower() in words:
+        return words[text.lower()]
+    for read in (int, float, from_json):
+        with contextlib.suppress(ValueError):
+            return read(text)
+    return text
