@@ -11,7 +11,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE serve_config.yaml /src/
 COPY reelserve /src/reelserve
 COPY deployments /src/deployments
 COPY models /src/models
-RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[postgres,s3,quant]" && rm -rf /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[postgres,s3,quant,gguf]" && rm -rf /src
 
 # The first user of most machine images has this id too, so the token that `ray up` mounts is readable.
 RUN useradd --create-home --uid 1000 ray

@@ -116,6 +116,15 @@ def repeated_block_names(model: torch.nn.Module) -> Iterable[str]:
     return getattr(model, "_repeated_blocks", ())
 
 
+def current_class(library: str, name: str) -> tuple[str, str]:
+    """Where diffusers now finds a class that an older model_index.json names."""
+    from diffusers.utils import deprecation_utils as renames
+
+    if library == "transformers":
+        return library, renames._maybe_remap_transformers_class(name) or name
+    return renames._maybe_remap_relocated_pipeline_class(library, name) or library, name
+
+
 def optional_components(pipeline_class: Any) -> Iterable[str]:
     """The components that a pipeline accepts as None."""
     return pipeline_class._optional_components

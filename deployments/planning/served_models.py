@@ -17,7 +17,8 @@ from models.families import find_family
 from models.families.protocol import Family
 from models.loading.checkpoint import Checkpoint
 from models.loading.options import LoadOptions, Lora, LoraDir
-from models.memory.estimate import check_components
+from models.loading.sources import source_name
+from models.memory.estimate import check_components, check_files
 from models.spec import Spec
 from models.spec.card import Card
 
@@ -124,7 +125,8 @@ def deployment_names(name: str, models: int) -> dict[str, str]:
 
 def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> ServedModel:
     source, reason = _choose(nodes) if settings.source == "auto" else (settings.source, None)
-    checkpoint = Checkpoint.open(str(demo.FOLDER) if source == "demo" else source, settings.revision)
+    where = str(demo.FOLDER) if source == "demo" else source
+    checkpoint = Checkpoint.open(where, settings.revision, settings.variant, settings.configs)
     is_demo = source == "demo" and settings.family in ("auto", "wan")
     try:
         if is_demo:
@@ -141,8 +143,9 @@ def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> ServedModel:
     family.card = card_for_stages(family.card, settings)
     if settings.deterministic:  # otherwise the last bits depend on who else is in the batch
         family.card = replace(family.card, max_batch=1)
-    name = settings.name or PurePath(source).name or PurePath(checkpoint.source).name
+    name = settings.name or source_name(source) or PurePath(checkpoint.source).name
     model = ServedModel(name, family, settings, reason, lora_dir=plan_lora_dir(settings, family))
+    check_files(family, model.load_options(on_gpu=any(node.gpus for node in nodes or ())))
     check_components(family, model.load_options(on_gpu=False))
     return model
 

@@ -15,6 +15,7 @@ from deployments.settings.model import GpuShares, check_offload, check_settings
 from deployments.settings.service import Settings
 from deployments.settings.vlm import VlmSettings
 from models.errors import SetupError
+from models.memory.estimate import check_components
 from models.memory.plan import OFFLOAD_MODES, DoesNotFit
 
 ServicePlan = tuple[PlacedModels, list[ServedVlm]]
@@ -141,6 +142,7 @@ def _changed(model: ServedModel, change: dict[str, Any]) -> ServedModel:
     settings = model.settings.model_copy(update=change)
     try:
         check_settings(settings, model.card)
+        check_components(model.family, replace(model, settings=settings).load_options(on_gpu=False))
     except SetupError:
         return model
     return replace(model, settings=settings)

@@ -6,6 +6,8 @@ from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
+from models.loading.hub_url import parse_hub_url
+
 T = TypeVar("T")
 
 
@@ -25,7 +27,14 @@ def _absolute(path: str) -> str:
     return str(Path(expand_home(path)).absolute())
 
 
+def _weights(where: str) -> str:
+    if not where.strip():
+        raise ValueError("give a file, a folder or a hub URL")
+    return where if parse_hub_url(where) else _absolute(where)
+
+
 Auto = Annotated[T | None, BeforeValidator(lambda value: None if value == "auto" else value)]
 Source = Annotated[str, AfterValidator(expand_home)]
 Folder = Annotated[str, AfterValidator(_absolute)]
+Weights = Annotated[str, AfterValidator(_weights)]
 Location = Annotated[str, AfterValidator(lambda where: where if "://" in where else _absolute(where))]

@@ -43,6 +43,8 @@ class ModelSettings(Section):
     source: Source = Field(default="auto", min_length=1)
     name: str | None = Field(default=None, min_length=1, max_length=200)
     revision: str | None = None
+    variant: Auto[Annotated[str, Field(min_length=1, max_length=40)]] = None
+    configs: Annotated[Source, Field(min_length=1)] | None = None  # for an all-in-one file
     components: dict[str, Weights] = Field(default={})
     family: str = "auto"
     options: dict[str, Any] = Field(default={})

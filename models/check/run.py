@@ -54,6 +54,12 @@ def _with_random_weights(case: ModelCase | VlmCase, folder: Path) -> ModelCase |
     if isinstance(case, VlmCase):
         write_checkpoint(case.source, folder, case.dtype if case.dtype in DTYPES else "bf16", case.revision)
         return replace(case, source=str(folder), revision=None)
+    if case.options.components:
+        raise SetupError(
+            "--random-weights cannot stand in for the files under `components`; remove one of them"
+        )
+    if case.family.checkpoint.bundled or case.family.checkpoint.subfolder:
+        raise SetupError("--random-weights needs a folder or a whole repository as `source`; remove it")
     family = copy.copy(case.family)
     write_checkpoint(family.checkpoint.source, folder, case.options.dtype, family.checkpoint.revision)
     family.checkpoint = Checkpoint(str(folder))

@@ -4,9 +4,11 @@ import contextlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import diffusers
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -14,16 +16,19 @@ from models.check.cases import ModelCase
 from models.check.measuring import RunOutput, release_memory
 from models.check.stock_arguments import set_scheduler, stock_arguments, stock_class
 from models.check.timed_pipeline import TimedPipeline, to_uint8
-from models.loading.checkpoint import INDEX
+from models.loading.checkpoint import INDEX, Checkpoint
 from models.loading.components.survey import survey
 from models.loading.loader import Loader
 from models.loading.options import DTYPES, LoadOptions
+from models.loading.variants import variant_arguments
+from models.loading.weight_sizes import has_weights
 from models.optimize.lora.adapters import LoraAdapters
 from models.optimize.packed import PackedWeight
 from models.optimize.quant import dequantize, quantise
 from models.out_of_memory import clear_frames, is_out_of_memory
 from models.parallel.mesh import Mesh
 from models.spec import Spec
+from models.spec.scheduler_names import read_scheduler_config
 
 # Each is an offload mode and whether to force VAE tiling. After running out of memory, the next is tried.
 ATTEMPTS = (("none", False), ("model", False), ("sequential", False), ("sequential", True))
@@ -86,9 +91,13 @@ def _load(case: ModelCase, spec: Spec, effective: Mapping[str, Any], float32: bo
     components = {name: None for name in absent if name in inspect.signature(cls.__init__).parameters}
     components.pop("scheduler", None)
     components |= _from_own_files(case, dtypes)
+    source, revision = checkpoint.source, checkpoint.revision
+    if _is_unusual(checkpoint, dtypes):
+        components |= _one_by_one(case, dtypes, [n for n in checkpoint.components() if n not in components])
+        source, revision = str(Path(str(checkpoint.file(INDEX))).parent), None
     pipeline = cls.from_pretrained(
-        checkpoint.source,
-        revision=checkpoint.revision,
+        source,
+        revision=revision,
         dtype={name: getattr(torch, DTYPES[dtype]) for name, dtype in dtypes.items()},
         **components,
     )
@@ -118,6 +127,28 @@ def _from_own_files(case: ModelCase, dtypes: Mapping[str, str]) -> dict[str, Any
             if isinstance(weight := getattr(layer, "weight", None), PackedWeight):
                 layer.weight = torch.nn.Parameter(dequantize(weight), requires_grad=False)
     return dict(loader.modules)
+
+
+def _is_unusual(checkpoint: Checkpoint, dtypes: Mapping[str, str]) -> bool:
+    """Whether a pipeline's `from_pretrained` would not find, or not choose, the files that we load."""
+    return bool(checkpoint.bundled or checkpoint.subfolder) or any(
+        variant_arguments(checkpoint, name, dtypes.get(name, dtypes["default"]))
+        for name in filter(has_weights, checkpoint.components())
+    )
+
+
+def _one_by_one(case: ModelCase, dtypes: Mapping[str, str], names: Sequence[str]) -> dict[str, Any]:
+    checkpoint = case.family.checkpoint
+    loader, loaded = Loader(checkpoint, LoadOptions(), Mesh()), {}
+    for name in names:
+        if name == "scheduler":
+            config = read_scheduler_config(checkpoint)
+            loaded[name] = getattr(diffusers, config["_class_name"]).from_config(config)
+        elif has_weights(name):
+            loaded[name] = loader.model(name, getattr(torch, DTYPES[dtypes.get(name, dtypes["default"])]))
+        else:
+            loaded[name] = loader.processor(name)
+    return loaded
 
 
 def _modules(pipeline: Any) -> dict[str, torch.nn.Module]:

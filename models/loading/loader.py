@@ -8,14 +8,16 @@ import torch
 
 from models import private_api
 from models.errors import SetupError
-from models.loading.checkpoint import Checkpoint
+from models.loading.checkpoint import INDEX, Checkpoint
 from models.loading.components.building import build
 from models.loading.components.leftovers import may_be_unused
 from models.loading.components.location import WeightFiles
-from models.loading.components.matching import listed
-from models.loading.components.survey import check_names, check_quantised, own_files
+from models.loading.components.matching import Match, listed, match_tensors
+from models.loading.components.stored import list_tensors
+from models.loading.components.survey import about, check_names, check_quantised, own_files
 from models.loading.device import device_for
 from models.loading.options import DTYPES, LoadOptions
+from models.loading.variants import variant_arguments
 from models.optimize.lora.merging import Merger
 from models.optimize.quant import DENOISERS, quantise, quantise_on_load
 from models.out_of_memory import is_out_of_memory
@@ -58,6 +60,7 @@ class Loader:
         if files := own_files(self.checkpoint, component, self.options):
             return self.adopt(component, self._from_files(component, files, dtype or self.dtype))
         arguments |= {"dtype": dtype or self.dtype, "output_loading_info": True}
+        arguments |= self._variant_arguments(component, dtype or self.dtype)
         quantising = self._quantises(component)
         if after_merging := bool(quantising and self.merger.loras_for(component)):
             quantising = None
@@ -118,6 +121,12 @@ class Loader:
         with torch.device("meta"):
             return cls.from_config(config) if hasattr(cls, "from_config") else cls(cls.config_class(**config))
 
+    def match(self, component: str, files: WeightFiles) -> tuple[Any, Match]:
+        """The component's outline, and the tensor of `files` for each of its weights. No weight is read."""
+        outline, pipeline = self.outline(component), str(self.checkpoint.json(INDEX).get("_class_name"))
+        with about(f"{component} from {files}"):
+            return outline, match_tensors(outline, list_tensors(files), component, pipeline)
+
     def _from_files(self, component: str, files: WeightFiles, dtype: torch.dtype) -> torch.nn.Module:
         files.download()
         outline, match = self.match(component, files)
@@ -128,6 +137,13 @@ class Loader:
         # `quant` then moves a denoiser to the GPU a layer at a time, so it never has to fit there whole.
         to_quantise = self.options.quant and component.startswith(DENOISERS)
         return build(outline, match, dtype, torch.device("cpu") if to_quantise else self.weights_device)
+
+    def _variant_arguments(self, component: str, dtype: torch.dtype) -> dict[str, Any]:
+        name = next((key for key, full in DTYPES.items() if getattr(torch, full) == dtype), "fp32")
+        arguments = variant_arguments(self.checkpoint, component, name)
+        if "variant" in arguments:
+            self.effective[f"{component}_variant"] = arguments["variant"]
+        return arguments
 
     def _quantises(self, component: str) -> str | None:
         """The setting `quant`, if diffusers can apply it while it loads this component."""
@@ -150,15 +166,16 @@ class Loader:
             ) from error
 
     def _load(self, component: str, **kwargs: Any) -> Any:
-        source = self.checkpoint.source
-        kwargs |= {"subfolder": component, "revision": self.checkpoint.revision}
+        layout = self.checkpoint.layout
+        source = layout.source
+        kwargs |= {"subfolder": layout.path(component), "revision": layout.revision}
         load = self._class(component).from_pretrained
         try:
             return load(source, **kwargs)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            if not self.checkpoint.local:  # diffusers asks the hub about shards even when all are cached
+            if not layout.local:  # diffusers asks the hub about shards even when all are cached
                 try:
                     return load(source, local_files_only=True, **kwargs)
                 except Exception as second:
@@ -169,5 +186,6 @@ class Loader:
 
 def _component_class(library: str, name: str) -> Any:
     # Any other library name is one of diffusers' pipeline packages, never code from the checkpoint.
+    library, name = private_api.current_class(library, name)
     package = library if library in ("diffusers", "transformers") else f"diffusers.pipelines.{library}"
     return getattr(importlib.import_module(package), name)

@@ -10,8 +10,10 @@ import huggingface_hub as hub
 from huggingface_hub.utils import SafetensorsFileMetadata
 
 from models.loading.checkpoint import INDEX, Checkpoint
+from models.loading.variants import choose_weights
 
 FLOAT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
+UNPACKED_AT_ONCE = 2**27  # the most numbers of a quantised weight that a layer unpacks together
 _CAST_ON_LOAD = ("F64", "F32", "F16", "BF16")
 _WEIGHTLESS = ("tokenizer", "scheduler", "processor", "feature_extractor", "guider")
 _HUB_TIMEOUT_S = 5
@@ -21,6 +23,7 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     stored: int  # bytes
     cast: bool  # loading converts it to the model's dtype
+    quantised: bool = False  # it is in fp8 or GGUF blocks
 
     def bytes(self, dtype: str) -> int:
         """Its size when loaded as `dtype`; "auto" gives the stored size."""
@@ -33,7 +36,7 @@ def has_weights(component: str) -> bool:
 
 def component_bytes(checkpoint: Checkpoint, component: str, dtype: str) -> int | None:
     """A component's size as `dtype`, or None if unknown. The component "" is a transformers model."""
-    return _total(component_tensors(checkpoint, component), dtype) if has_weights(component) else 0
+    return _total(component_tensors(checkpoint, component, dtype), dtype) if has_weights(component) else 0
 
 
 def file_bytes(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> int | None:
@@ -41,7 +44,14 @@ def file_bytes(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> int 
     return _total(file_tensors(checkpoint, names), dtype)
 
 
-def component_tensors(checkpoint: Checkpoint, component: str) -> dict[str, TensorInfo] | None:
+def component_tensors(
+    checkpoint: Checkpoint, component: str, dtype: str = "fp32"
+) -> dict[str, TensorInfo] | None:
+    """From the files of the variant that would be loaded as `dtype`."""
+    if checkpoint.bundled:
+        return None
+    if component and (weights := choose_weights(checkpoint, component, dtype)):
+        return None if weights.pickled else file_tensors(checkpoint, weights.names(checkpoint))
     folder = component and f"{component}/"
     for stem in ("diffusion_pytorch_model", "model") if component else ("model",):
         name = f"{folder}{stem}.safetensors"
@@ -58,7 +68,12 @@ def file_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tens
     except Exception:  # absent, damaged, gated or offline: the hub client has a class for each
         return None
     return {
-        name: TensorInfo(tuple(t.shape), t.data_offsets[1] - t.data_offsets[0], t.dtype in _CAST_ON_LOAD)
+        name: TensorInfo(
+            tuple(t.shape),
+            t.data_offsets[1] - t.data_offsets[0],
+            t.dtype in _CAST_ON_LOAD,
+            t.dtype.startswith("F8_"),
+        )
         for header in headers
         for name, t in header.tensors.items()
     }
@@ -66,6 +81,7 @@ def file_tensors(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tens
 
 def is_reachable(checkpoint: Checkpoint, name: str) -> bool:
     """False if the file is not cached and the Hub is offline. This avoids the Hub client's slow retries."""
+    checkpoint = checkpoint.layout
     return checkpoint.local or _cached(checkpoint, name) is not None or _hub_answers(checkpoint)
 
 
@@ -84,7 +100,7 @@ def _shards(checkpoint: Checkpoint, index: str) -> list[str]:
 
 def _header(checkpoint: Checkpoint, name: str) -> SafetensorsFileMetadata:
     if checkpoint.local:
-        return hub.parse_local_safetensors_file_metadata(f"{checkpoint.source}/{name}")
+        return hub.parse_local_safetensors_file_metadata(f"{checkpoint.source}/{checkpoint.path(name)}")
     if cached := _cached(checkpoint, name):
         return hub.parse_local_safetensors_file_metadata(cached)
     if not _hub_answers(checkpoint):
@@ -94,7 +110,9 @@ def _header(checkpoint: Checkpoint, name: str) -> SafetensorsFileMetadata:
 
 def _cached(checkpoint: Checkpoint, name: str) -> str | None:
     try:
-        path = hub.try_to_load_from_cache(checkpoint.source, name, revision=checkpoint.revision)
+        path = hub.try_to_load_from_cache(
+            checkpoint.source, checkpoint.path(name), revision=checkpoint.revision
+        )
     except ValueError:  # not a hub id
         return None
     return path if isinstance(path, str) else None
@@ -103,7 +121,7 @@ def _cached(checkpoint: Checkpoint, name: str) -> str | None:
 @functools.lru_cache(maxsize=256)
 def _remote_header(checkpoint: Checkpoint, name: str) -> SafetensorsFileMetadata:
     return hub.parse_safetensors_file_metadata(
-        checkpoint.source, name, revision=checkpoint.revision, timeout=4 * _HUB_TIMEOUT_S
+        checkpoint.source, checkpoint.path(name), revision=checkpoint.revision, timeout=4 * _HUB_TIMEOUT_S
     )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from models.errors import SetupError
 from models.loading.checkpoint import Checkpoint
+from models.loading.components.survey import Surveyed
 from models.loading.weight_sizes import TensorInfo, component_tensors, has_weights, is_reachable
 from models.memory import meta_model
 
@@ -61,16 +62,27 @@ def is_linear(name: str, tensor: TensorInfo) -> bool:
 
 
 def read_components(
-    checkpoint: Checkpoint, classes: Mapping[str, tuple[str, str]], wanted: list[str]
+    checkpoint: Checkpoint,
+    classes: Mapping[str, tuple[str, str]],
+    wanted: list[str],
+    surveyed: Surveyed | None = None,
+    dtypes: Mapping[str, str] | None = None,
 ) -> dict[str, Component] | None:
-    """`classes` maps each component to its library and class. None if a `wanted` one cannot be read."""
+    """`classes` maps each component to its library and class. None if a `wanted` one cannot be read.
+
+    `surveyed` has the tensors of the components that come from other files, or stay quantised.
+    `dtypes` decides which variant of each component's files is read.
+    """
     configs = {name: read_config(checkpoint, name) for name in classes if has_weights(name)}
     keys = {name: json.dumps([*classes[name], config]) for name, config in configs.items()}
     found = {}
     for name in wanted:
         if (config := configs[name]) is None:
             return None
-        tensors = component_tensors(checkpoint, name)
+        if surveyed and name in surveyed:
+            tensors = surveyed[name]
+        else:
+            tensors = component_tensors(checkpoint, name, (dtypes or {}).get(name, "fp32"))
         if tensors is None:
             # Describe all components at once: the other stages are estimated next, and a subprocess is slow
             # to start.

@@ -20,6 +20,7 @@ from models.families.wan import Wan
 from models.loading.checkpoint import INDEX
 from models.loading.components.survey import survey
 from models.loading.options import LoadOptions
+from models.loading.variants import check_weights
 from models.loading.weight_sizes import FLOAT_BYTES, UNPACKED_AT_ONCE, has_weights, is_reachable
 from models.memory import denoisers, text_encoders
 from models.memory.components import Component, block_of, read_components, read_config
@@ -61,6 +62,17 @@ def check_components(family: Family, options: LoadOptions) -> None:
     for name in survey(family.checkpoint, options).keys() & options.components.keys():
         if not _is_loaded(family, name):
             raise SetupError(f"components.{name}: {family.checkpoint.source} does not run it; remove it")
+
+
+def check_files(family: Family, options: LoadOptions) -> None:
+    """Refuses a missing variant or shard, and Git LFS pointers, among the checkpoint's own files."""
+    checkpoint = family.checkpoint
+    if checkpoint.bundled:
+        return
+    indexed = is_reachable(checkpoint, INDEX) and checkpoint.file(INDEX)
+    names = [name for name in (checkpoint.components() if indexed else ()) if name not in options.components]
+    used = [name for name in names if _is_loaded(family, name) or name.startswith("tokenizer")]
+    check_weights(checkpoint, {name: _dtype(family, name, options) for name in used})
 
 
 def with_stated_weights(
@@ -109,12 +121,12 @@ def _from_components(
         return StageMemory((), passing if stage == "vae_decoder" else PeakOfParts())
     classes = {name: entry for name, entry in checkpoint.components().items() if _is_loaded(family, name)}
     names = [name for name in classes if family.stage_of(name) == stage]
-    parts = read_components(checkpoint, classes, names, survey(checkpoint, options))
+    dtypes = {name: _dtype(family, name, options) for name in names}
+    parts = read_components(checkpoint, classes, names, survey(checkpoint, options), dtypes)
     if not parts:
         return None
     if isinstance(family, Klein) and stage == "text_encoder":
         parts = {name: _first_layers(part, max(family.text_layers) + 1) for name, part in parts.items()}
-    dtypes = {name: _dtype(family, name, options) for name in parts}
     modules = tuple(
         module_size(part, dtypes[name], options, whole=stage == "vae_decoder") for name, part in parts.items()
     )

@@ -8,10 +8,13 @@ import torch
 from models import private_api
 from models.errors import OutOfMemory, SetupError
 from models.loading.loader import Loader
+from models.optimize.packed import PackedWeight
 
 
 def compile_blocks(loader: Loader, warm_up: Callable[[], None]) -> bool:
     """Returns whether the blocks are now compiled. With `compile: auto`, a failure leaves them eager."""
+    if any(isinstance(w, PackedWeight) for module in loader.modules.values() for w in module.parameters()):
+        return False  # this is `auto`: `compile: true` with a quantised file has been refused
     blocks = [
         block
         for module in loader.modules.values()

@@ -92,7 +92,8 @@ def _stage_groups(
         name, share, dtype = setup.name, getattr(placed, stage), setup.options.dtype
         block = blocks.get(name, {})
         size = model.family.weight_bytes(stage, settings.sequence_parallel, dtype)
-        if size is None and setup.memory:  # there are no headers to read, but the config files tell
+        # Without headers to read, the config files tell. The estimate also knows of replaced components.
+        if (size is None or settings.components) and setup.memory:
             size = setup.memory.weights
         weights = Weights(size, "at most" if settings.quant else "")
         ranks = model.processes(stage) if stage == "denoiser" else 1

@@ -1,0 +1,139 @@
+"""Checks and sizes a model's `components` for planning, from file headers, as start-up would.
+
+diffusers' converters need torch, so a process that has not imported it runs this file as a subprocess.
+"""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from models.errors import SetupError
+from models.loading.checkpoint import INDEX, Checkpoint
+from models.loading.components.location import PICKLES, WeightFiles, locate
+from models.loading.options import LoadOptions
+from models.loading.variants import choose_weights
+from models.loading.weight_sizes import TensorInfo, component_tensors, has_weights, is_reachable
+
+Surveyed = dict[str, dict[str, TensorInfo] | None]  # None for a pickle that has not been downloaded
+_CHILD_TIMEOUT_S = 900
+_surveys: dict[str, Surveyed] = {}
+
+
+def survey(checkpoint: Checkpoint, options: LoadOptions) -> Surveyed:
+    """The weights, as they will be in memory, of each component that has `own_files`. Raises `SetupError`."""
+    check_names(checkpoint, options)
+    found = {name: own_files(checkpoint, name, options) for name in _with_weights(checkpoint)}
+    if not (files := {name: each for name, each in found.items() if each}):
+        return {}
+    states = [path.stat() for each in files.values() for name in each.names if (path := each.on_disk(name))]
+    key = repr((checkpoint, files, [(state.st_size, state.st_mtime_ns) for state in states]))
+    if key not in _surveys:
+        _surveys[key] = (_survey if "torch" in sys.modules else _survey_in_child)(checkpoint, files)
+    for name, tensors in _surveys[key].items():
+        if any(tensor.quantised for tensor in (tensors or {}).values()):
+            check_quantised(name, options)
+    return _surveys[key]
+
+
+def check_names(checkpoint: Checkpoint, options: LoadOptions) -> None:
+    for name in options.components:
+        if name not in (valid := _with_weights(checkpoint)):
+            raise SetupError(
+                f"components: {checkpoint.source} has no {name} to replace; valid: {', '.join(valid)}"
+            )
+
+
+def own_files(checkpoint: Checkpoint, component: str, options: LoadOptions) -> WeightFiles | None:
+    """The files of a component that is replaced, or is in fp8. None if `from_pretrained` can load it."""
+    if where := options.components.get(component):
+        with about(f"components.{component}"):
+            return locate(component, where)
+    if checkpoint.bundled:
+        if component not in checkpoint.bundled:
+            raise SetupError(f"{checkpoint.location} has no {component}; give one as components.{component}")
+        return locate(component, checkpoint.bundled[component])
+    tensors = component_tensors(checkpoint, component, options.dtype) or {}
+    if not any(tensor.quantised for tensor in tensors.values()):
+        return None
+    if checkpoint.config(component).get("quantization_config"):  # a library's own format, which it loads
+        return None
+    scaled = any(name.endswith((".scale_weight", ".weight_scale")) for name in tensors)
+    # Plain fp8 can also be widened as it loads, which these settings need.
+    weights = choose_weights(checkpoint, component, options.dtype)
+    if weights is None or (_clash(component, options) and not scaled):
+        return None
+    repository = Checkpoint(checkpoint.source, checkpoint.revision)
+    return WeightFiles(repository, tuple(map(checkpoint.path, weights.names(checkpoint))))
+
+
+def check_quantised(component: str, options: LoadOptions) -> None:
+    """Refuses the settings that do not go with a component whose file is quantised."""
+    if key := _clash(component, options):
+        raise SetupError(f"{key} cannot be combined with a {component} whose file is quantised; remove {key}")
+
+
+def _clash(component: str, options: LoadOptions) -> str | None:
+    denoiser = component.startswith(("transformer", "unet"))
+    return next((key for key in ("quant", "compile") if denoiser and getattr(options, key)), None)
+
+
+def _with_weights(checkpoint: Checkpoint) -> list[str]:
+    indexed = is_reachable(checkpoint, INDEX) and checkpoint.file(INDEX)
+    return [name for name in checkpoint.components() if has_weights(name)] if indexed else []
+
+
+@contextlib.contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Says in a `SetupError` which component or file it is about."""
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"{subject}: {error}") from error
+
+
+def _survey(checkpoint: Checkpoint, files: Mapping[str, WeightFiles]) -> Surveyed:
+    from models.loading.components.matching import loaded_tensors
+    from models.loading.loader import Loader
+    from models.parallel.mesh import Mesh
+
+    loader, found = Loader(checkpoint, LoadOptions(), Mesh()), Surveyed()
+    for name, each in files.items():
+        if any(file.lower().endswith(PICKLES) and not each.on_disk(file) for file in each.names):
+            with about(f"{name} from {each}"):
+                each.check_on_hub()
+            found[name] = None
+        else:
+            found[name] = loaded_tensors(*loader.match(name, each))
+    return found
+
+
+def _survey_in_child(checkpoint: Checkpoint, files: Mapping[str, WeightFiles]) -> Surveyed:
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH")]))
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        input=pickle.dumps((checkpoint, files)),
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        timeout=_CHILD_TIMEOUT_S,
+        check=False,
+    )
+    if child.returncode:
+        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise SetupError(f"components: the files could not be checked: {cause}")
+    answer = pickle.loads(child.stdout)
+    if isinstance(answer, SetupError):
+        raise answer
+    return answer
+
+
+if __name__ == "__main__":
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
+            result: object = _survey(*pickle.load(sys.stdin.buffer))
+        except SetupError as refusal:
+            result = refusal
+    pickle.dump(result, sys.stdout.buffer)
