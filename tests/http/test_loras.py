@@ -77,7 +77,7 @@ def latents(service, root, **fields):
 def refusal(service, name, **fields):
     answer = service.http.post("/v1/clips", json={"prompt": PROMPT, **SMALL, "lora": {name: 1}, **fields})
     assert answer.status_code == 400, answer.text
-    return answer.json()["error"]["message"]
+    return answer.json()["error"]
 
 
 def test_a_file_is_noticed_when_it_comes_changes_and_goes(service, root, put):

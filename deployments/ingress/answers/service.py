@@ -75,7 +75,7 @@ class Model(BaseModel):
     accelerations: list[str] | None = None
     examples: list[str] | None = None
     loras: list[str] | None = None
-    merged_loras: list[str] | None = None
+    merged_loras: dict[str, float] | None = None
 
 
 class ModelList(BaseModel):

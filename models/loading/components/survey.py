@@ -10,10 +10,13 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from urllib.parse import quote
 
 from models.errors import SetupError
 from models.loading.checkpoint import INDEX, Checkpoint
 from models.loading.components.location import PICKLES, WeightFiles, locate
+from models.loading.file_header import pin
+from models.loading.hub_url import parse_hub_url
 from models.loading.options import LoadOptions
 from models.loading.variants import choose_weights
 from models.loading.weight_sizes import TensorInfo, component_tensors, has_weights, is_reachable
@@ -37,6 +40,19 @@ def survey(checkpoint: Checkpoint, options: LoadOptions) -> Surveyed:
         if any(tensor.quantised for tensor in (tensors or {}).values()):
             check_quantised(name, options)
     return _surveys[key]
+
+
+def pinned(components: Mapping[str, str]) -> dict[str, str]:
+    """With each hub URL at one commit, so that replicas started later load the same weights."""
+    found = dict(components)
+    for name, where in components.items():
+        if url := parse_hub_url(where):
+            with about(f"components.{name}"):
+                files = locate(name, where)
+                commit = pin(files.home, files.names[0]).revision
+            view = "blob" if files.names == (url.path,) else "tree"
+            found[name] = f"https://huggingface.co/{url.repo}/{view}/{commit}/{quote(url.path)}".rstrip("/")
+    return found
 
 
 def check_names(checkpoint: Checkpoint, options: LoadOptions) -> None:
@@ -73,11 +89,15 @@ def own_files(checkpoint: Checkpoint, component: str, options: LoadOptions) -> W
 def check_quantised(component: str, options: LoadOptions) -> None:
     """Refuses the settings that do not go with a component whose file is quantised."""
     if key := _clash(component, options):
-        raise SetupError(f"{key} cannot be combined with a {component} whose file is quantised; remove {key}")
+        fix = "remove merge, and name the LoRA in defaults.lora" if key == "merge" else f"remove {key}"
+        raise SetupError(f"{key} cannot be combined with a {component} whose file is quantised; {fix}")
 
 
 def _clash(component: str, options: LoadOptions) -> str | None:
     denoiser = component.startswith(("transformer", "unet"))
+    expert = "low" if component == "transformer_2" else "high"
+    if denoiser and any(lora.merge and lora.expert in (expert, "both") for lora in options.loras.values()):
+        return "merge"
     return next((key for key in ("quant", "compile") if denoiser and getattr(options, key)), None)
 
 
@@ -103,8 +123,6 @@ def _survey(checkpoint: Checkpoint, files: Mapping[str, WeightFiles]) -> Surveye
     loader, found = Loader(checkpoint, LoadOptions(), Mesh()), Surveyed()
     for name, each in files.items():
         if any(file.lower().endswith(PICKLES) and not each.on_disk(file) for file in each.names):
-            with about(f"{name} from {each}"):
-                each.check_on_hub()
             found[name] = None
         else:
             found[name] = loaded_tensors(*loader.match(name, each))

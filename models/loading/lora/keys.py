@@ -18,8 +18,9 @@ _PREFIXES = {
     r"connectors\.|text_embedding_projection\.|diffusion_model\.(?=\w+_embeddings_connector)": "connectors",
     r"text_conditioner\.|diffusion_model\.llm_adapter\.": "text_conditioner",
     r"transformer_2\.": "transformer_2",
+    r"unet\.": "unet",
     r"lora_unet_+|lora_transformer_|lycoris_": DENOISER,
-    r"((model\.)?diffusion_model|unet|transformer|(pipe\.)?dit)\.": DENOISER,
+    r"((model\.)?diffusion_model|transformer|(pipe\.)?dit)\.": DENOISER,
 }
 # Added by PEFT and by torch.compile around the model that was trained.
 _WRAPPERS = re.compile(r"(?<![^.])(base_model\.model|_orig_mod)\.")

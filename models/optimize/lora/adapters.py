@@ -33,7 +33,10 @@ class LoraAdapters:
                 file = fetch(name, lora)
                 # The denoiser reads every file, since it reports their hashes.
                 if self._is_denoiser or any(key.is_text for key in read_keys(file).values()):
-                    (self._merged if lora.merge else self._configured)[name] = self._load(file)
+                    loaded = self._load(file)
+                    if lora.merge and loaded.patches:
+                        raise BadLora("it cannot be merged, since the family does not call Loader.adopt")
+                    (self._merged if lora.merge else self._configured)[name] = loaded
 
     def prepare(self, spec: Spec) -> list[LoadedLora]:
         """Reads those of the request's files that are not cached. Raises `Refused` for a bad one."""

@@ -47,7 +47,7 @@ class Alphas:
         return bool(self._by_part)
 
     def scale(self, part: str, layer: str, rank: int) -> float:
-        part = DENOISER if part == "transformer_2" and part not in self._by_part else part
+        part = DENOISER if part in ("unet", "transformer_2") and part not in self._by_part else part
         rule = self._by_part.get(part) or self._by_part.get(None)
         return rule.scale(layer, rank) if rule else 1.0
 

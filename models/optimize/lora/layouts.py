@@ -101,6 +101,23 @@ _LTX: Rules = [
     (r"_embeddings_connector_transformer_1d_blocks", "_connector_transformer_blocks"),
 ]
 
+_Z_IMAGE: Rules = [
+    (r"attention_qkv$", "attention_{to_q,to_k,to_v}"),
+    (r"attention_out$", "attention_to_out_0"),
+    (r"([qk])_norm$", r"norm_\1"),
+]
+
+# By the start of the model's class name; the first that matches.
+_TABLES = {
+    "Flux2": _FLUX2,
+    "Flux": _FLUX,
+    "Chroma": _FLUX,
+    "Wan": _WAN,
+    "SkyReels": _WAN,
+    "LTX": _LTX,
+    "ZImage": _Z_IMAGE,
+}
+
 _RESNET_LAYERS = {
     "in_layers_0": "norm1",
     "in_layers_2": "conv1",
@@ -129,8 +146,7 @@ def rules_for(model: Any) -> Rules:
         return _unet(model) + _OLD_DIFFUSERS
     if name.startswith("SD3"):
         return _sd3(model)
-    tables = {"Flux2": _FLUX2, "Flux": _FLUX, "Chroma": _FLUX, "Wan": _WAN, "SkyReels": _WAN, "LTX": _LTX}
-    return _OLD_DIFFUSERS + next((rules for start, rules in tables.items() if name.startswith(start)), [])
+    return _OLD_DIFFUSERS + next((rules for start, rules in _TABLES.items() if name.startswith(start)), [])
 
 
 def _unet(unet: Any) -> Rules:

@@ -1,5 +1,6 @@
 """Turns a LoRA file into patches for a stage's modules. Every tensor is used, or the file is refused."""
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -55,7 +56,7 @@ def load(file: LoraFile, checkpoint: Checkpoint, modules: Modules, dtype: torch.
             patches, left_out = _fit(changes, name, modules[name], checkpoint)
             lora.patches += patches
             skipped.update(left_out)
-    if skipped and not lora.patches:
+    if len(skipped) == len(contents.keys):
         raise BadLora(f"it matches no layer of this model: {some_of(skipped)}")
     if skipped:
         lora.warnings.append(
@@ -74,7 +75,7 @@ def load(file: LoraFile, checkpoint: Checkpoint, modules: Modules, dtype: torch.
 def components_of(part: str, file: LoraFile, checkpoint: Checkpoint, modules: Modules) -> list[str]:
     """The components that a part of the file goes to. Empty if the checkpoint has none of that kind."""
     present = {*modules, *(checkpoint.components() if checkpoint.file(INDEX) else ())}
-    if part == DENOISER:
+    if part == DENOISER or (part == "unet" and part in present):
         if file.expert != "high" and "transformer_2" not in present:
             raise BadLora(f"it is given to the expert {file.expert!r}, but this model has one expert")
         first = "unet" if "unet" in present else "transformer"
@@ -130,7 +131,8 @@ def _fit(
         return patches, skipped
     low_rank = {change.layer: change.patch for change in changes if change.parameter == "weight"}
     if len(low_rank) == len(changes) and (renamed := in_diffusers_names(low_rank, component, checkpoint)):
-        converted = [targets.fit(layer, "weight", patch) for layer, patch in renamed.items()]
-        if all(converted):
-            return [each for fitted in converted for each in fitted], []
+        with contextlib.suppress(BadLora):  # the error below has the file's own names
+            converted = [targets.fit(layer, "weight", patch) for layer, patch in renamed.items()]
+            if all(converted):
+                return [each for fitted in converted for each in fitted], []
     raise BadLora(f"it has tensors that match no layer of the {component}: {some_of(unknown)}")

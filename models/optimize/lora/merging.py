@@ -1,6 +1,7 @@
 """`merge: true`: adds LoRAs to a component's weights as it loads, before they are quantised."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -29,6 +30,7 @@ class Merger:
     def __init__(self, loras: Mapping[str, Lora], checkpoint: Checkpoint, device: torch.device) -> None:
         self._loras = {name: lora for name, lora in loras.items() if lora.merge}
         self._checkpoint, self._device = checkpoint, device
+        self._fetch = functools.cache(fetch)  # so that every component gets the same file from the hub
         self.merged: dict[str, LoadedLora] = {}  # without their patches, which have been freed
 
     def loras_for(self, component: str) -> list[str]:
@@ -38,7 +40,7 @@ class Merger:
         names = []
         for name, lora in self._loras.items():
             with naming(name, lora):
-                file = fetch(name, lora)
+                file = self._fetch(name, lora)
                 parts = {key.part for key in read_keys(file).values()}
                 stand_in = {component: torch.nn.Module()}
                 if any(component in components_of(part, file, self._checkpoint, stand_in) for part in parts):
@@ -50,9 +52,11 @@ class Merger:
         for name in self.loras_for(component):
             lora = self._loras[name]
             with naming(name, lora):
-                loaded = load(fetch(name, lora), self._checkpoint, {component: module}, None)
+                loaded = load(self._fetch(name, lora), self._checkpoint, {component: module}, None)
                 if any(target.is_quantised for target, _ in loaded.patches):
-                    raise BadLora(quantised_already(component))
+                    raise BadLora(
+                        f"the {component}'s file is quantised; remove merge, and name it in defaults.lora"
+                    )
             for target, patch in loaded.patches:
                 by_target[target].append((patch, lora.strength))
             loaded.patches.clear()
@@ -64,13 +68,6 @@ class Merger:
                 setattr(target.layer, target.parameter, torch.nn.Parameter(merged, requires_grad=False))
             else:
                 target.tensor.data = merged
-
-
-def quantised_already(component: str) -> str:
-    return (
-        f"the {component}'s file is quantised, and merging needs the weights before that; "
-        "remove merge and name the LoRA in defaults.lora, or use an unquantised file with quant"
-    )
 
 
 def patched(

@@ -55,6 +55,8 @@ class Targets:
                 # A parameter with another name, such as a modulation table, counts as a layer's weight.
                 key = (path, name) if name in ("weight", "bias") else (f"{path}.{name}".lstrip("."), "weight")
                 self._by_name[_flat(key[0]), key[1]] = Target(layer, name)
+        if tied := self._by_name.get(("encoder_embed_tokens", "weight")):
+            self._by_name["shared", "weight"] = tied  # T5 has both names, and calls only this module
 
     def only_in_other_variants(self, layer: str) -> bool:
         name = self._translate(layer)

@@ -11,9 +11,12 @@ import torch
 from safetensors.torch import save_file
 
 from models.errors import LoraChanged, Refused, SetupError
+from models.loading.checkpoint import Checkpoint
+from models.loading.components.survey import survey
 from models.loading.lora.folder import pin
-from models.loading.options import Lora, LoraDir
+from models.loading.options import LoadOptions, Lora, LoraDir
 from models.spec import Spec
+from tests.models.loading.replacing import replacements
 from tests.models.parity import TOLERANCE, load, relative_error, shared
 from tests.tiny.lora import factors, merged_by_hand, wan_lora
 from tests.tiny.wan import save_wan
@@ -106,6 +109,16 @@ def test_dora_on_quantised_layers(wan, tmp_path):
     save_file(tensors, tmp_path / "ink.safetensors")
     want = load(wan, lora_dir=folder_of(tmp_path)).generate([INK])
     assert error(load(wan, lora_dir=folder_of(tmp_path), quant="int8").generate([INK]), want) < 0.01
+
+
+def test_a_replaced_denoiser_is_merged_into_unless_its_file_is_quantised(wan, root, tmp_path):
+    files, reference = replacements(wan, tmp_path, {"transformer_2": "Q8_0"})
+    with pytest.raises(SetupError, match=r"merge cannot be combined .* defaults\.lora"):
+        survey(Checkpoint.open(str(wan)), LoadOptions(components=files, loras=merging(root)))  # as plan does
+    want = load(reference, loras=merging(root)).generate([SPEC])
+    assert error(load(wan, components=files, lora_dir=folder_of(root)).generate([INK]), want) < TOLERANCE
+    unquantised = {"transformer_2": str(next((reference / "transformer_2").glob("*.safetensors")))}
+    assert error(load(wan, components=unquantised, loras=merging(root)).generate([SPEC]), want) < TOLERANCE
 
 
 def test_the_cache_is_bounded_and_a_request_gets_the_bytes_it_was_pinned_to(wan, tmp_path):

@@ -92,6 +92,10 @@ SD3 = {
     "t_embedder.mlp.2": "time_text_embed.timestep_embedder.linear_2",
     "final_layer.adaLN_modulation.1": "norm_out.linear",
 }
+Z_IMAGE = {
+    "layers.0.attention.qkv": qkv("layers.0.attention"),
+    "layers.0.attention.out": "layers.0.attention.to_out.0",
+}
 MODELS = {
     "wan": (save_wan, "2.1-i2v", "transformer", WAN),
     "sdxl": (save_sd, "sdxl", "unet", UNET),
@@ -100,6 +104,7 @@ MODELS = {
     "ltx": (save_ltx, "0.9.0", "transformer", LTX),
     "ltx2": (save_ltx2, "2.0", "transformer", LTX2),
     "sd3": (save_generic, "sd3", "transformer", SD3),
+    "z-image": (save_generic, "z-image", "transformer", Z_IMAGE),
 }
 # How each tool writes a layer's name, and the ends of its two matrices' names.
 TOOLS = {
@@ -156,6 +161,7 @@ def test_original_and_diffusers_names(name, tool, saved, tmp_path):
             "text_encoders.clip_l.transformer.text_model.embeddings.position_embedding",
             "position_embedding",
         ),
+        ("flux", "text_encoder_2", "text_encoders.t5xxl.transformer.shared", "embed_tokens"),
         ("flux", "transformer", "lora_transformer_transformer_blocks_0_ff_net_2", "ff.net.2"),
         ("flux", "transformer", "double_blocks.0.processor.proj_lora2", "to_add_out"),
         ("ltx2", "connectors", "text_embedding_projection.aggregate_embed", "text_proj_in"),
