@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from typing import Any
 
 from reelserve.batch.columns import FIELDS
@@ -14,7 +15,7 @@ _TRUE = ("true", "yes", "y", "1", "wahr", "vrai", "verdadero", "vero", "verdadei
 _FALSE = ("false", "no", "n", "0", "falsch", "faux", "falso", "onwaar")
 _FORMULA_ERROR = re.compile(r"#(N/A|(REF|VALUE|DIV/0|NUM|NULL|SPILL|CALC|ERROR)!|NAME\?)")
 _DECIMAL = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]{1,2})?")
-_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}([.,' \u00a0\u202f\u2019])[0-9]{3}(\1[0-9]{3})*")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}([.,' \u2019])[0-9]{3}(\1[0-9]{3})*")
 _ROUNDED = "was rounded by a spreadsheet; format the column as text, and enter the whole number again"
 
 
@@ -49,9 +50,9 @@ def read_size(text: str, what: str) -> dict[str, int]:
 def _from_text(name: str, schema: dict[str, Any], text: str) -> Any:
     match schema.get("type"):
         case "integer":
-            return _integer(_unguarded(text))
+            return _integer(_plain_digits(text))
         case "number":
-            return _number(_unguarded(text))
+            return _number(_plain_digits(text))
         case "boolean":
             return _boolean(text)
         case "object" if name == "lora" and not text.startswith("{"):
@@ -61,8 +62,9 @@ def _from_text(name: str, schema: dict[str, Any], text: str) -> Any:
     return text.lower() if text.lower() in schema.get("enum", ()) else text
 
 
-def _unguarded(text: str) -> str:
-    """People keep a spreadsheet from rounding a long number by writing '123 or ="123"."""
+def _plain_digits(text: str) -> str:
+    """Plain digits and signs, without the marks in '123 and ="123" that stop a spreadsheet's rounding."""
+    text = unicodedata.normalize("NFKC", text)
     return re.sub(r"""^'|^="|"$""", "", text).replace("\u2212", "-")
 
 
@@ -70,20 +72,23 @@ def _integer(text: str) -> int:
     if len(text) > 40:
         raise BadInput("must be a whole number of at most 19 digits")
     if grouped := _THOUSANDS.fullmatch(text):
-        if grouped[1] in ".," and not grouped[2]:
+        # 1,024 is whole only if the mark groups thousands, but 1,000 is whole either way.
+        if grouped[1] in ".," and not grouped[2] and text.endswith("000"):
             raise BadInput(f"is ambiguous, since {grouped[1]!r} may mark thousands or decimals; omit it")
         return int(text.replace(grouped[1], ""))
     if whole := re.fullmatch(r"([+-]?[0-9]+)([.,]0*)?", text):
         return int(whole[1])
     if _DECIMAL.fullmatch(text) and "e" in text.lower():
         raise BadInput(_ROUNDED)
-    raise BadInput("must be a whole number")
+    raise BadInput("must be a whole number, or empty")
 
 
 def _number(text: str) -> float:
     """No such field reaches 1,000, so a comma can only be a decimal comma."""
     if len(text) > 40 or not _DECIMAL.fullmatch(text):
-        raise BadInput("must be a number, such as 7.5; if it became a date, format the column as text")
+        raise BadInput(
+            "must be a number such as 7.5, or empty; if it became a date, format the column as text"
+        )
     return float(text.replace(",", "."))
 
 

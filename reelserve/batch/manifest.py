@@ -32,7 +32,7 @@ class Manifest:
         self.path = folder / CSV_NAME
         self._folder, self._table, self._files = folder, table, files
         self._outcomes = _read_journal(folder / JOURNAL_NAME)  # by file name
-        self._next_write = 0.0
+        self._next_write, self._outdated = 0.0, False
 
     def begin(self) -> Path | None:
         """Writes the manifest. A different one that was there is renamed first, and its new path returned."""
@@ -52,8 +52,8 @@ class Manifest:
         self._append(path, {"error": message})
 
     def refresh(self) -> None:
-        """Writes the manifest, unless that would take over a twentieth of the run's time."""
-        if time.monotonic() >= self._next_write:
+        """Writes an outdated manifest, but spends at most a twentieth of the time on that."""
+        if self._outdated and time.monotonic() >= self._next_write:
             self.write()
 
     def write(self) -> None:
@@ -61,12 +61,14 @@ class Manifest:
         for path, data in self._contents().items():
             write_whole(path, data)
         self._next_write = began + 20 * (time.monotonic() - began)
+        self._outdated = False
 
     def _append(self, path: Path, outcome: dict[str, Any]) -> None:
         with (self._folder / JOURNAL_NAME).open("a") as journal:
             # The line break comes first, to end a line that a full disk may have cut short.
             journal.write("\n" + json.dumps({"file": path.name, **outcome}))
         self._outcomes[path.name] = outcome
+        self._outdated = True
 
     def _contents(self) -> dict[Path, bytes]:
         entries = list(self._entries())

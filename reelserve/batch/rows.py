@@ -24,6 +24,7 @@ _REPLACES = (
     ({"resolution"}, {"size", "width", "height"}),
 )
 _ONLY_FOR_CLIPS = {"num_frames", "seconds", "fps", "audio"}
+_TOTALS = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|totale|totaal):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,10 @@ def _own_fields(table: Table, row: Row) -> dict[str, Any]:
             faults.append(str(error))
     if "prompt" not in fields:
         faults.append("the prompt is empty; fill it in, or delete the row")
+    elif row is table.rows[-1] and not table.is_json and _TOTALS.fullmatch(fields["prompt"] or ""):
+        faults = [
+            f"{fields['prompt']!r} looks like a row of totals; delete it, or move it up if it is a prompt"
+        ]
     for name, length in (fields.pop("size", None) or {}).items():
         if fields.setdefault(name, length) not in (length, None):
             faults.append(f"{name} is {fields[name]} but size says {length}; empty one of the cells")

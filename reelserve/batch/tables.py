@@ -55,6 +55,10 @@ def read_table(path: Path) -> Table:
     """Raises `BadInput` if the file as a whole cannot be read. A fault in one row is kept with that row."""
     table = Table(path, is_json=path.suffix.lower() in (".jsonl", ".ndjson"))
     lines = _read_lines(path)
+    if table.is_json and lines[0].lstrip().startswith("["):
+        raise BadInput(
+            f"{path} is a JSON array; write one object on each line, with no brackets or commas between"
+        )
     for row in _json_rows(lines) if table.is_json else _delimited_rows(table, lines):
         table.add(row)
     if not table.rows:
@@ -76,6 +80,10 @@ def _read_lines(path: Path) -> list[str]:
         raise BadInput(f"{path} is over the limit of {MAX_LINES:,} lines, counting empty ones")
     if max(map(len, lines), default=0) > MAX_LINE_CHARACTERS:
         raise BadInput(f"{path} has a line over the limit of {MAX_LINE_CHARACTERS:,} characters")
+    if not text.strip():
+        raise BadInput(f"{path} is empty")
+    if lines[0].startswith("```"):  # pasted from a chat; the fences stay as empty rows, to keep the numbering
+        return ["\n" if re.fullmatch(r"```\w*\s*", line) else line for line in lines]
     return lines
 
 

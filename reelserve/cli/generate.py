@@ -62,7 +62,7 @@ def generate(
     options = {"model": model, "negative_prompt": negative_prompt, "num_frames": frames, "fps": fps}
     options |= {"steps": steps, "guidance_scale": guidance_scale, "seed": seed}
     options |= {} if size is None else read_size(size, "--size")
-    fields = {name: value for name, value in options.items() if value is not None}
+    fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     fields = _with_set_options(fields, set_options or [])
     if image:
         fields["image"] = read_bytes(image, MAX_FILE_BYTES)

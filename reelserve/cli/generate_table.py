@@ -67,7 +67,7 @@ def _with_targets(rows: Sequence[RowRequest], folder: Path) -> list[tuple[RowReq
     same_settings = defaultdict[str, list[RowRequest]](list)
     for row in rows:
         same_settings[ascii(sorted(row.identity.items()))].append(row)
-    named = []
+    named: list[tuple[RowRequest, Target]] = []
     for group in same_settings.values():
         first, prompts = group[0], [row.prompt for row in group]
         found = targets.in_folder(prompts, folder, first.ending, first.n, first.identity)

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -87,7 +88,7 @@ class Maker:
         in_flight = InFlight(self._fetch_images, requests, limit)
         try:
             for request, future in in_flight:
-                self._finish(request, partial(self._wait_for_images, future.result))
+                self._finish(request, partial(self._wait_for_images, future))
         except (KeyboardInterrupt, ServiceError):
             for request, future in in_flight.pending:  # keep what arrived ahead of its turn
                 if self._batch and future.done() and not future.exception():
@@ -122,6 +123,10 @@ class Maker:
                 self._delete_job(request.target)
             self._jobs.pop(request.target, None)
         self._bars.advance(self._total)
+        self._refresh_manifest()
+
+    def _refresh_manifest(self) -> None:
+        """Also called while waiting, since a large manifest is not rewritten after every file."""
         if self._manifest:
             self._manifest.refresh()
 
@@ -139,9 +144,11 @@ class Maker:
         target = request.target
         return self._client.images(target.prompt, target.n, request.format, **request.fields)  # type: ignore[arg-type]
 
-    def _wait_for_images(self, result: Callable[[], list[Output]]) -> list[Output]:
+    def _wait_for_images(self, future: futures.Future[list[Output]]) -> list[Output]:
         with self._progress_bar():
-            return result()
+            while not futures.wait([future], timeout=1).done:
+                self._refresh_manifest()
+            return future.result()
 
     def _wait_for_clips(self, request: Request, upcoming: Sequence[Request]) -> list[Output]:
         with self._progress_bar() as show_progress:
@@ -160,6 +167,7 @@ class Maker:
             step = f" {job.step}/{job.steps}" if job.stage == "denoise" else ""
             description = f"{job.stage or 'done'}{step}"
             self._bars.update(task, total=100, completed=job.progress, description=description)
+            self._refresh_manifest()
             if job.waiting_for and job.waiting_for not in reasons_shown:
                 reasons_shown.add(job.waiting_for)
                 say(f"The job is waiting for {job.waiting_for}")

@@ -142,6 +142,22 @@ def test_an_interrupted_run_has_a_true_manifest(generate, service, monkeypatch):
     assert manifest()[0] == before[0] and all(each["seed"] is not None for each in manifest())
 
 
+def test_the_manifest_is_up_to_date_while_a_slow_row_runs(generate, service):
+    held, seen = threading.Event(), []
+
+    def hold_the_clip():
+        with holding(service, "step-1"):  # the images take one step, so they pass
+            held.set()
+            until(lambda: (OUT / "manifest.jsonl").exists() and manifest()[-1]["status"] == "done")
+            seen.extend(each["status"] for each in manifest())
+
+    (thread := threading.Thread(target=hold_the_clip)).start()
+    held.wait()
+    result = generate(service, "prompt,format,steps\na,mp4,2\nb,png,\nc,png,\nd,png,", "--frames", 1)
+    thread.join()
+    assert result.code == 0 and seen == ["pending", "done", "done", "done"]
+
+
 def test_a_picture_that_goes_after_the_check_fails_its_row_alone(generate, service, monkeypatch):
     picture, make = Path(shutil.copy(INPUTS / "reference.png", "a.png")), Maker.make
     monkeypatch.setattr(Maker, "make", lambda *arguments: (picture.unlink(), make(*arguments)))

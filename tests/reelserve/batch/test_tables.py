@@ -27,6 +27,7 @@ def read(tmp_path):
     [
         (f"{HEADER}\n{CAT}\na dog,,,\n", [2, 3]),
         (f"\ufeff{HEADER}\r\n{CAT}\r\na dog", [2, 3]),
+        (f"```csv\n{HEADER}\n{CAT}\na dog\n```", [3, 4]),
         (f"{HEADER}\r{CAT}\ra dog\r", [2, 3]),
         ("prompt;seed;guidance_scale;audio\na cat, café;5,0;7,5;FALSCH\na dog;;;\n", [2, 3]),
         ("prompt\tseed\tguidance_scale\taudio\na cat, café\t5.0\t7.50\tFALSE\na dog\t\t\t\n", [2, 3]),
@@ -65,6 +66,9 @@ def test_in_a_table_of_one_column_a_comma_is_text(read):
         ("Frames", "81", {"num_frames": 81}),
         ("seed", "9223372036854775807", {"seed": 2**63 - 1}),
         ("seed", "1.234.567", {"seed": 1234567}),
+        ("width", "1,024", {"width": 1024}),
+        ("seed", "12\u202f000", {"seed": 12000}),
+        ("fps", "\uff17\uff0e\uff15", {"fps": 7.5}),
         ("seed", "0", {"seed": 0}),
         ("acceleration", "Fast", {"acceleration": "fast"}),
         ("sigmas", "[1, 0.5]", {"sigmas": [1, 0.5]}),
@@ -107,6 +111,16 @@ def test_a_bad_cell_is_a_fault_of_its_row_alone(read, column, cell, words):
     assert words in requests.faults[3] and "the prompt is empty" in requests.faults[4]
 
 
+def test_a_row_of_totals_is_not_run(read):
+    assert "row of totals" in read("prompt,steps\na,2\nTotal,2\n").faults[3]
+    assert not read("prompt,steps\nTotal,2\ntotal eclipse,2\n").faults
+
+
+def test_a_json_array_is_refused_once(read):
+    with pytest.raises(BadInput, match="is a JSON array; write one object on each line"):
+        read('[\n{"prompt": "a"},\n{"prompt": "b"}\n]', "t.jsonl")
+
+
 def test_each_bad_line_of_jsonl_is_named(read):
     lines = {
         '{"prompt": "a",}': "not JSON",
@@ -136,14 +150,14 @@ def test_each_bad_line_of_jsonl_is_named(read):
         ),
         ("promt,seed\nx,1", "rename the column 'promt'"),
         ("a cat\na dog", "name the file .txt"),
-        ("", "no column named prompt"),
+        ("", "is empty"),
         ("prompt,seed\n,\n", "no rows"),
         ('prompt,seed\na,1\n"b,2\nc,3\n', "row 3: a cell starts with a double quote"),
         ("prompt\n" + "x" * 100_001, "row 2: a cell is over the limit of 100,000"),
         ("prompt\n" + "x" * 200_000, "row 2: a cell is over the limit of 100,000"),
         ("prompt" + "," * 1_000_000, "a line over the limit"),
         ("prompt\n" + "x\n" * 100_001, "limit of 100,000 rows"),
-        ("\n" * 2_000_001, "limit of 2,000,000 lines"),
+        ("prompt" + "\n" * 2_000_001, "limit of 2,000,000 lines"),
         ("prompt," + ",".join(f"c{k}" for k in range(256)) + "\nx" + ",1" * 256, "limit of 256 columns"),
     ],
     ids=lambda value: repr(value[:20]),
