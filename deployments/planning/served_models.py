@@ -16,6 +16,7 @@ from models.errors import SetupError
 from models.families import find_family
 from models.families.protocol import Family
 from models.loading.checkpoint import Checkpoint
+from models.loading.components.survey import pinned
 from models.loading.options import LoadOptions, Lora, LoraDir
 from models.loading.sources import source_name
 from models.memory.estimate import check_components, check_files
@@ -40,6 +41,7 @@ class ServedModel:
     stages: dict[str, StageSetup] = field(default_factory=dict)
     stage_options: dict[str, LoadOptions] = field(default_factory=dict)
     lora_dir: LoraDir | None = None
+    components: dict[str, str] = field(default_factory=dict)  # as configured, with hub URLs pinned
 
     @property
     def card(self) -> Card:
@@ -96,7 +98,7 @@ class ServedModel:
             deterministic=settings.deterministic,
             offload=settings.offload,
             quant=settings.quant,
-            components=dict(settings.components),
+            components=self.components,
             loras={name: Lora(**lora.model_dump()) for name, lora in settings.loras.items()},
             lora_dir=self.lora_dir,
             vae_tiling=settings.vae_tiling,
@@ -145,6 +147,7 @@ def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> ServedModel:
         family.card = replace(family.card, max_batch=1)
     name = settings.name or source_name(source) or PurePath(checkpoint.source).name
     model = ServedModel(name, family, settings, reason, lora_dir=plan_lora_dir(settings, family))
+    model = replace(model, components=pinned(settings.components))
     check_files(family, model.load_options(on_gpu=any(node.gpus for node in nodes or ())))
     check_components(family, model.load_options(on_gpu=False))
     return model

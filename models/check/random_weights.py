@@ -19,7 +19,7 @@ from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
-from models import demo
+from models import demo, private_api
 from models.check import released_wan
 from models.check.released_wan import write_configs
 from models.errors import SetupError
@@ -113,6 +113,7 @@ def _add_missing_tokenizers(checkpoint: Checkpoint) -> None:
 
 def _empty_module(folder: Path, library: str, class_name: str) -> Any:
     """Builds a module with real buffers and meta parameters. None for a component that has no weights."""
+    library, class_name = private_api.current_class(library, class_name)
     package = library if library in ("diffusers", "transformers") else f"diffusers.pipelines.{library}"
     try:
         cls = getattr(importlib.import_module(package), class_name)

@@ -16,6 +16,7 @@ from models.families.ltx import Ltx
 from models.families.ltx.config import on_distilled_schedule, without_size_shift
 from models.families.ltx2 import STG_BLOCKS, Ltx2
 from models.families.protocol import Family
+from models.families.sd import StableDiffusion
 from models.families.wan import Wan
 from models.loading.checkpoint import INDEX
 from models.sampling.schedulers import custom_schedule, make_scheduler
@@ -46,6 +47,8 @@ def set_scheduler(pipeline: Any, family: Family, spec: Spec) -> None:
     config = own = read_scheduler_config(family.checkpoint)
     if isinstance(family, Ltx) and family.conditioned:
         config = without_size_shift(own)
+    if isinstance(family, StableDiffusion) and "prediction_type" in family.scheduler:  # it may be an option
+        config = own | {"prediction_type": family.scheduler["prediction_type"]}
     chosen = spec.scheduler not in (None, own["_class_name"]) or spec.flow_shift not in (
         None,
         default_shift(own),

@@ -14,6 +14,7 @@ from typing import Any
 from models.errors import SetupError
 from models.families.protocol import Family
 from models.loading.checkpoint import INDEX, Checkpoint
+from models.loading.other_layouts import explain_missing_index
 
 Opener = Callable[[Checkpoint, Mapping[str, Any]], Family]
 
@@ -38,17 +39,17 @@ def check_options(family: str, options: Mapping[str, Any], valid: tuple[str, ...
 
 def _built_in(checkpoint: Checkpoint, name: str) -> ModuleType:
     names = [m.name for m in pkgutil.iter_modules(__path__) if m.ispkg and m.name != "common"]
-    if name in names:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name != "auto":
+    if name not in (*names, "auto"):
         raise SetupError(f"family {name!r} is unknown; valid: auto, {', '.join(names)} or MODULE:FUNCTION")
-    modules = [importlib.import_module(f"{__name__}.{candidate}") for candidate in names]
+    modules = [importlib.import_module(f"{__name__}.{each}") for each in names if name in (each, "auto")]
     for module in modules:
-        if hasattr(module, "recognises") and module.recognises(checkpoint):
+        if hasattr(module, "recognises") and (name != "auto" or module.recognises(checkpoint)):
             return module
+    if checkpoint.file(INDEX) is None:
+        raise SetupError(explain_missing_index(checkpoint))
     pipeline = checkpoint.json(INDEX).get("_class_name")
     for module in modules:
-        if pipeline in module.PIPELINES:
+        if name != "auto" or pipeline in module.PIPELINES:
             return module
     return importlib.import_module(f"{__name__}.generic")  # it refuses what it cannot run
 

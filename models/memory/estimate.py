@@ -18,7 +18,7 @@ from models.families.protocol import Family
 from models.families.sd import StableDiffusion
 from models.families.wan import Wan
 from models.loading.checkpoint import INDEX
-from models.loading.components.survey import survey
+from models.loading.components.survey import check_prediction, survey
 from models.loading.options import LoadOptions
 from models.loading.variants import check_weights
 from models.loading.weight_sizes import FLOAT_BYTES, UNPACKED_AT_ONCE, has_weights, is_reachable
@@ -62,6 +62,8 @@ def check_components(family: Family, options: LoadOptions) -> None:
     for name in survey(family.checkpoint, options).keys() & options.components.keys():
         if not _is_loaded(family, name):
             raise SetupError(f"components.{name}: {family.checkpoint.source} does not run it; remove it")
+        if name == "unet" and isinstance(family, StableDiffusion):
+            check_prediction(options.components[name], family.scheduler.get("prediction_type"))
 
 
 def check_files(family: Family, options: LoadOptions) -> None:

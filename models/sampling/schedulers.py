@@ -12,10 +12,24 @@ from models.sampling.noise import Noise
 from models.spec import Spec
 from models.spec.scheduler_names import default_shift, shift_key
 
+# Several solvers have these settings, but each with values of its own.
+_SOLVER_VALUES: dict[str, dict[str, tuple[Any, ...]]] = {
+    "DPMSolverMultistepScheduler": {
+        "algorithm_type": ("dpmsolver", "dpmsolver++", "sde-dpmsolver", "sde-dpmsolver++"),
+        "solver_type": ("midpoint", "heun"),
+        "solver_order": (1, 2, 3),
+    },
+    "UniPCMultistepScheduler": {
+        "solver_type": ("bh1", "bh2"),
+        "lower_order_final": (True,),  # otherwise its last step, to no noise, is infinite
+    },
+}
+
 
 def make_scheduler(config: Mapping[str, Any], spec: Spec) -> Any:
     own = config["_class_name"]
     name = spec.scheduler or own
+    config = config if name == own else _carried_over(config, name)
     changes: dict[str, Any] = {}
     if name != own and own.startswith("FlowMatch"):  # multistep solvers need flow matching turned on
         changes = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
@@ -27,6 +41,13 @@ def make_scheduler(config: Mapping[str, Any], spec: Spec) -> Any:
     cls = getattr(diffusers, name)
     known = inspect.signature(cls.__init__).parameters
     return cls(**{key: value for key, value in {**config, **changes}.items() if key in known})
+
+
+def _carried_over(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """What the scheduler `name` can take from the config of another."""
+    valid = _SOLVER_VALUES.get(name, {})
+    kept = {key: value for key, value in config.items() if key not in valid or value in valid[key]}
+    return {"clip_sample": False} | kept  # DDIM's default suits pixels, and would cut latents off at 1
 
 
 def custom_schedule(spec: Spec) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """The schedulers that a request can name, and what a checkpoint's scheduler config says."""
 
+import logging
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
-from models.errors import Refused
+from models.errors import Refused, SetupError
 from models.loading.checkpoint import Checkpoint
 
+logger = logging.getLogger(__name__)
 FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
 # It predicts the clean latents and adds fresh noise to them at each step, which is how DMD models sample.
 FLOW_LCM = "FlowMatchLCMScheduler"
@@ -22,6 +25,7 @@ SHORT_NAMES = {
     "CogVideoXDDIMScheduler": "ddim",
     "LCMScheduler": "lcm",
 }
+_NEEDS_PACKAGE = {"LMSDiscreteScheduler": "scipy", "DPMSolverSDEScheduler": "torchsde"}
 
 
 def read_scheduler_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -32,7 +36,24 @@ def read_scheduler_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def scheduler_choices(config: Mapping[str, Any], others: tuple[str, ...]) -> tuple[str, ...]:
     """For a card: the checkpoint's own scheduler, then the others."""
+    if config.get("use_beta_sigmas") and find_spec("scipy") is None:
+        raise SetupError(
+            "the checkpoint's scheduler has use_beta_sigmas, which needs scipy; pip install scipy"
+        )
+    if config.get("use_dynamic_shifting") and config.get("time_shift_type") == "linear":
+        others = tuple(
+            name for name in others if name != "DPMSolverMultistepScheduler"
+        )  # it lacks that shift
     return tuple(dict.fromkeys((config["_class_name"], *others)))
+
+
+def installed_scheduler(name: str) -> str:
+    """`name`, or Euler if it needs a package that is not installed. They take the same config."""
+    package = _NEEDS_PACKAGE.get(name)
+    if package is None or find_spec(package):
+        return name
+    logger.warning("the checkpoint's %s needs `pip install %s`, so Euler runs in its place", name, package)
+    return "EulerDiscreteScheduler"
 
 
 def scheduler_class_name(name: str, valid: tuple[str, ...]) -> str:

@@ -32,7 +32,8 @@ def require_components(checkpoint: Checkpoint, family: str, *components: str, **
 
 def name_contains(checkpoint: Checkpoint, word: str) -> bool:
     """For recognising a distilled model whose config files are the same as its base model's."""
-    path = PurePath(checkpoint.source)
+    path = PurePath(checkpoint.location)
     if path.parent.name == "snapshots":  # the hub's cache: models--OWNER--NAME/snapshots/COMMIT
         return word in f"{path.parent.parent.name.rpartition('--')[2]}/{path.name}".lower()
-    return word in path.name.lower()
+    repository = "" if checkpoint.local else PurePath(checkpoint.source).name
+    return word in f"{repository}/{path.name}".lower()

@@ -4,7 +4,7 @@ Which options exist, and their defaults, depend on the checkpoint, so each famil
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
@@ -16,6 +16,11 @@ Option = tuple[Any, Any]  # a type and a pydantic `Field`, whose description com
 
 def boolean(default: bool) -> Option:
     return bool, Field(default, description="true or false")
+
+
+def one_of(default: str, *values: str) -> Option:
+    kind: Any = Literal[values]
+    return kind, Field(default, description=" or ".join(values))
 
 
 def integer(default: int, low: int = 0, high: int = 100) -> Option:

@@ -32,9 +32,11 @@ BLOCKS = {
 NEEDED = ("prompt", "width", "height", "num_inference_steps", "generator", "output_type")
 # These need a picture or a video, though their signatures give it a default.
 NOT_FROM_TEXT = re.compile(
-    "Img2Img|Inpaint|Control|Adapter|Edit|Fill|Pix2Pix|Upscale|SuperResolution|Refiner|Prior|VACE"
-    "|(Image|Video)To(Image|Video|World)|[IV]2[IV]"
+    "Img2Img|Inpaint|Control|GLIGENTextImage|Adapter|Edit|Fill|Pix2Pix|Upscale|SuperResolution|Refiner|Prior|VACE"
+    "|(Image|Video)To(Image|Video|World)|[IV]2[IV]|HDR"
 )
+# These have a default too, but the call fails without them. The `arguments` option can give them.
+NEEDED_ARGUMENTS = ("gligen_phrases", "gligen_boxes")
 # The arguments that we set from each request, so that the `arguments` option may not.
 FROM_REQUEST = {
     *NEEDED,
@@ -61,6 +63,8 @@ class Generic(Family):
     def review(self, spec: Spec) -> list[str]:
         if spec.step_dump and not self.call.first("callback_on_step_end", "callback"):
             raise Refused(f"{self.pipeline} has no step callback; omit step_dump", "step_dump")
+        if (area := self.arguments.get("max_area")) not in (None, spec.width * spec.height):
+            raise Refused(f"the option max_area fixes width x height at {area}; ask for such a size", "width")
         if (
             "true_cfg_scale" in self.card.guided_by
             and self.card.guided(spec)
@@ -113,6 +117,11 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
             f"text alone; give a text-to-image or text-to-video checkpoint, {advice}"
         )
     arguments, denoiser = _arguments(options, call), denoiser_config(checkpoint)
+    if lacking := [name for name in NEEDED_ARGUMENTS if name in call and name not in arguments]:
+        raise SetupError(
+            f"{pipeline} needs {' and '.join(lacking)}, which a request cannot send; "
+            "set them in options.arguments, or give a text-to-image checkpoint"
+        )
     # The blocks take other arguments than the stock call, and Qwen-Image's feed no guidance embedding.
     distilled_qwen = pipeline == "QwenImagePipeline" and denoiser.get("guidance_embeds")
     blocks = None if arguments or distilled_qwen else BLOCKS.get(str(pipeline))

@@ -23,8 +23,8 @@ SIZE_MULTIPLE = _by_pipeline(
         8: (
             "Allegro AltDiffusion AnimateDiffPAG AnimateDiff AnimateDiffSDXL CogVideoX CogView3Plus "
             "HunyuanDiTPAG HunyuanDiT KolorsPAG Kolors LDMTextToImage LatentConsistencyModel Latte Mochi "
-            "PixArtAlpha PixArtSigmaPAG PixArtSigma SemanticStableDiffusion StableDiffusionGLIGEN "
-            "StableDiffusionGLIGENTextImage StableDiffusionLDM3D StableDiffusionPAG "
+            "PixArtAlpha PixArtSigmaPAG PixArtSigma SemanticStableDiffusion "
+            "StableDiffusionLDM3D StableDiffusionPAG "
             "StableDiffusionPanorama StableDiffusionParadigms StableDiffusion StableDiffusionPipelineSafe "
             "StableDiffusionSAG StableDiffusionXLPAG StableDiffusionXL StableUnCLIP TextToVideoSD "
             "TextToVideoZero TextToVideoZeroSDXL VersatileDiffusionTextToImage"
@@ -34,7 +34,7 @@ SIZE_MULTIPLE = _by_pipeline(
             "CosmosTextToWorld EasyAnimate Helios HunyuanVideo Kandinsky5T2V SkyReelsV2DiffusionForcing "
             "SkyReelsV2 Wan"
         ),
-        32: "LTX2Condition LTX2HDR LTX2InContext LTX2 LTXCondition LTX SanaPAG Sana SanaSprint SanaVideo",
+        32: "LTX2Condition LTX2InContext LTX2 LTXCondition LTX SanaPAG Sana SanaSprint SanaVideo",
     }
 )
 

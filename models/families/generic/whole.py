@@ -116,6 +116,7 @@ class WholePipeline(DenoiseStage):
             "height": spec.height,
             "num_inference_steps": spec.steps,
             "output_type": "np",
+            "max_area": spec.width * spec.height,  # Kontext scales the size to this area
             call.first(*FRAME_COUNTS): spec.num_frames,
             call.first(*FRAME_RATES): int(spec.fps) if spec.fps == int(spec.fps) else spec.fps,
             **{

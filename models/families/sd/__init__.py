@@ -9,20 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 from models.errors import Refused, SetupError
 from models.families.common.configs import ONE_FRAME, name_contains, require_components, vae_stride
-from models.families.common.options import boolean, read_options
+from models.families.common.options import boolean, one_of, read_options
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
 from models.spec.card import Card
 from models.spec.custom_schedules import schedule_settings
 from models.spec.grid import Grid, multiples
-from models.spec.scheduler_names import read_scheduler_config, scheduler_choices
+from models.spec.scheduler_names import installed_scheduler, read_scheduler_config, scheduler_choices
 
 if TYPE_CHECKING:
     from models.loading.loader import Loader
 
 PIPELINES = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
 EULERS = ("EulerDiscreteScheduler", "EulerAncestralDiscreteScheduler")
+BETAS = ("linear", "scaled_linear", "squaredcos_cap_v2")
 SCHEDULERS = (
     *EULERS,
     "DPMSolverMultistepScheduler",
@@ -74,6 +75,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         checkpoint.config("vae"),
         read_scheduler_config(checkpoint),
     )
+    scheduler["_class_name"] = installed_scheduler(scheduler["_class_name"])
     xl = unet.get("addition_embed_type") == "text_time"
     require_components(
         checkpoint, "sd", *(("text_encoder_2", "tokenizer_2") if xl else ("text_encoder", "tokenizer"))
@@ -86,8 +88,11 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     table = {
         "turbo": boolean(not embeds_guidance and _looks_turbo(checkpoint, scheduler, unet)),
         "safety_checker": boolean("safety_checker" in checkpoint.components()),
+        "prediction_type": one_of(scheduler.get("prediction_type", "epsilon"), "epsilon", "v_prediction"),
     }
-    turbo, check = read_options("sd", options, table).values()
+    turbo, check, prediction = read_options("sd", options, table).values()
+    if "prediction_type" in options:
+        scheduler["prediction_type"] = prediction
     if check:
         require_components(checkpoint, "sd", "safety_checker", "feature_extractor")
 
@@ -104,9 +109,11 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         side.neighbours(n * stride)[0] for n in (cells if isinstance(cells, list) else [cells] * 2)
     )
     # An EDM model is conditioned on the noise level instead of a timestep, so other schedulers do not fit.
-    schedulers = scheduler_choices(
-        scheduler, () if scheduler["_class_name"].startswith("EDM") else SCHEDULERS
+    # Nor do they if they lack the betas that it was trained with.
+    fits = (
+        not scheduler["_class_name"].startswith("EDM") and scheduler.get("beta_schedule", "linear") in BETAS
     )
+    schedulers = scheduler_choices(scheduler, SCHEDULERS if fits else ())
     card = Card(
         family="sd",
         tasks=("t2v",),

@@ -7,7 +7,7 @@ from models import private_api
 
 _NEVER_USED = (
     r"(^|\.)(position_ids|rotary_emb\.inv_freq|rope_freqs\.weight)$",  # computed from the config
-    r"^(spiece_model|tekken_model|__index_timestep_zero__)$",  # ComfyUI's tokenizers and notes
+    r"(^|\.)(spiece_model|tekken_model|__index_timestep_zero__)$",  # ComfyUI's tokenizers and notes
     # The noise schedule, and the training state, of a Stable Diffusion checkpoint.
     r"^(betas|logvar|(log_|sqrt_)?\w*alphas_cumprod\w*|posterior_\w+|denoiser\.sigmas)$",
     r"^(v_pred|ztsnr|edm_mean|edm_std|edm_sigma)$",  # markers, which chose an all-in-one file's configs

@@ -1,4 +1,4 @@
-"""Lists the tensors of safetensors, GGUF and pickle files. Their values are memory-mapped, and read on use."""
+"""Lists the tensors of safetensors, GGUF and pickle files. Values are memory-mapped, and read on use."""
 
 import pickle
 import tempfile
@@ -15,6 +15,7 @@ from huggingface_hub.utils import build_hf_headers
 from safetensors import safe_open
 
 from models.errors import SetupError
+from models.loading.checkpoint import refuse_pointer
 from models.loading.components.location import PICKLES, WeightFiles
 from models.out_of_memory import is_out_of_memory
 
@@ -71,6 +72,8 @@ def list_tensors(files: WeightFiles) -> dict[str, Stored]:
 
 def _list_file(files: WeightFiles, name: str) -> dict[str, Stored]:
     path, home = files.on_disk(name), files.home
+    if path:
+        refuse_pointer(path)
     if name.lower().endswith(".gguf"):
         return _gguf(path) if path else _remote_gguf(files, name)
     if name.lower().endswith(PICKLES):

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from models.errors import SetupError
 from models.loading.checkpoint import INDEX, Checkpoint
 from models.loading.components.location import PICKLES, WeightFiles, locate
-from models.loading.file_header import pin
+from models.loading.file_header import pin, read_header
 from models.loading.hub_url import parse_hub_url
 from models.loading.options import LoadOptions
 from models.loading.variants import choose_weights
@@ -91,6 +91,16 @@ def check_quantised(component: str, options: LoadOptions) -> None:
     if key := _clash(component, options):
         fix = "remove merge, and name the LoRA in defaults.lora" if key == "merge" else f"remove {key}"
         raise SetupError(f"{key} cannot be combined with a {component} whose file is quantised; {fix}")
+
+
+def check_prediction(unet: str, prediction_type: str | None) -> None:
+    """A v-prediction UNet has the usual weights and a marker. With the wrong scheduler it makes noise."""
+    files = locate("unet", unet)
+    marked = (
+        files.names[0].endswith(".safetensors") and "v_pred" in read_header(files.home, files.names[0]).shapes
+    )
+    if marked and prediction_type != "v_prediction":
+        raise SetupError(f"components.unet: {files} has v_pred; set options.prediction_type: v_prediction")
 
 
 def _clash(component: str, options: LoadOptions) -> str | None:

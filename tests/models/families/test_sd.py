@@ -64,7 +64,7 @@ def test_two_ranks_match_stock(folder, theirs, ranks, form):
 @pytest.mark.parametrize("form", ["sd1", "sdxl"])
 def test_every_offered_scheduler_matches_stock(ours, theirs, form, name):
     own, spec = theirs(form), image(scheduler=name)
-    scheduler = getattr(diffusers, name).from_config(own.scheduler.config)
+    scheduler = getattr(diffusers, name).from_config({**own.scheduler.config, "clip_sample": False})
     pipeline = type(own)(**own.components | {"scheduler": scheduler})
     assert_matches(ours(form).generate([spec]), *stock(pipeline, spec))
 
