@@ -109,6 +109,11 @@ def test_openais_and_sglangs_sizes_on_ti2v(service, size, made):
         assert size in warning and made in warning
 
 
+def test_a_720p_image_from_ti2v(service):
+    (item,) = service.openai.images.generate(prompt="a", model="ti2v", size="1280x720").data
+    assert Image.open(io.BytesIO(base64.b64decode(item.b64_json))).size == (1280, 720)
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -179,6 +184,11 @@ def test_the_model_sees_a_messages_name(service):
     named = chat(service, [{"role": "user", "name": "Ann", "content": "Hello"}], logprobs=True)
     written = chat(service, [{"role": "user", "content": "Ann: Hello"}], logprobs=True)
     assert named["choices"] == written["choices"] != chat(service, logprobs=True)["choices"]
+
+
+def test_langchains_content_blocks_have_labels(service):
+    block = {"type": "text", "text": "Hello", "id": "lc_1", "index": 0}
+    assert chat(service, [{"role": "user", "content": [block]}])["choices"] == chat(service)["choices"]
 
 
 def test_a_reply_may_come_back_as_litellm_and_the_python_client_keep_it(service):

@@ -48,10 +48,13 @@ class Part(_Fields):
     text: str | None = None
     image_url: Annotated[ImageUrl | None, _text_or(ImageUrl, lambda url: {"url": url})] = None
     video_url: Annotated[VideoUrl | None, _text_or(VideoUrl, lambda url: {"url": url})] = None
+    # LangChain's labels for its content blocks. They cannot change the result.
+    id: str | None = None
+    index: int | str | None = None
 
     @model_validator(mode="after")
     def _matches_its_type(self) -> Self:
-        if self.model_fields_set != {"type", self.type}:
+        if self.model_fields_set - {"id", "index"} != {"type", self.type}:
             raise ValueError(f"a part of type {self.type} has the field {self.type}, and no other")
         return self
 

@@ -31,10 +31,10 @@ def placed(nodes, *models):
         ({"kep": 1}, r"unknown key kep \(did you mean keep\?\); valid: models"),
         ({"models": [{"sorce": "demo"}]}, r"models\.0\.sorce .* valid: source"),
         ({"models": [{"gpus": {"vae": 1}}]}, "valid: text_encoder, denoiser, vae_decoder"),
-        ({"models": [{"dtype": "fp8"}]}, "dtype: .*'bf16', 'fp16' or 'fp32'"),
-        ({"models": [{"cfg_parallel": True}]}, "cfg_parallel: .*integer"),
-        ({"answer": "url"}, "answer: .*'path' or 'b64'"),
-        ({"models": []}, "models: .*at least 1"),
+        ({"models": [{"dtype": "fp8"}]}, "dtype must be .*'bf16', 'fp16' or 'fp32'"),
+        ({"models": [{"cfg_parallel": True}]}, "cfg_parallel must be a whole number"),
+        ({"answer": "url"}, "answer must be 'path' or 'b64'"),
+        ({"models": []}, "models must not be empty"),
     ],
 )
 def test_a_wrong_key_is_named_with_the_valid_values(args, words):
