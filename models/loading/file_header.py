@@ -33,16 +33,18 @@ def pin(home: Checkpoint, name: str) -> Checkpoint:
     """`home` at the commit that its revision stands for now or, without the hub, in the cache."""
     if home.local:
         return home
-    cached = WeightFiles(home, (name,)).on_disk(name)
     with home.hub_errors(name):
         try:
-            url = hub.hf_hub_url(home.source, name, revision=home.revision)
-            return replace(home, revision=hub.get_hf_file_metadata(url).commit_hash)
+            # This also records the commit in the cache, where a later start without the hub looks for it.
+            pinned = replace(
+                home, revision=hub.resolve_revision(home.source, revision=home.revision).resolved
+            )
+            if not WeightFiles(pinned, (name,)).on_disk(name):
+                hub.get_hf_file_metadata(hub.hf_hub_url(home.source, name, revision=pinned.revision))
+            return pinned
+        except hub.errors.HfHubHTTPError:
+            raise
         except Exception as error:  # the hub client has a class for each way of being offline
-            if cached:
-                return replace(home, revision=cached.parents[name.count("/")].name)
-            if isinstance(error, hub.errors.HfHubHTTPError):
-                raise
             raise hub.errors.LocalEntryNotFoundError(str(error)) from error
     raise SetupError(f"{home.source} has no file {name}; check the URL")
 

@@ -51,7 +51,7 @@ def _locate(source: str, revision: str | None) -> tuple[Checkpoint, str | None]:
     path = Path(source).expanduser()
     if not path.exists():
         if source.startswith(("/", ".", "~")) or source.lower().endswith(SUFFIXES):
-            raise SetupError(f"source {source} does not exist; give a folder, a file, a hub id or a hub URL")
+            raise SetupError(f"source {source} is not a folder or a file; check the path")
         return Checkpoint(source, revision), None
     if (path / "snapshots").is_dir() and not (path / INDEX).exists():
         return Checkpoint(str(_snapshot(path, revision).resolve())), None

@@ -64,6 +64,7 @@ def saved_config(name, settings):
     return json.loads(getattr(diffusers, name)(**settings).to_json_string())
 
 
+@pytest.mark.filterwarnings("ignore:__array_wrap__")  # diffusers gives tensors to numpy
 @pytest.mark.parametrize(("own", "settings", "others"), SAVED)
 def test_every_pair_runs(own, settings, others):
     config = saved_config(own, settings)
