@@ -10,6 +10,7 @@ import io
 import itertools
 import json
 import re
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -32,7 +33,8 @@ class Manifest:
         self.path = folder / CSV_NAME
         self._folder, self._table, self._files = folder, table, files
         self._outcomes = _read_journal(folder / JOURNAL_NAME)  # by file name
-        self._next_write, self._outdated = 0.0, False
+        self._next_write, self._lock = 0.0, threading.RLock()
+        self._timer: threading.Timer | None = None  # for a write that was put off
 
     def begin(self) -> Path | None:
         """Writes the manifest. A different one that was there is renamed first, and its new path returned."""
@@ -52,23 +54,29 @@ class Manifest:
         self._append(path, {"error": message})
 
     def refresh(self) -> None:
-        """Writes an outdated manifest, but spends at most a twentieth of the time on that."""
-        if self._outdated and time.monotonic() >= self._next_write:
-            self.write()
+        """Writes the manifest soon. A large one waits, so that writing takes a twentieth of the time."""
+        with self._lock:
+            if (delay := self._next_write - time.monotonic()) <= 0:
+                self.write()
+            elif self._timer is None:
+                self._timer = threading.Timer(delay, self.write)
+                self._timer.daemon = True
+                self._timer.start()
 
     def write(self) -> None:
-        began = time.monotonic()
-        for path, data in self._contents().items():
-            write_whole(path, data)
-        self._next_write = began + 20 * (time.monotonic() - began)
-        self._outdated = False
+        with self._lock:
+            if self._timer:
+                self._timer.cancel()
+            self._timer, began = None, time.monotonic()
+            for path, data in self._contents().items():
+                write_whole(path, data)
+            self._next_write = began + 20 * (time.monotonic() - began)
 
     def _append(self, path: Path, outcome: dict[str, Any]) -> None:
         with (self._folder / JOURNAL_NAME).open("a") as journal:
             # The line break comes first, to end a line that a full disk may have cut short.
             journal.write("\n" + json.dumps({"file": path.name, **outcome}))
         self._outcomes[path.name] = outcome
-        self._outdated = True
 
     def _contents(self) -> dict[Path, bytes]:
         entries = list(self._entries())

@@ -123,10 +123,6 @@ class Maker:
                 self._delete_job(request.target)
             self._jobs.pop(request.target, None)
         self._bars.advance(self._total)
-        self._refresh_manifest()
-
-    def _refresh_manifest(self) -> None:
-        """Also called while waiting, since a large manifest is not rewritten after every file."""
         if self._manifest:
             self._manifest.refresh()
 
@@ -146,8 +142,6 @@ class Maker:
 
     def _wait_for_images(self, future: futures.Future[list[Output]]) -> list[Output]:
         with self._progress_bar():
-            while not futures.wait([future], timeout=1).done:
-                self._refresh_manifest()
             return future.result()
 
     def _wait_for_clips(self, request: Request, upcoming: Sequence[Request]) -> list[Output]:
@@ -167,7 +161,6 @@ class Maker:
             step = f" {job.step}/{job.steps}" if job.stage == "denoise" else ""
             description = f"{job.stage or 'done'}{step}"
             self._bars.update(task, total=100, completed=job.progress, description=description)
-            self._refresh_manifest()
             if job.waiting_for and job.waiting_for not in reasons_shown:
                 reasons_shown.add(job.waiting_for)
                 say(f"The job is waiting for {job.waiting_for}")
