@@ -45,6 +45,7 @@ PARAMETERS = {
     "bytes_to_unicode": "",
     "calculate_shift": "image_seq_len base_seq_len max_seq_len base_shift max_shift",
     "compute_empirical_mu": "image_seq_len num_steps",
+    "convert_open_clip_checkpoint": "text_model checkpoint",
     "dispatch_attention_fn": "query key value attn_mask dropout_p is_causal scale",
     "get_3d_rotary_pos_embed": "embed_dim crops_coords grid_size temporal_size",
     "get_resize_crop_region_for_grid": "src tgt_width tgt_height",

@@ -218,6 +218,12 @@ def ltx_vae(state):
     return renamed(state, rules) | {"per_channel_statistics.channel": torch.arange(8.0)}
 
 
+def z_image(state):
+    state = dict(state)
+    fuse(state, "to_q", ["to_k", "to_v"], "qkv")
+    return renamed(state, {r"all_(\w+)\.2-1": r"\1", "to_out.0": "out", "norm_([qk])": r"\1_norm"})
+
+
 def open_clip(state):
     state = dict(state)
     fuse(state, "q_proj.", ["k_proj.", "v_proj."], "in_proj_")

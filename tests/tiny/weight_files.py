@@ -1,4 +1,4 @@
-"""Writes a state dict in the formats that people share. Each writer returns the weights dequantised by hand."""
+"""Writes a state dict in the formats that people share, and returns the weights dequantised by hand."""
 
 import gguf
 import numpy as np

@@ -34,15 +34,6 @@ class WeightFiles:
         path = hub.try_to_load_from_cache(self.home.source, name, revision=self.home.revision)
         return Path(path) if isinstance(path, str) else None
 
-    def check_on_hub(self) -> None:
-        for name in self.names:
-            try:
-                hub.get_hf_file_metadata(hub.hf_hub_url(self.home.source, name, revision=self.home.revision))
-            except Exception as error:  # absent, gated or offline: the hub client has a class for each
-                raise SetupError(
-                    f"cannot find it; check the URL, the network and HF_TOKEN: {error}"
-                ) from error
-
     def download(self) -> None:
         for name in self.names:
             if self.home.file(name) is None:

@@ -84,7 +84,8 @@ def match_tensors(model: Any, tensors: dict[str, Stored], component: str, pipeli
 
 def loaded_tensors(model: Any, match: Match) -> dict[str, TensorInfo]:
     """The shape and size of each weight once loaded, with a tied one counted once."""
-    expected, sizes = model.state_dict(keep_vars=True), {}
+    expected = model.state_dict(keep_vars=True)
+    sizes: dict[int, tuple[str, TensorInfo]] = {}
     for key, source in match.sources.items():
         weight, stored = expected[key], source.stored
         size = weight.nbytes

@@ -66,7 +66,7 @@ def renamed(state: State, rules: Mapping[str, Any]) -> State:
 class _Forgiving(dict[str, torch.Tensor]):
     """Lets a converter finish although a tensor is missing, so that all missing ones can be named."""
 
-    def pop(self, key: str, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: str, *default: Any) -> Any:
         return super().pop(key, *(default or [torch.full((7 * _FLUX_WIDTH,), NO_ROW)]))
 
 

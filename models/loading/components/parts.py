@@ -14,13 +14,14 @@ _PREFIXES = {
     # LTX-2 keeps its text connectors among the denoiser's tensors.
     "other": r"(model\.diffusion_model\.)?(video|audio)_embeddings_connector\.|text_embedding_projection\."
     r"|audio_vae\.|vocoder\.|model_ema\.|embedding_manager\.|clip_vision\.",
-    "denoiser": r"(model\.)?diffusion_model\.",
+    # transformer.resblocks are OpenCLIP's layers.
+    "denoiser": r"(model\.)?diffusion_model\.|unet\.|transformer(_2)?\.(?!resblocks)",
     "vae": r"first_stage_model\.|vae\.",
     "text": r"text_encoders\.\w+\.(transformer\.)?|text_encoder(_\d)?\."
     r"|(cond_stage_model|conditioner\.embedders\.\d)\.((transformer|model)\.)?",
 }
-# Text encoders have modules with these names, so they are prefixes only when a denoiser is wanted.
-_DENOISER_PREFIXES = r"(transformer(_2)?|unet|model|net)\."
+# Other models have modules with these names, so they are prefixes only when a denoiser is wanted.
+_DENOISER_PREFIXES = r"(model|net)\."
 # Activation scales and format notes serve 8-bit matmuls. Ours run in the model's dtype.
 _FP8_NOTES = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant)$")
 _SCALE = re.compile(r"(.+)\.(scale_weight|weight_scale)")

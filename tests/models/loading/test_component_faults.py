@@ -16,6 +16,7 @@ from tests.models.loading.replacing import loader
 from tests.tiny import original_names as names
 from tests.tiny.flux import save_flux
 from tests.tiny.ltx import save_ltx
+from tests.tiny.sd import save_sd
 from tests.tiny.wan import save_wan
 from tests.tiny.weight_files import save, write
 
@@ -89,6 +90,15 @@ def test_a_file_for_another_model_says_so(saved, wan, state, tmp_path):
         tmp_path / "lora.safetensors", {f"diffusion_model.{QUERY}.lora_down.weight": torch.ones(2, 48)}
     )
     assert_refused(wan, lora, "a LoRA, which belongs under `loras`")
+
+
+def test_a_v_prediction_unet_needs_that_scheduler(saved, tmp_path):
+    folder = saved(save_sd, "sdxl")
+    state = loader(folder).model("unet").state_dict() | {"v_pred": torch.ones(0)}
+    settings = {"source": str(folder), "components": {"unet": str(save(tmp_path / "v.safetensors", state))}}
+    with pytest.raises(SetupError, match="prediction_type: v_prediction"):
+        open_models([ModelSettings(**settings)], [])
+    assert open_models([ModelSettings(**settings, options={"prediction_type": "v_prediction"})], [])
 
 
 class Payload:

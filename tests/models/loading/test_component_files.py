@@ -57,6 +57,7 @@ CASES = [
     ((save_sd, "sdxl"), "unet", dict, "", "Q8_0"),
     ((save_sd, "sdxl"), "vae", names.ldm_vae, "first_stage_model.", "float16"),
     ((save_sd, "sdxl"), "text_encoder_2", names.open_clip, "conditioner.embedders.1.model.", "float16"),
+    ((save_generic, "z-image"), "transformer", names.z_image, "", "weight_scale"),
     ((save_generic, "qwen-image"), "transformer", dict, DENOISER, "scale_weight"),
 ]
 
@@ -150,6 +151,26 @@ def test_gemma_from_llama_cpp_encodes_as_the_original(saved, tmp_path):
     )
     want, got = (model(torch.tensor([[3, 9, 27]]), output_hidden_states=True) for model in (stock, ours))
     torch.testing.assert_close(got.hidden_states, want.hidden_states, rtol=1e-4, atol=1e-4)
+
+
+def test_shapes_that_gguf_tools_change_are_restored(saved, tmp_path):
+    """Some fold a 5-D tensor into four dimensions, and llama.cpp drops Gemma's 64 spare tokens."""
+    state = other_weights(loader(saved(*WAN)).model("transformer"))
+    folded = {key: t.flatten(0, 1) if t.ndim == 5 else t.squeeze() for key, t in names.wan(state).items()}
+    write(tmp_path / "wan.gguf", folded, "F32")
+    got = loader(saved(*WAN), components={"transformer": str(tmp_path / "wan.gguf")}).model("transformer")
+    torch.testing.assert_close(got.state_dict(), state, rtol=0, atol=0)
+
+    config = loader(saved(*LTX2)).outline("text_encoder").config
+    config.text_config.update({"vocab_size": 100, "hidden_size": 32})
+    gemma = transformers.Gemma3ForConditionalGeneration(config)
+    state = names.llama_cpp_gemma(gemma.state_dict())
+    state["token_embd.weight"] = state["token_embd.weight"][:36]
+    want = write(tmp_path / "gemma.gguf", state, "Q8_0", "gemma3")["token_embd.weight"]
+    tensors = list_tensors(locate("text_encoder", str(tmp_path / "gemma.gguf")))
+    match = match_tensors(gemma, tensors, "text_encoder", "LTX2Pipeline")
+    rows = build(gemma, match, torch.float32, torch.device("cpu")).get_input_embeddings().weight
+    assert torch.equal(embedding(torch.arange(100), rows), torch.cat([want, torch.zeros(64, 32)]))
 
 
 def test_llama_cpps_order_of_query_and_key_rows_is_undone(tmp_path):

@@ -5,10 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from models.check.cases import ModelCase, RequestOverrides, default_request, request_for
+from models.check.run import check_case
 from models.families import find_family
 from models.loading.checkpoint import Checkpoint
 from models.loading.options import LoadOptions, Lora
+from models.memory.plan import STAGES
+from models.optimize import cpu_kernels
 from models.spec import Spec
+from reelserve import Pipeline
 from tests.gpu.standin import standin_gpu
 from tests.models.loading.replacing import replacements, without_weights
 from tests.models.parity import TOLERANCE, load, relative_error, shared
@@ -20,7 +25,7 @@ from tests.tiny.ltx2 import save_ltx2
 from tests.tiny.sd import save_sd
 from tests.tiny.wan import save_wan
 
-SPEC = Spec("a red circle", 32, 16, 5, 16, 4, guidance_scale=4.0, noise_seed=3, step_dump=True)
+SPEC = Spec("a red circle", 32, 16, 5, 16, 2, guidance_scale=4.0, noise_seed=3, step_dump=True)
 FORMS = {
     "transformer": "Q4_K",
     "transformer_2": "scale_weight",
@@ -82,6 +87,36 @@ def test_quant_applies_to_a_file_that_is_not_quantised(saved, tmp_path):
     with standin_gpu():
         want = load(reference, device="cuda", quant="int8").generate([SPEC])
         assert_same(load(folder, device="cuda", quant="int8", components=files).generate([SPEC]), want)
+
+
+def test_onednn_leaves_quantised_layers_alone(wan, monkeypatch):
+    source, files, reference = wan
+    monkeypatch.setattr(cpu_kernels, "_SMALLEST_WEIGHT", 1)
+    assert_same(load(source, components=files).generate([SPEC]), shared(reference).generate([SPEC]))
+
+
+def test_the_library_takes_the_key_and_lists_it(wan):
+    source, files, reference = wan
+    request, clips = {"width": 32, "height": 16, "num_frames": 5, "steps": 2, "seed": 1}, []
+    for folder, components in ((reference, {}), (source, files)):
+        with Pipeline(folder, components=components, progress_bar=False) as pipeline:
+            clips.append(np.asarray(pipeline.generate("a red circle", **request).frames).astype(int))
+    assert pipeline.info["components"]["transformer"] == "transformer.gguf"
+    assert np.abs(clips[0] - clips[1]).max() <= 1
+
+
+def test_check_compares_with_the_stock_pipeline_on_the_same_files(wan):
+    source, files, _ = wan
+    options = dict.fromkeys(STAGES, LoadOptions(threads=1, components=files))
+    family = find_family(Checkpoint.open(str(source)))
+    spec = request_for(family, default_request(family), "cpu", RequestOverrides("32x32", 5))
+    result = check_case(ModelCase("wan", family, options, spec))
+    assert (result.status, result.failures, result.warnings) == ("ok", [], [])
+    assert "pixels" in [error.output for error in result.errors]
+    assert (
+        "--random-weights"
+        in check_case(ModelCase("wan", family, options, spec), random_weights=True).failures[0]
+    )
 
 
 def test_the_memory_estimate_counts_the_files(wan):

@@ -2,8 +2,10 @@ import shutil
 import sys
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
+import torch
 import yaml
 from safetensors.numpy import load_file, save_file
 
@@ -14,6 +16,8 @@ from reelserve.launch import serve_config
 from reelserve.ports import free_port
 from tests.nvml import pretend_driver
 from tests.released import released
+from tests.tiny import original_names
+from tests.tiny.weight_files import write
 
 DIT = "transformer/diffusion_pytorch_model.safetensors"
 
@@ -46,6 +50,16 @@ def test_weights_are_counted_in_the_dtype_that_each_component_loads_in(plan):
     assert set(column(on_cpu, "device").values()) == {"cpu"}
     assert column(on_cpu, "weights")["Denoiser"]["bytes"] == 4 * parameters("transformer")
     assert not sys.modules["ray"].is_initialized()
+
+
+def test_a_replaced_component_is_sized_from_its_file_or_refused(plan):
+    state = {key: torch.from_numpy(array) for key, array in load_file(demo.FOLDER / DIT).items()}
+    write(Path("demo.gguf"), original_names.wan(state), "Q8_0")
+    result = plan("--gpus", 0, "--json", components={"transformer": "demo.gguf"})
+    assert column(result, "weights")["Denoiser"]["bytes"] == sum(
+        tensor.n_bytes for tensor in gguf.GGUFReader("demo.gguf").tensors
+    )
+    assert "for another model" in plan("--gpus", 0, components={"vae": "demo.gguf"}).error
 
 
 def test_shards_are_summed_and_integers_keep_their_size(tmp_path):
