@@ -25,7 +25,7 @@ from models.loading.weight_sizes import FLOAT_BYTES, UNPACKED_AT_ONCE, has_weigh
 from models.memory import denoisers, text_encoders
 from models.memory.components import Component, block_of, read_components, read_config
 from models.memory.loaded_sizes import DENOISERS, is_quantised, module_size
-from models.memory.loras import lora_memory
+from models.memory.loras import check_merges, lora_memory
 from models.memory.stage import Activations, ModuleSize, StageMemory
 from models.memory.vaes import FLOAT32, RGB, VaeActivations, vae_activations
 from models.spec import Spec
@@ -59,7 +59,11 @@ def estimate(family: Family, stage: str, options: LoadOptions, cfg: int, sequenc
 
 def check_components(family: Family, options: LoadOptions) -> None:
     """Refuses, from file headers, the replaced and quantised components that loading would refuse."""
-    for name in survey(family.checkpoint, options).keys() & options.components.keys():
+    surveyed = survey(family.checkpoint, options)
+    for name, tensors in surveyed.items():
+        if name.startswith(DENOISERS) and any(tensor.quantised for tensor in (tensors or {}).values()):
+            check_merges(name, options)
+    for name in surveyed.keys() & options.components.keys():
         if not _is_loaded(family, name):
             raise SetupError(f"components.{name}: {family.checkpoint.source} does not run it; remove it")
         if name == "unet" and isinstance(family, StableDiffusion):

@@ -30,6 +30,17 @@ def lora_memory(components: Collection[str], options: LoadOptions) -> LoraMemory
     return LoraMemory(configured, folder.max_bytes if denoiser else folder.max_text_bytes)
 
 
+def check_merges(denoiser: str, options: LoadOptions) -> None:
+    """Refuses, from their headers, the LoRAs that would be merged into this quantised denoiser."""
+    experts = ("low" if denoiser == "transformer_2" else "high", "both")
+    for name, lora in options.loras.items():
+        keys = _tensors(lora) if lora.merge and lora.expert in experts else ()
+        if any(not split_part(key)[0].startswith(TEXT_PARTS) for key in keys):
+            raise SetupError(
+                f"loras.{name}: the {denoiser}'s file is quantised; remove merge, and name it in defaults.lora"
+            )
+
+
 def _tensors(lora: Lora) -> Mapping[str, TensorInfo]:
     """Empty if its header cannot be read."""
     try:

@@ -30,7 +30,7 @@ class PackedWeight(torch.Tensor):
         weight.codes, weight.scale, weight.gguf_type = codes, scale, gguf_type
         return weight
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
 
     def dequantize(self) -> torch.Tensor:

@@ -15,6 +15,7 @@ from models.loading.components.location import locate
 from tests.models.loading.replacing import loader
 from tests.tiny import original_names as names
 from tests.tiny.flux import save_flux
+from tests.tiny.lora import save_lora
 from tests.tiny.ltx import save_ltx
 from tests.tiny.sd import save_sd
 from tests.tiny.wan import save_wan
@@ -99,6 +100,14 @@ def test_a_v_prediction_unet_needs_that_scheduler(saved, tmp_path):
     with pytest.raises(SetupError, match="prediction_type: v_prediction"):
         open_models([ModelSettings(**settings)], [])
     assert open_models([ModelSettings(**settings, options={"prediction_type": "v_prediction"})], [])
+
+
+def test_planning_refuses_to_merge_a_lora_into_a_quantised_file(wan, state, tmp_path):
+    write(tmp_path / "wan.gguf", state, "Q8_0")
+    lora = {"source": str(save_lora(wan, tmp_path, 1, transformer=["to_q"])), "merge": True}
+    components = {"transformer": str(tmp_path / "wan.gguf")}
+    with pytest.raises(SetupError, match="is quantised; remove merge"):
+        open_models([ModelSettings(source=str(wan), components=components, loras={"ink": lora})], [])
 
 
 class Payload:
