@@ -37,7 +37,7 @@ def check_merges(denoiser: str, options: LoadOptions) -> None:
         keys = _tensors(lora) if lora.merge and lora.expert in experts else ()
         if any(not split_part(key)[0].startswith(TEXT_PARTS) for key in keys):
             raise SetupError(
-                f"loras.{name}: the {denoiser}'s file is quantised; remove merge, and name it in defaults.lora"
+                f"loras.{name}: the {denoiser}'s file is quantised; remove merge, and use defaults.lora"
             )
 
 
