@@ -122,7 +122,7 @@ def _facts(path: str, version: tuple[int, ...]) -> _Facts:
     with opened(path) as stream:
         header = read_header(stream)
         stream.seek(0)
-        sha256 = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+        sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
     return _Facts(sha256, header.values(), header.values(text_only=True), _from_peft(path, header))
 
 

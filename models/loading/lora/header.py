@@ -11,7 +11,8 @@ import os
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from io import BufferedReader
+from typing import NamedTuple
 
 from models.errors import BadLora
 from models.loading.lora.keys import Key, parse_keys
@@ -50,7 +51,7 @@ class Header:
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[BinaryIO]:
+def opened(path: str) -> Iterator[BufferedReader]:
     try:
         # Without O_NONBLOCK, opening a named pipe would wait for ever.
         with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as stream:
@@ -61,7 +62,7 @@ def opened(path: str) -> Iterator[BinaryIO]:
         raise BadLora(f"it cannot be read: {error.strerror}") from None
 
 
-def read_header(stream: BinaryIO) -> Header:
+def read_header(stream: BufferedReader) -> Header:
     """Leaves `stream` at the first tensor."""
     size, prefix = os.fstat(stream.fileno()).st_size, stream.read(8)
     length = int.from_bytes(prefix, "little")

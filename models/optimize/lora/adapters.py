@@ -52,7 +52,7 @@ class LoraAdapters:
             self._evict_for(files, folder.max_bytes if self._is_denoiser else folder.max_text_bytes)
         for file in files:
             try:
-                self._cached[file] = self._cached.pop(file, None) or self._load(file)
+                self._cached[file] = self._cached.pop(file) if file in self._cached else self._load(file)
             except BadLora as error:
                 raise Refused(f"lora {file.label!r} cannot be used: {error}", "lora") from None
         configured = [self._configured[name] for name in sorted(spec.lora) if name in self._configured]

@@ -118,7 +118,9 @@ def _fit(
     changes: list[_Change], component: str, model: torch.nn.Module, checkpoint: Checkpoint
 ) -> tuple[list[tuple[Target, Patch]], list[str]]:
     """The model's patches, and the names of the tensors that only another variant of it could use."""
-    targets, patches, skipped, unknown = Targets(model), [], [], []
+    targets, patches = Targets(model), []
+    skipped: list[str] = []
+    unknown: list[str] = []
     for change in changes:
         try:
             fitted = targets.fit(change.layer, change.parameter, change.patch)

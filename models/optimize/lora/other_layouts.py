@@ -1,6 +1,7 @@
 """For a model that `layouts` has no table of, borrows diffusers' translation of its layer names."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import diffusers
 import torch
@@ -23,14 +24,14 @@ def in_diffusers_names(
     """None unless all are plain LoRAs, and diffusers translates every one of them."""
     name = checkpoint.json(INDEX).get("_class_name") if checkpoint.file(INDEX) else None
     bases = getattr(diffusers, str(name), object).__mro__
-    mixin = next((base for base in bases if base.__name__.endswith("LoraLoaderMixin")), None)
+    mixin: Any = next((base for base in bases if base.__name__.endswith("LoraLoaderMixin")), None)
     if mixin is None or not all(p.is_plain and len(p.products[0]) == 2 for p in patches.values()):
         return None
     # diffusers sees no alpha, so it cannot drop one.
     factors = {layer: (p.products[0][0].float() * p.scale, p.products[0][1]) for layer, p in patches.items()}
     outputs = sum(len(up) for up, _ in factors.values())
     for prefix, down_name, up_name in _SPELLINGS:
-        state = {}
+        state: dict[str, torch.Tensor] = {}
         for layer, (up, down) in factors.items():
             state |= {f"{prefix}{layer}.{up_name}.weight": up, f"{prefix}{layer}.{down_name}.weight": down}
             if up_name == "lora_up":

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import BinaryIO
+from io import BufferedReader
 
 import torch
 
@@ -54,7 +54,7 @@ def read(file: LoraFile, wanted: Callable[[Key], bool], dtype: torch.dtype | Non
 
 
 def _read_safetensors(
-    file: LoraFile, stream: BinaryIO, wanted: Callable[[Key], bool], dtype: torch.dtype | None
+    file: LoraFile, stream: BufferedReader, wanted: Callable[[Key], bool], dtype: torch.dtype | None
 ) -> Contents:
     header, tensors = read_header(stream), {}
     if file.sha256 and header.values() != file.values:  # a larger file would break the memory bound
@@ -62,7 +62,7 @@ def _read_safetensors(
     digest = hashlib.sha256(header.raw)
     for entry in header.entries:
         data, key = bytearray(entry.size), header.keys[entry.name]
-        if stream.readinto(data) != entry.size:  # type: ignore[attr-defined]
+        if stream.readinto(data) != entry.size:
             raise BadLora("it was cut short while it was read")
         digest.update(data)
         if wanted(key):
@@ -72,9 +72,9 @@ def _read_safetensors(
 
 
 def _read_pickle(
-    file: LoraFile, stream: BinaryIO, wanted: Callable[[Key], bool], dtype: torch.dtype | None
+    file: LoraFile, stream: BufferedReader, wanted: Callable[[Key], bool], dtype: torch.dtype | None
 ) -> Contents:
-    sha256 = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+    sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
     stream.seek(0)
     state = _unpickle(stream)
     keys = parse_keys(state)
@@ -82,7 +82,7 @@ def _read_pickle(
     return Contents(sha256, keys, tensors, {})
 
 
-def _unpickle(stream: BinaryIO) -> dict[str, torch.Tensor]:
+def _unpickle(stream: BufferedReader) -> dict[str, torch.Tensor]:
     try:
         state = torch.load(stream, map_location="cpu", weights_only=True)
         return {name: torch.as_tensor(value).detach() for name, value in state.items()}

@@ -1,7 +1,9 @@
 """Every kind of tensor, and every place for alpha, gives the weights merged by hand, or a refusal."""
 
+import contextlib
 import copy
 import json
+from random import Random
 
 import peft
 import pytest
@@ -10,7 +12,8 @@ import torch
 from models.errors import BadLora
 from models.loading.lora.sources import fetch
 from models.loading.options import Lora
-from tests.models.optimize.lora.by_hand import assert_adds, loaded, model_of, written
+from models.optimize.lora.merging import patched
+from tests.models.optimize.lora.by_hand import CPU, assert_adds, loaded, model_of, written
 from tests.tiny.flux import save_flux
 from tests.tiny.lora import factors, wan_lora
 from tests.tiny.sd import save_sd
@@ -193,6 +196,32 @@ def test_a_tensor_that_cannot_be_applied_is_named(wan, tmp_path, name, tensor, c
     with pytest.raises(BadLora, match=cause) as refusal:
         loaded(wan, "transformer", written(tmp_path, PAIR | {name: tensor}))
     assert name in str(refusal.value)
+
+
+def test_tensors_of_any_shape_are_applied_or_refused(wan, tmp_path):
+    kinds = [
+        "lora_up.weight lora_down.weight lora_mid.weight alpha",
+        "lora_up.weight lora_down.weight dora_scale",
+        "lora_B.weight lora_A.weight lora_B.bias lora_magnitude_vector",
+        "hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1",
+        "lokr_w1 lokr_w2_a lokr_w2_b lokr_t2",
+        "lokr_w1 lokr_w2 alpha",
+        "diff diff_b",
+    ]
+    shapes = [(), (1,), (48,), (48, 1), (1, 48), (48, 2), (2, 48), (2, 2), (48, 48), (2, 2, 1, 1), (1, 6, 48)]
+    choose, applied = Random(0), 0
+    for _ in range(400):
+        layer, roles = (
+            choose.choice([LAYER, "blocks.0.norm3", "patch_embedding"]),
+            choose.choice(kinds).split(),
+        )
+        roles = roles[: choose.randint(1, len(roles))]
+        path = written(tmp_path, {f"{layer}.{role}": random(*choose.choice(shapes)) for role in roles})
+        with contextlib.suppress(BadLora):
+            for target, patch in loaded(wan, "transformer", path).patches:
+                assert patched(target, [(patch, 1.0)], CPU, torch.float32).shape == target.shape
+                applied += 1
+    assert applied
 
 
 @pytest.mark.parametrize("config", [{"lora_alpha": "much"}, {"lora_alpha": 1, "init_lora_weights": "pissa"}])

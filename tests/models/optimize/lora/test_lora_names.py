@@ -7,6 +7,7 @@ import torch
 from models.optimize.lora.patches import Patch
 from models.optimize.lora.targets import Targets
 from tests.models.optimize.lora.by_hand import assert_adds, model_of, written
+from tests.tiny import original_names
 from tests.tiny.flux import save_flux
 from tests.tiny.generic import save_generic
 from tests.tiny.lora import factors
@@ -173,6 +174,19 @@ def test_other_components_and_spellings(name, component, layer, path, saved, tmp
     (path,) = (each for each, _ in model.named_modules() if each.endswith(path))
     tensors, deltas = make(model, {layer: path}, str)
     assert_adds(folder, component, written(tmp_path, tensors), deltas)
+
+
+@pytest.mark.parametrize("name", ["wan", "flux", "ltx", "ltx2"])
+def test_a_difference_for_every_parameter_of_the_original_checkpoint(name, saved, tmp_path):
+    folder, generator = saved(*MODELS[name][:2]), torch.Generator().manual_seed(0)
+    parameters = model_of(folder, "transformer").named_parameters()
+    deltas = {path: torch.randn(tensor.shape, generator=generator) for path, tensor in parameters}
+    tensors = {}
+    for key, delta in getattr(original_names, name.rstrip("2"))(dict(deltas)).items():
+        layer, _, last = key.rpartition(".")
+        suffix = {"weight": "diff", "bias": "diff_b", "modulation": "diff_m"}.get(last)
+        tensors[f"diffusion_model.{layer}.{suffix}" if suffix else f"diffusion_model.{key}.diff"] = delta
+    assert_adds(folder, "transformer", written(tmp_path, tensors), deltas)
 
 
 def test_a_model_without_a_table_borrows_diffusers_names_and_keeps_its_alpha(saved, tmp_path):
