@@ -112,7 +112,7 @@ def _matrix(tensor: torch.Tensor) -> torch.Tensor:
 def _low_rank(up: torch.Tensor, down: torch.Tensor, core: torch.Tensor | None) -> Product:
     """`core` is the [rank, rank, *kernel] tensor of a Tucker-decomposed convolution."""
     if core is not None:
-        if core.numel() // len(down) * _matrix(down).shape[1] > _MAX_FOLDED_VALUES:
+        if core.numel() // len(_matrix(down)) * _matrix(down).shape[1] > _MAX_FOLDED_VALUES:
             raise RuntimeError("the core is too large for a convolution's")
         down = torch.einsum("ij...,jc->ic...", core.float(), _matrix(down).float()).to(down.dtype)
     return _matrix(up), _matrix(down)
