@@ -51,3 +51,8 @@ def test_jobs_of_other_services_run_or_say_why_not(stunts, store):
         now = job_when(stunts, job, lambda now: now["waiting_for"])
         assert now["status"] == "queued" and said in now["waiting_for"]
         assert stunts.http.delete(f"/v1/videos/{job['id']}").status_code == 200
+
+
+def test_a_job_is_not_taken_by_a_model_whose_source_is_its_models_name(stunts, store):
+    now = job_when(stunts, store(model="demo"), lambda now: now["waiting_for"] or now["completed_at"])
+    assert now["status"] == "queued" and "no model 'demo'" in now["waiting_for"]
