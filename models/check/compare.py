@@ -22,6 +22,8 @@ from models.spec import Spec
 
 # The estimates are accurate to 20%, and leave out the workspaces of cuBLAS and cuDNN.
 PLAN_TOLERANCE, WORKSPACE_BYTES = 1.2, GIB // 4
+# Sampling amplifies rounding by chance: on a single seed, either side may have twice the error of the other.
+SEEDS = 4
 REPORTED_SETTINGS = ("device", "dtype", "vae_dtype", "attention", "compile", "quant", "vae_tiling")
 
 
@@ -32,7 +34,8 @@ def check_model(case: ModelCase, result: ModelResult, log: Callable[[str], None]
     exact = all(options.dtype == "fp32" for options in case.stage_options.values())
     exact = exact and case.stage_options["vae_decoder"].vae_dtype in (None, "fp32")
     small = small_request(case.family, spec, case.options.device)
-    specs = [spec] if exact or small == spec or not has_stock else [spec, small]
+    samples = [] if exact or not has_stock else [small.item(k) for k in range(SEEDS)]
+    specs = [spec, *(sample for sample in samples if sample != spec)]
     with _without_tf32() if exact else contextlib.nullcontext():
         log(f"{case.name}: running our stages at {_size(spec)}")
         ours = run_engines(case, specs)
@@ -53,9 +56,10 @@ def check_model(case: ModelCase, result: ModelResult, log: Callable[[str], None]
     result.errors = tolerances.direct_errors(ours.runs[0], stock.runs[0])
     log(f"{case.name}: running the stock pipeline in float32 at {_size(small)}")
     with _without_tf32():
-        truth = _try_stock(case, [small], replace(ours, effective=ours.effective[-1:]), result, float32=True)
+        effective = ours.effective[-SEEDS:]
+        truth = _try_stock(case, samples, replace(ours, effective=effective), result, float32=True)
     if truth:
-        runs = ours.runs[-1], stock.runs[-1], truth.runs[0]
+        runs = ours.runs[-SEEDS:], stock.runs[-SEEDS:], truth.runs
         result.errors += tolerances.half_precision_errors(*runs, f"float32, {_size(small)}")
 
 

@@ -1,5 +1,8 @@
 """Measures the difference between two runs' outputs, and sets the tolerance for each precision."""
 
+from collections.abc import Sequence
+from statistics import fmean
+
 import numpy as np
 import torch
 
@@ -30,16 +33,21 @@ def direct_errors(ours: RunOutput, stock: RunOutput) -> list[OutputError]:
 
 
 def half_precision_errors(
-    ours: RunOutput, stock: RunOutput, exact: RunOutput, against: str
+    ours: Sequence[RunOutput], stock: Sequence[RunOutput], exact: Sequence[RunOutput], against: str
 ) -> list[OutputError]:
-    """Our error against the float32 run `exact` may be only somewhat larger than the stock pipeline's."""
-    theirs = distances(stock, exact)
+    """Our mean error against the float32 runs `exact` may be only somewhat larger than stock's."""
+    theirs = _mean_distances(stock, exact)
     return [
         OutputError(
             name, against, d, theirs[name], max(HALF_PRECISION_FACTOR * theirs[name], FLOAT32_LIMITS[name])
         )
-        for name, d in distances(ours, exact).items()
+        for name, d in _mean_distances(ours, exact).items()
     ]
+
+
+def _mean_distances(got: Sequence[RunOutput], want: Sequence[RunOutput]) -> dict[str, float]:
+    each = [distances(*pair) for pair in zip(got, want, strict=True)]
+    return {name: fmean(found[name] for found in each) for name in each[0]}
 
 
 def distances(got: RunOutput, want: RunOutput) -> dict[str, float]:
