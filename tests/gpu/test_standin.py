@@ -150,3 +150,13 @@ def test_it_leaves_no_trace_even_after_an_error():
             raise KeyError
         assert observe() == before
         assert survivor.submit(lambda: torch.ones(2).sum().item()).result() == 2
+
+
+def test_a_tensor_that_outlives_its_test_does_not_fail_the_next():
+    with standin_gpu():
+        left = torch.empty(4, device="cuda")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            left.zero_()
+    with standin_gpu():
+        del left
+        assert torch.ones(1, device="cuda").item() == 1

@@ -13,8 +13,8 @@ from deployments.in_process import build_app
 from tests.http.calls import connected, health_when, until
 
 # Each frame that SmolVLM2 sees takes seconds on a CPU. The short context ends an answer that has no
-# `max_tokens`: a small model may repeat itself for thousands of tokens.
-QUICK_VLM = {"threads": 1, "max_frames": 1, "max_context": 320}
+# `max_tokens`: a small model may repeat itself for thousands of tokens. The studio asks for 256.
+QUICK_VLM = {"threads": 1, "max_frames": 1, "max_context": 400}
 
 
 @contextlib.contextmanager

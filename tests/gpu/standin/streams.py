@@ -163,8 +163,10 @@ class Block:
 
     def free(self):
         """torch's allocator hands a freed block straight back to the stream that allocated it."""
+        # The collector may free a tensor long after its test. The streams of that test no longer count.
+        others = {each.stream_id for each in _streams} - self.recorded
         for (stream_id, _, _, _), tick in self.uses.items():
-            if stream_id not in self.recorded:
+            if stream_id in others:
                 _merge(self.owner.freed_in_use, {stream_id: tick})
 
 
