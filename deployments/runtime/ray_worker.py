@@ -21,6 +21,10 @@ from models.errors import DeviceFailed
 class RayWorker(Worker):
     _index_lock: IO[bytes] | None = None
 
+    def __reduce__(self) -> tuple[type["RayWorker"], tuple[()]]:
+        """Serve pickles a running replica's arguments again. Our lock and thread stay in this process."""
+        return RayWorker, ()
+
     @cached_property
     def shared_folder(self) -> Path:  # type: ignore[override]
         context = ray.get_runtime_context()

@@ -1,5 +1,7 @@
 """How a stage takes its GPU and budget, with Ray's answers given by the test and real lock files."""
 
+import pickle
+
 import pytest
 
 from deployments.planning.hardware import Node
@@ -47,3 +49,11 @@ def test_a_replacement_inherits_the_budget_once_the_old_replica_has_exited(setup
 def test_a_stage_whose_gpu_was_configured_away_uses_the_cpu(setup, tmp_path):
     assert setup.options.device == "cuda"
     assert StageDevice(setup, OnOneGpu(tmp_path, share=0)).options.device == "cpu"
+
+
+def test_a_worker_on_a_gpu_can_be_pickled_as_serve_does_after_start_up(setup, tmp_path):
+    worker = OnOneGpu(tmp_path)
+    StageDevice(setup, worker)
+    worker.run_later(lambda: None)
+    assert not OnOneGpu(tmp_path).claim_replica_index(setup.name, 0), "it holds a lock"
+    assert vars(pickle.loads(pickle.dumps(worker))) == {}
