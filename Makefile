@@ -8,7 +8,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 ifdef SHUFFLE
 SEED := $(or $(SEED),$(shell $(PYTHON) -c 'import random; print(random.randrange(10**6))'))
 endif
-PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -rsfE $(if $(SEED),--shuffle=$(SEED))
+# The tests start about a hundred processes, so our modules must be compiled only once.
+PYTEST := env OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -rsfE $(if $(SEED),--shuffle=$(SEED))
 TWO_WORKERS := --ignore tests/service -n 2 --dist loadfile $(if $(SEED),--no-loadscope-reorder)
 
 .PHONY: demo serve test test-service test-rest quick lint

@@ -10,7 +10,7 @@ from unittest import mock
 import uvicorn
 
 from deployments.in_process import build_app
-from tests.http.calls import connected, health_when, until
+from tests.http.calls import connected, until
 
 # Each frame that SmolVLM2 sees takes seconds on a CPU. The short context ends an answer that has no
 # `max_tokens`: a small model may repeat itself for thousands of tokens. The studio asks for 256.
@@ -34,5 +34,6 @@ def serving(args, api_keys=(), visible_gpus=""):
             until(lambda: server.started or not thread.is_alive())
             assert server.started, "the app did not start; the captured log says why"
             cleanup.enter_context(connected(service, *api_keys[:1]))
-            health_when(service, 200)
+            health = until(lambda: (answer := service.http.get("/health")).status_code != 503 and answer)
+            assert health.status_code == 200, health.text
         yield service

@@ -24,6 +24,7 @@ from tests.tiny.magi2 import save_magi2
 from tests.tiny.wan import save_wan
 
 WAN = {"width": 48, "height": 16, "num_frames": 9, "steps": 4, "negative_prompt": "blue", "fps": 12.5}
+WAN["flow_shift"] = 3  # the checkpoint's, which the stock pipeline uses
 MAGI2 = "org/sound"  # a slash, which a deployment's name cannot have
 
 

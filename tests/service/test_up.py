@@ -18,9 +18,11 @@ import openai
 import psutil
 import pytest
 import yaml
+from huggingface_hub import snapshot_download
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
+from deployments.planning.served_vlms import CPU_MODEL
 from models import demo as demo_model
 from reelserve.config import application, read_config
 from reelserve.ports import free_port
@@ -52,6 +54,7 @@ def up(folder, **args):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "REELSERVE_"))}
     env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))  # where the VLM has been downloaded
     env |= RAY_TEST_ENV | {"HOME": str(folder), "TMPDIR": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    env["HF_HUB_OFFLINE"] = "1"  # so that any connection to another machine is a fault
     env["RAY_metrics_report_interval_ms"] = "2000"
     command = [BIN / "reelserve", "up", "config.yaml", "--dashboard-port", str(free_port()), "--json"]
     with (folder / "stderr").open("w") as errors:
@@ -69,6 +72,7 @@ def up(folder, **args):
 def shared(tmp_path_factory):
     @contextlib.contextmanager
     def start():
+        snapshot_download(CPU_MODEL, allow_patterns=["*.json", "model.safetensors"])
         with up(tmp_path_factory.mktemp("up"), vlm={"source": "auto", "threads": 1}) as service:
             line = service.process.stdout.readline()
             assert line, (service.folder / "stderr").read_text()
@@ -227,7 +231,9 @@ def test_the_dashboards_series_are_exported_with_their_labels(demo):
 def test_ctrl_c_leaves_no_process_even_if_pressed_twice(demo, shared):
     children = demo.processes()
     (host,) = [
-        child for child in psutil.Process(demo.process.pid).children() if "reelserve.host" in child.cmdline()
+        child
+        for child in psutil.Process(demo.process.pid).children()
+        if "reelserve.ray_driver" in child.cmdline()
     ]
     try:
         host.suspend()  # so that the stop is still under way at the second press
