@@ -2,6 +2,7 @@
 
 import io
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -63,7 +64,10 @@ def shown(values, kind, primaries, transfer):
     else:
         codec = {"mov": "libx265", "AVIF": "libsvtav1"}.get(kind, "libx264")
         frames = [deep] * (1 if kind == "AVIF" else 3)
-        data = encode(frames, kind.lower(), codec, setup=setup, dst_colorspace="BT2020", dst_color_range=1)
+        colour = {"dst_colorspace": "BT2020", "dst_color_range": 1}
+        # Under root, SVT-AV1 gives its caller's thread real-time priority, which would starve other tests.
+        with ThreadPoolExecutor(1) as thread:
+            data = thread.submit(encode, frames, kind.lower(), codec, setup=setup, **colour).result()
     return quadrants(load_picture(data) if kind == "AVIF" else sample_video(data, 1, 1, 512).frames[0])
 
 
