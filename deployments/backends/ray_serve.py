@@ -27,6 +27,8 @@ from deployments.runtime.metrics import SECONDS_BUCKETS, Metric
 # While the cached states are younger than STALE_S, a slow controller gets only the short wait.
 STALE_S = 1
 SHORT_WAIT_S, LONG_WAIT_S = 0.02, 3
+# Ray drops a gauge that has not been set for two of its export intervals, which last a second or more.
+REPEAT_GAUGES_S = 1
 
 
 class ServeBackend:
@@ -40,6 +42,7 @@ class ServeBackend:
         self._refresh: asyncio.Task[None] | None = None
         self._states: dict[str, DeploymentState] = {}
         self._refreshed_at = -math.inf
+        self._gauges: dict[tuple[Metric, frozenset[tuple[str, str]]], float] = {}
 
     def handle(self, deployment: str) -> "ServeHandle":
         return ServeHandle(self._handles[deployment])
@@ -59,6 +62,15 @@ class ServeBackend:
 
     def record(self, metric: Metric, value: float = 1, **labels: str) -> None:
         _exporter(metric)(value, labels)
+        if metric.kind == "gauge":
+            if not self._gauges:
+                asyncio.get_running_loop().call_soon(self._repeat_gauges, context=self.detached_context())
+            self._gauges[metric, frozenset(labels.items())] = value
+
+    def _repeat_gauges(self) -> None:
+        asyncio.get_running_loop().call_later(REPEAT_GAUGES_S, self._repeat_gauges)
+        for (metric, labels), value in self._gauges.items():
+            _exporter(metric)(value, dict(labels))
 
     async def _ask_controller(self) -> None:
         try:

@@ -9,6 +9,7 @@ from tests.http.calls import completed, job_when, submit  # noqa: F401
 ROOT = Path(__file__).parents[3]
 MAX_QUEUE = 4
 STUNTS_ENV = {"PYTHONPATH": str(ROOT)}
+METRICS_EVERY_S = 2
 
 
 def stunt_config(folder, deployments=None, model=None, **args):

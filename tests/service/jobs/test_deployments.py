@@ -1,12 +1,13 @@
 """What crosses between the deployments: API keys, cancels, progress, request ids and metrics."""
 
 import json
+import time
 
 from deployments.runtime import metrics
 from tests.http import test_keys as keys
 from tests.http import test_scheduling as scheduling
 from tests.http.calls import SMALL, clips_in_progress, completed, make_clip, submit, until
-from tests.service.jobs.helpers import notes
+from tests.service.jobs.helpers import METRICS_EVERY_S, notes
 from tests.service.jobs.probes import metric
 from tests.service.support import processes_named
 
@@ -64,6 +65,7 @@ def test_one_request_id_is_in_every_stages_log(stunts):
 
 def test_prometheus_has_every_metric(stunts):
     completed(stunts, submit(stunts))
+    time.sleep(4 * METRICS_EVERY_S)  # by now, Ray has dropped a gauge that was set only once
     for each in set(metrics.ALL) - {metrics.RETRIES}:  # the fault tests see that one
         for series in each.series:
             until(lambda: metric(stunts, series) is not None)  # noqa: B023
