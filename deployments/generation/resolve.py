@@ -15,6 +15,7 @@ from deployments.generation.prompt_syntax import markup_warnings
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.media.mp4 import check_even, frame_rate
 from deployments.planning.served_models import ServedModel
+from deployments.scheduling.ticket import Ticket
 from deployments.settings.validation import explain
 from models.errors import Refused, SetupError
 from models.loading.options import DTYPES
@@ -44,6 +45,7 @@ class ResolvedRequest:
     image_format: ImageFormat | None = None  # None makes an MP4
     previews: bool = False  # whether steps come with a small preview
     keep_frames: bool = False  # whether the output also has its frames as an array
+    ticket: Ticket = field(default_factory=Ticket)
 
     @property
     def output_size(self) -> tuple[int, int]:
