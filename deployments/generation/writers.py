@@ -1,13 +1,12 @@
 """Turns what the stages stream back (steps, sound and frames) into an MP4 or an image file."""
 
 import asyncio
+import contextlib
 import hashlib
-import os
-import re
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +14,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from deployments.generation.report import Report
 from deployments.generation.resolve import ResolvedRequest
-from deployments.media.mp4 import Mp4Writer
+from deployments.generation.step_dump import StepDump
+from deployments.media.mp4 import Mp4Writer, encoder_bytes
+from deployments.runtime.budgets import CODECS
 from models.wire import Denoised, Frames, Sound, Span, Step
 
 T = TypeVar("T")
+
+_FRAMES_IN_FLIGHT = 16  # that have come from the VAE and are not encoded yet
+_SAVE_BYTES_PER_PIXEL = {"png": 8, "jpeg": 8, "webp": 24}  # measured, with room for noisy pictures
 
 
 @dataclass(frozen=True)
@@ -43,27 +45,81 @@ def open_writer(request: ResolvedRequest, scratch: Path, index: int) -> "Writer"
     return (ImageWriter if request.image_format else ClipWriter)(request, scratch, index)
 
 
+@contextlib.asynccontextmanager
+async def decoding(writers: Sequence["Writer"]) -> AsyncIterator[None]:
+    """Waits until a batch's frames and encoders fit in memory. Enter it before the VAE is called.
+
+    Leave it after `finish`, or after a failure: whatever was not finished by then is discarded.
+    """
+    # The writers of a batch share a thread, so only one of them encodes at a time.
+    size = sum(writer.frame_bytes for writer in writers) + max(writer.encoder_bytes for writer in writers)
+    share = await CODECS.take(size, writers[0].request.ticket)
+    thread = ThreadPoolExecutor(1, "encode")
+    for writer in writers:
+        writer.thread = thread
+    try:
+        yield
+    finally:
+        for writer in writers:
+            writer.restart_decode()
+            writer.thread = None
+        thread.submit(share.release)  # after any write in progress, which cannot be cancelled
+        thread.shutdown(wait=False)
+
+
 class Writer(ABC):
+    """Lives through all attempts of a request. Sound, frames and `finish` belong inside `decoding`."""
+
     def __init__(self, request: ResolvedRequest, scratch: Path, index: int) -> None:
-        self._request, self._scratch, self._index = request, scratch, index
-        self._steps: list[Step] = []
+        self.request, self._scratch, self._index = request, scratch, index
+        self.thread: ThreadPoolExecutor | None = None  # set by `decoding`
+        self._step_ms: dict[int, float] = {}
+        self._dump: StepDump | None = None
         self._frames: list[np.ndarray] = []
 
+    @property
+    def frame_bytes(self) -> int:
+        spec = self.request.spec
+        return 3 * spec.width * spec.height * min(spec.num_frames, _FRAMES_IN_FLIGHT)
+
+    @property
+    @abstractmethod
+    def encoder_bytes(self) -> int: ...
+
+    def decoding(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return decoding([self])
+
     async def add(self, output: Step | Sound | Frames) -> None:
+        """A step that comes again replaces the earlier one."""
         if isinstance(output, Step):
-            self._steps.append(output)
-        elif isinstance(output, Frames) and (self._request.keep_frames or self._request.image_format):
+            self._step_ms[output.index] = output.ms
+            if output.latents and self.request.spec.step_dump:
+                latents = output.latents.data.view(output.latents.dtype).reshape(output.latents.shape)
+                await asyncio.to_thread(self._dump_step, output.index, latents)
+        elif isinstance(output, Frames) and (self.request.keep_frames or self.request.image_format):
             self._frames.append(self._own_pixels(output))
 
     @abstractmethod
     async def finish(self, result: Denoised) -> OutputFile: ...
 
-    def close(self) -> None:  # noqa: B027
+    def restart_decode(self) -> None:
+        """Discards the sound and the frames so far, and keeps the steps."""
+        self._frames = []
+
+    def close(self) -> None:
         """Call it whether or not the run succeeded."""
+        self.restart_decode()
+
+    async def _in_thread(self, function: Callable[[Any], T], argument: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self.thread, function, argument)
+
+    def _dump_step(self, index: int, latents: np.ndarray) -> None:
+        self._dump = self._dump or StepDump(self._new_path("steps").parent)
+        self._dump.add(index, latents)
 
     def _own_pixels(self, frames: Frames) -> np.ndarray:
         pixels = frames.pixels[self._index]
-        if crop := self._request.crop:
+        if crop := self.request.crop:
             left, top, right, bottom = crop
             return np.ascontiguousarray(pixels[:, top:bottom, left:right])
         return pixels
@@ -76,15 +132,12 @@ class Writer(ABC):
         with path.open("rb") as file:
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         dump = None
-        if self._request.spec.step_dump:
-            save_step_dump(self._step_latents(), dump := path.with_suffix(".safetensors"))
-        report = Report.of(self._request, result, self._index, [step.ms for step in self._steps], frame_count)
-        frames = np.concatenate(self._frames) if self._request.keep_frames else None
+        if self.request.spec.step_dump:
+            (self._dump or StepDump(path.parent)).save(dump := path.with_suffix(".safetensors"))
+        step_ms = [ms for _, ms in sorted(self._step_ms.items())]
+        report = Report.of(self.request, result, self._index, step_ms, frame_count)
+        frames = np.concatenate(self._frames) if self.request.keep_frames else None
         return OutputFile(path, sha256, path.stat().st_size, dump, report, frames)
-
-    def _step_latents(self) -> dict[str, np.ndarray]:
-        dumped = [(step.index, step.latents) for step in self._steps if step.latents]
-        return {f"step_{index:03d}": a.data.view(a.dtype).reshape(a.shape) for index, a in dumped}
 
 
 class ClipWriter(Writer):
@@ -92,10 +145,12 @@ class ClipWriter(Writer):
 
     def __init__(self, request: ResolvedRequest, scratch: Path, index: int) -> None:
         super().__init__(request, scratch, index)
-        self._path = self._new_path("clip.mp4")
         self._mp4: Mp4Writer | None = None
         self._spans: list[Span] = []
-        self._thread = ThreadPoolExecutor(1, "mux")  # only one, so that closing waits for a write in progress
+
+    @property
+    def encoder_bytes(self) -> int:
+        return encoder_bytes(self.request.output_size, self.request.spec.num_frames)
 
     async def add(self, output: Step | Sound | Frames) -> None:
         await super().add(output)
@@ -107,19 +162,20 @@ class ClipWriter(Writer):
         output.report.spans.extend(self._spans)
         return output
 
-    def close(self) -> None:
-        self._thread.submit(lambda: self._mp4.close() if self._mp4 else None)
-        self._thread.shutdown(wait=False)
+    def restart_decode(self) -> None:
+        super().restart_decode()
+        if self.thread:  # outside `decoding` there is no encoder, or it is being discarded already
+            self.thread.submit(self._discard)  # after any write in progress
 
     async def _mux(self, function: Callable[[Any], T], argument: Any) -> T:
         start = time.time()
-        result = await asyncio.wrap_future(self._thread.submit(function, argument))
+        result = await self._in_thread(function, argument)
         self._spans.append(Span("mux", start, time.time()))
         return result
 
     def _write(self, chunk: Sound | Frames) -> None:
-        spec = self._request.spec
-        self._mp4 = self._mp4 or Mp4Writer(self._path, self._request.output_size, spec.fps)
+        spec = self.request.spec
+        self._mp4 = self._mp4 or Mp4Writer(self._new_path("clip.mp4"), self.request.output_size, spec.fps)
         if isinstance(chunk, Sound):
             self._mp4.add_audio(chunk.samples[self._index], chunk.rate, spec.num_frames)
         else:
@@ -128,38 +184,46 @@ class ClipWriter(Writer):
     def _finish(self, result: Denoised) -> OutputFile:
         assert self._mp4 is not None
         self._mp4.finish()
-        return self._describe(self._path, result, self._mp4.frames)
+        mp4, self._mp4 = self._mp4, None
+        return self._describe(mp4.path, result, mp4.frames)
+
+    def _discard(self) -> None:
+        mp4, self._mp4 = self._mp4, None
+        if mp4:
+            mp4.path.unlink(missing_ok=True)
+            mp4.close()
 
 
 class ImageWriter(Writer):
-    """Touches the disk only in `finish`. Its batch may run on after its own caller has left."""
+    """Fails only in `finish`. Its batch may run on after its own caller has left, and its folder has gone."""
+
+    _dump_error: OSError | None = None
+
+    @property
+    def encoder_bytes(self) -> int:
+        assert self.request.image_format is not None
+        width, height = self.request.output_size
+        return _SAVE_BYTES_PER_PIXEL[self.request.image_format.name] * width * height
 
     async def finish(self, result: Denoised) -> OutputFile:
+        if self._dump_error:
+            raise self._dump_error
         start = time.time()
-        output = await asyncio.to_thread(self._save, result)
+        output = await self._in_thread(self._save, result)
         output.report.effective["batch_size"] = len(result.notes)
         output.report.add_span("image_save", start)
         return output
 
     def _save(self, result: Denoised) -> OutputFile:
-        image_format = self._request.image_format
+        image_format = self.request.image_format
         assert image_format is not None
         path = self._new_path(f"image.{image_format.name}")
-        image = Image.fromarray(self._frames[0][0]).resize(
-            self._request.output_size, Image.Resampling.LANCZOS
-        )
+        image = Image.fromarray(self._frames[0][0]).resize(self.request.output_size, Image.Resampling.LANCZOS)
         image.save(path, quality=image_format.quality, compress_level=1)  # each format reads its own option
         return self._describe(path, result, frame_count=1)
 
-    def _step_latents(self) -> dict[str, np.ndarray]:
-        own = slice(self._index, self._index + 1)
-        return {name: latents[own] for name, latents in super()._step_latents().items()}
-
-
-def save_step_dump(tensors: dict[str, np.ndarray], path: Path) -> None:
-    try:
-        save_file(tensors, path)
-    except SafetensorError as error:  # it reports a full disk only in its message
-        if found := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
-        raise
+    def _dump_step(self, index: int, latents: np.ndarray) -> None:
+        try:
+            super()._dump_step(index, latents[self._index : self._index + 1])
+        except OSError as error:
+            self._dump_error = error

@@ -11,6 +11,9 @@ from models.errors import Refused
 
 # Without cpu-independent, x264 on a CPU with AVX-512 can give other bytes for the same frames.
 X264 = {"crf": "17", "preset": "veryfast", "x264-params": "cpu-independent=1"}
+# x264 holds about 15 frames to look ahead, which takes 1.3 GB at 4096x4096. Above 4K it holds fewer.
+_4K_PIXELS = 4096 * 2160
+_ABOVE_4K = {"x264-params": f"{X264['x264-params']}:rc-lookahead=2:bframes=1"}
 _BT709 = 1  # the BT.709 matrix in ITU-T H.273, which PyAV has no constant for
 
 
@@ -25,15 +28,22 @@ def check_even(width: int, height: int) -> None:
             raise Refused(f"{name} must be even for H.264: {side - 1} or {side + 1}, not {side}", name)
 
 
+def encoder_bytes(size: tuple[int, int], frames: int) -> int:
+    """The most memory that an `Mp4Writer` takes. It was measured, and grows until the lookahead is full."""
+    pixels = size[0] * size[1]
+    return pixels * min(12 + 8 * frames, 44 if pixels > _4K_PIXELS else 82)
+
+
 class Mp4Writer:
     """Call `add_audio` first if there is audio, then `add_frames` for each chunk, then `finish`."""
 
     def __init__(self, path: Path, size: tuple[int, int], fps: float) -> None:
-        self.frames = 0
+        self.path, self.frames = path, 0
         self._rate = frame_rate(fps)
         self._file = av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"})
         self._scaler = VideoReformatter()
-        self._video = self._file.add_stream("libx264", self._rate, options=X264)
+        options = X264 | _ABOVE_4K if size[0] * size[1] > _4K_PIXELS else X264
+        self._video = self._file.add_stream("libx264", self._rate, options=options)
         self._video.width, self._video.height = size
         self._video.pix_fmt = "yuv420p"
         codec = self._video.codec_context
