@@ -15,7 +15,7 @@ from models.errors import SetupError
 DEFAULT = Path(__file__).with_name("serve_config.yaml")
 IMPORT_PATHS = ("reelserve.app:build", "reelserve.app.build")
 MAX_BYTES = 2**20
-_STORAGE_KEYS = ("database", "storage", "storage_options")
+_NOT_PRIVATE = ("database", "storage", "storage_options", "tenants")
 
 Config = dict[str, Any]
 
@@ -76,9 +76,12 @@ def settings_of(config: Mapping[str, Any]) -> Settings:
 
 
 def private_config(config: Config, data_dir: Path) -> Config:
-    """The same config with its own database and storage, so that it never runs a real service's jobs."""
+    """The same config with its own database and storage, so that it never runs a real service's jobs.
+
+    It has one user, so it needs no tenant's keys.
+    """
     ours = copy.deepcopy(application(config))
-    args = {key: value for key, value in (ours.get("args") or {}).items() if key not in _STORAGE_KEYS}
+    args = {key: value for key, value in (ours.get("args") or {}).items() if key not in _NOT_PRIVATE}
     return {"applications": [ours | {"route_prefix": "/", "args": args | {"data_dir": str(data_dir)}}]}
 
 

@@ -38,6 +38,7 @@ class Report:
             or spec.scheduler
             or next(iter(model.card.schedulers), None),
             "model": model.name,
+            "priority": resolved.ticket.priority,
             "model_revision": resolved.fields.get("model_revision", model.family.checkpoint.revision),
             "width": width,
             "height": height,

@@ -24,7 +24,7 @@ from models.spec.custom_schedules import schedule_warnings
 
 MAX_DUMP_PIXEL_STEPS = 2**33  # about 2 GiB of Wan latents
 _SPEC_FIELDS = frozenset(f.name for f in dataclasses.fields(Spec))
-_NOT_DEFAULTS = ("prompt", "model", "image", "task")
+_NOT_DEFAULTS = ("prompt", "model", "image", "task", "priority")
 
 
 @dataclass(frozen=True)

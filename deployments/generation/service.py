@@ -28,6 +28,7 @@ from deployments.media.pictures import load_picture
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.runtime.errors import ApiError
+from deployments.tenants.tenant import EVERYONE, Tenant
 from models.errors import LoraChanged, Refused
 from models.spec import Spec
 from models.wire import Denoised, Frames, Sound, Step
@@ -88,6 +89,7 @@ class GenerationService:
         sent: Mapping[str, Any],
         image_format: ImageFormat | None = None,
         *,
+        tenant: Tenant = EVERYONE,
         stored_job_model: ServedModel | None = None,
     ) -> ResolvedRequest:
         """Fills in defaults and makes every check that needs no weights. Raises `Refused` or `ApiError`.
@@ -96,13 +98,14 @@ class GenerationService:
         Without `image_format` the result is a clip.
         """
         request = resolve(stored_job_model or self.model(sent.get("model")), sent)
+        request = replace(request, ticket=tenant.ticket(sent.get("priority")))
         self._assistant.check(request)
         request = replace(request, spec=await with_lora_files(request.model, request.spec))
         await self._gpu_watcher.update_plans()
         check_memory(request.model, request.spec)
         if "image" in sent:
             if not stored_job_model:  # a stored job has been admitted already
-                self.admission.check()  # refuse now, before decoding the picture costs time and memory
+                self.admission.check(tenant)  # refuse now, before decoding the picture costs time and memory
             picture = await asyncio.to_thread(_decode_picture, sent["image"])
             request.model.family.check_picture(request.spec, picture.size)
             if request.crop:

@@ -30,8 +30,8 @@ def create_app(
 ) -> FastAPI:
     """`lifespan` starts before the job runner and stops after it."""
     generation = GenerationService(models, vlms, backend, settings.max_queue)
-    keys, store = ApiKeys(settings.api_keys_env), ClipStore(settings)
-    jobs = open_runner(settings, generation, store, backend)
+    keys, store = ApiKeys(settings.api_keys_env, settings.tenants), ClipStore(settings)
+    jobs = open_runner(settings, generation, store, backend, keys.tenants)
     about: dict[str, Any] = {
         "models": [{"name": model.name, "reason": model.reason} for model in models],
         "vlms": [{"name": vlm.name, "reason": vlm.reason} for vlm in vlms],

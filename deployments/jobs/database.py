@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
+from sqlalchemy.dialects import postgresql, sqlite
 
 from deployments.settings.base import expand_home
 from models.errors import SetupError
@@ -35,6 +36,11 @@ def open_database(url: str | None, data_dir: str) -> sa.Engine:
     except (sa.exc.SQLAlchemyError, OSError) as error:
         reason = " ".join(str(getattr(error, "orig", error)).split())
         raise SetupError(f"database: cannot open {address.set(query={})}: {reason}") from None
+
+
+def insert_into(table: sa.TableClause, connection: sa.Connection) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that can take ON CONFLICT."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
 
 
 def _sqlite(address: sa.URL) -> sa.Engine:

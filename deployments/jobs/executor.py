@@ -21,7 +21,9 @@ from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.planning.served_models import ServedModel
 from deployments.runtime import metrics
 from deployments.runtime.errors import ApiError, StageFailed, deadline_error
+from deployments.scheduling.ticket import Ticket
 from deployments.storage.clips import ClipStore
+from deployments.tenants.tenant import Tenants
 from models.errors import Refused
 
 logger = logging.getLogger("ray.serve")
@@ -61,6 +63,12 @@ class JobExecutor:
     files: JobFiles
     expire_after_s: float | None
     record: metrics.Record
+    tenants: Tenants
+
+    def ticket(self, job: Job) -> Ticket:
+        """A job keeps the priority and the place that it was accepted with. Its weight is today's."""
+        tenant = self.tenants.of(job.owner)
+        return Ticket(tenant.owner, tenant.weight, job.priority, job.created_at)
 
     async def run(self, active: ActiveJob) -> None:
         """Raises `CannotRunHere`, or `DatabaseDown` before anything has run."""
@@ -92,7 +100,7 @@ class JobExecutor:
         warnings = list(job.request["warnings"])
         if (then := job.request["checkpoint"]) != (now := checkpoint_name(resolved.model)):
             warnings.append(f"the job was accepted for {then}, but {resolved.model.name} is now {now}")
-        return replace(resolved, warnings=warnings, previews=True)
+        return replace(resolved, warnings=warnings, previews=True, ticket=self.ticket(job))
 
     async def _generate(self, active: ActiveJob, resolved: ResolvedRequest) -> dict[str, Any]:
         while True:

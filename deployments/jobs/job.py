@@ -9,6 +9,7 @@ from typing import Any
 
 from deployments.generation.resolve import ResolvedRequest
 from deployments.ingress.schemas.clips import ClipFields
+from deployments.scheduling.ticket import Priority
 from models.spec import GUIDANCE_FIELDS, SCHEDULE_FIELDS
 
 FORMAT = 1  # the version of `request`, `state` and `result`. Jobs of a newer one are left alone
@@ -46,6 +47,10 @@ class Job:
     def folder(self) -> str:
         return f"videos/{self.id}"
 
+    @property
+    def priority(self) -> Priority:
+        return self.request["fields"].get("priority", "normal")
+
     def view(self, root: str = "") -> dict[str, Any]:
         """OpenAI's video object, with our additions. `root` is the service's route prefix."""
         fields, state = self.request["fields"], self.state
@@ -66,6 +71,7 @@ class Job:
             "error": self.result.get("error"),
             "n": self.request["n"],
             "seed": fields["seed"],
+            "priority": self.priority,
             "metadata": self.request["metadata"],
             "request_id": self.request["request_id"],
             "stage": state.get("stage", "queue") if self.status in UNFINISHED else None,
@@ -90,4 +96,4 @@ def fields_to_store(resolved: ResolvedRequest) -> dict[str, Any]:
         for name, value in dataclasses.asdict(resolved.spec).items()
         if value is not None and name in ClipFields.model_fields and name not in lacking
     }
-    return spec | dict(resolved.fields) | {"model": resolved.model.name}
+    return spec | dict(resolved.fields) | {"model": resolved.model.name, "priority": resolved.ticket.priority}

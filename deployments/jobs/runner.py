@@ -22,6 +22,8 @@ from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.runtime import metrics
 from deployments.settings.service import Settings
 from deployments.storage.clips import ClipStore
+from deployments.tenants.key_history import remember_keys
+from deployments.tenants.tenant import Tenants
 
 logger = logging.getLogger("ray.serve")
 
@@ -35,7 +37,7 @@ class JobRunner:
         self.health = {"status": "ok"}
         self.executor, self._table = executor, executor.table
         self._backend, self._lease_s = backend, lease_s
-        self._admission = executor.generation.admission
+        self._admission, self._tenants = executor.generation.admission, executor.tenants
         self._unrunnable: set[str] = set()  # jobs that this config cannot run
 
     @contextlib.asynccontextmanager
@@ -58,7 +60,7 @@ class JobRunner:
 
         async def store_and_start() -> bool:
             held = replace(job, holder=new_holder(), lease_until=time.time() + self._lease_s)
-            with self._admission.slot():
+            with self._admission.slot(self._tenants.of(job.owner)):
                 added = await self._table.add(held, picture)
             if added:
                 self._start(held)
@@ -73,7 +75,7 @@ class JobRunner:
     def _start(self, job: Job) -> None:
         active = self.active[job.id] = ActiveJob(job)
         slot = contextlib.ExitStack()
-        slot.enter_context(self._admission.slot(accepted=True))
+        slot.enter_context(self._admission.slot(self._tenants.of(job.owner), accepted=True))
 
         def ended(_: object) -> None:
             slot.close()
@@ -120,8 +122,11 @@ class JobRunner:
             raise
         self.health |= {"status": "ok"}
         self.health.pop("error", None)
+        owners = await self._table.unfinished_owners() if claimable else {}
         for job_id in claimable:
-            if job_id in self.active or job_id in self._unrunnable or self._admission.overfull:
+            if job_id in self.active or job_id in self._unrunnable or job_id not in owners:
+                continue
+            if not self._admission.may_take_over(self._tenants.of(owners[job_id])):
                 continue
             if job := await self._table.claim(job_id, self._lease_s):
                 logger.info("Taking over job %s of request %s", job.id, job.request["request_id"])
@@ -139,11 +144,13 @@ class JobRunner:
 
 
 def open_runner(
-    settings: Settings, generation: GenerationService, store: ClipStore, backend: Backend
+    settings: Settings, generation: GenerationService, store: ClipStore, backend: Backend, tenants: Tenants
 ) -> JobRunner:
-    table = JobTable(open_database(settings.database, settings.data_dir))
+    engine = open_database(settings.database, settings.data_dir)
+    remember_keys(engine, tenants)
+    table = JobTable(engine)
     files = JobFiles(store, table, settings.storage_options)
-    executor = JobExecutor(generation, store, table, files, settings.expire_after_s, backend.record)
+    executor = JobExecutor(generation, store, table, files, settings.expire_after_s, backend.record, tenants)
     return JobRunner(executor, backend, settings.lease_s)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from deployments.jobs.job import DELETED, FORMAT, ID, UNFINISHED, Job, new_holde
 from deployments.runtime.errors import ApiError
 
 T = TypeVar("T")
+Owner = str | Sequence[str]  # a tenant has several if plain keys were moved into it
 
 # The migrations define the tables; queries need only the names, and which columns are JSON.
 _JSON = ("request", "state", "result")
@@ -62,14 +63,16 @@ class JobTable:
         except sa.exc.IntegrityError:
             return False
 
-    async def get(self, owner: str, job_id: str) -> Job | None:
+    async def get(self, owner: Owner, job_id: str) -> Job | None:
         found = ID.fullmatch(job_id) and await self._jobs(_visible(owner).where(jobs.c.id == job_id))
         return found[0] if found else None
 
-    async def by_idempotency_key(self, owner: str, key: str) -> Job | None:
-        return next(iter(await self._jobs(_visible(owner).where(jobs.c.idempotency_key == key))), None)
+    async def by_idempotency_key(self, owner: Owner, key: str, digest: str | None = None) -> Job | None:
+        """Two plain keys that are now one tenant may both have used `key`. Then `digest` chooses."""
+        found = await self._jobs(_visible(owner).where(jobs.c.idempotency_key == key))
+        return max(found, key=lambda job: job.request.get("digest") == digest, default=None)
 
-    async def page(self, owner: str, after: str | None, limit: int, newest_first: bool) -> list[Job]:
+    async def page(self, owner: Owner, after: str | None, limit: int, newest_first: bool) -> list[Job]:
         query = _visible(owner).order_by(jobs.c.id.desc() if newest_first else jobs.c.id).limit(limit)
         if after:
             query = query.where(jobs.c.id < after if newest_first else jobs.c.id > after)
@@ -82,6 +85,11 @@ class JobTable:
         """The unfinished jobs whose lease has run out, oldest first."""
         query = sa.select(jobs.c.id).where(_claimable()).order_by(jobs.c.id)
         return await self._run(lambda connection: list(connection.scalars(query)))
+
+    async def unfinished_owners(self) -> dict[str, str]:
+        """By job id."""
+        query = sa.select(jobs.c.id, jobs.c.owner).where(_unfinished)
+        return await self._run(lambda connection: {row.id: row.owner for row in connection.execute(query)})
 
     async def claim(self, job_id: str, lease_s: float) -> Job | None:
         """Of several replicas that try at once, one gets the job."""
@@ -118,7 +126,7 @@ class JobTable:
 
         return await self._run(work)
 
-    async def mark_deleted(self, owner: str, job_id: str) -> Job | None:
+    async def mark_deleted(self, owner: Owner, job_id: str) -> Job | None:
         """Hides the job. Call `delete_rows` once its files are removed."""
         if not ID.fullmatch(job_id):
             return None
@@ -152,12 +160,13 @@ class JobTable:
             raise DatabaseDown(error) from None
 
 
-def _shown_to(owner: str) -> sa.ColumnElement[bool]:
+def _shown_to(owner: Owner) -> sa.ColumnElement[bool]:
     fresh = jobs.c.expires_at.is_(None) | (jobs.c.expires_at > time.time())
-    return sa.and_(jobs.c.owner == owner, jobs.c.status != DELETED, jobs.c.format <= FORMAT, fresh)
+    owned = jobs.c.owner.in_([owner] if isinstance(owner, str) else owner)
+    return sa.and_(owned, jobs.c.status != DELETED, jobs.c.format <= FORMAT, fresh)
 
 
-def _visible(owner: str) -> sa.Select[Any]:
+def _visible(owner: Owner) -> sa.Select[Any]:
     return jobs.select().where(_shown_to(owner))
 
 

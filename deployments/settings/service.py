@@ -7,6 +7,7 @@ from pydantic import Field, ValidationError, field_validator
 
 from deployments.settings.base import Folder, Location, Section
 from deployments.settings.model import ModelSettings
+from deployments.settings.tenant import TenantName, TenantSettings
 from deployments.settings.validation import explain
 from deployments.settings.vlm import MediaSettings, VlmSettings
 from models.errors import SetupError
@@ -26,6 +27,7 @@ class Settings(Section):
     max_queue: int = Field(default=64, ge=1)
     deadline_s: float = Field(default=24 * 3600, gt=0)  # enough for 16 clips of over an hour each
     api_keys_env: str = Field(default=DEFAULT_KEYS_ENV, min_length=1)
+    tenants: dict[TenantName, TenantSettings] = Field(default={})
     database: str | None = Field(default=None, min_length=1)
     storage: Location | None = None
     storage_options: dict[str, Any] = Field(default={})

@@ -8,7 +8,7 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fastapi import Request, Response
@@ -68,8 +68,9 @@ class ClipStore:
         if self._dumps:
             copy_whole(steps, self._dumps / f"{sha256}{STEPS}")
 
-    def response(self, clip: str, owner: str, suffix: str, request: Request) -> Response:
-        if _ID.fullmatch(clip):
+    def response(self, clip: str, owners: str | Sequence[str], suffix: str, request: Request) -> Response:
+        owners = [owners] if isinstance(owners, str) else owners
+        for owner in owners if _ID.fullmatch(clip) else ():
             with contextlib.suppress(FileNotFoundError):
                 return self.files.response(_name(clip, owner, suffix), MEDIA_TYPES[suffix], request)
             if suffix == STEPS and self.files.exists(_name(clip, owner, VIDEO)):

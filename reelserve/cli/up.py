@@ -42,7 +42,8 @@ def up(
     content = read_config(config)
     http = content.get("http_options") or {}
     host, port = http.get("host", "127.0.0.1"), port or int(http.get("port", 8000))
-    exposed = ApiKeys(settings_of(content).api_keys_env).warning(host)
+    settings = settings_of(content)
+    exposed = ApiKeys(settings.api_keys_env, settings.tenants).warning(host)
     # Check the port first, or another service's /health could be mistaken for ours.
     if reason := _bind_error(host, port):
         raise Failure(f"cannot listen on {host}:{port}: {reason}; choose a --port", Exit.NO_SERVICE)

@@ -38,6 +38,7 @@ class Fields(TypedDict, total=False):
     acceleration: Literal["exact", "fast", "fastest"]
     enhance_prompt: bool
     best_of: int
+    priority: Literal["low", "normal", "high"]
     step_dump: bool
     model_revision: str
     dtype: str

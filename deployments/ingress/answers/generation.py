@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from deployments.scheduling.ticket import Priority
+
 
 class StageTimes(BaseModel):
     """Milliseconds by stage."""
@@ -39,6 +41,7 @@ class Effective(BaseModel):
     seed: int
     noise_seed: int
     noise_sha256: str | None
+    priority: Priority | None = Field(None, description="Missing from jobs that release 0.1 completed")
     peak_memory_mb: float
     candidates: list[Candidate] | None = Field(None, description="Those of best_of")
 
@@ -114,6 +117,7 @@ class Video(BaseModel):
     error: VideoError | None
     n: int
     seed: int
+    priority: Priority
     metadata: dict[str, Any] | None
     request_id: str
     stage: Literal["queue", "denoise", "vae_decode"] | None

@@ -14,6 +14,7 @@ from deployments.generation.admission import RETRY_AFTER_S
 from deployments.ingress.middleware.api_keys import ApiKeys
 from deployments.ingress.middleware.errors import error_response, openai_error, route_path
 from deployments.runtime.errors import ApiError, deadline_error
+from deployments.tenants.tenant import Tenant
 
 DEADLINE_HEADER = "X-Deadline-Seconds"
 MAX_UPLOAD_S = 3600
@@ -21,9 +22,19 @@ MAX_UPLOAD_S = 3600
 
 @dataclass(frozen=True)
 class Caller:
-    owner: str
+    tenant: Tenant
     request_id: str
     deadline_s: float
+
+    @property
+    def owner(self) -> str:
+        """New results are stored under it."""
+        return self.tenant.owner
+
+    @property
+    def owners(self) -> tuple[str, ...]:
+        """Results that are stored under any of them are the caller's."""
+        return self.tenant.owners
 
 
 def caller_of(request: Request) -> Caller:
@@ -53,14 +64,14 @@ class CallerMiddleware:
         await self._answer(scope, receive, send, seconds)
 
     def _identify(self, request: Request) -> Caller:
-        owner = self._keys.owner(request.headers.get("authorization", ""))
+        tenant = self._keys.tenant(request.headers.get("authorization", ""))
         try:
             seconds = float(request.headers.get(DEADLINE_HEADER, self._deadline_s))
         except ValueError:
             seconds = math.nan
         if not 0 < seconds <= self._deadline_s:
             raise ApiError(400, f"{DEADLINE_HEADER} must be above 0 and at most {self._deadline_s:g}")
-        return Caller(owner, request.headers.get("x-request-id", "")[:200], seconds)
+        return Caller(tenant, request.headers.get("x-request-id", "")[:200], seconds)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send, seconds: float | None) -> None:
         sent: MutableHeaders | None = None

@@ -14,6 +14,7 @@ from deployments.ingress.answers.chat import ChatCompletion, ChatCompletionChunk
 from deployments.ingress.answers.service import OpenAiError
 from deployments.ingress.body import read_json
 from deployments.ingress.chat_media import MessageReader
+from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.openapi import errors, event_answer, openapi_body
 from deployments.ingress.schemas.chat import ChatFields, ScoreFields
 from deployments.ingress.schemas.chat_responses import Completion, scored
@@ -49,7 +50,7 @@ def router(vlms: VlmClients, settings: Settings) -> APIRouter:
         fields = await read_json(request, ChatFields)
         vlm = vlms.find(fields.model)
         with ExitStack() as cleanup:
-            cleanup.enter_context(admission.slot())
+            cleanup.enter_context(admission.slot(caller_of(request).tenant))
             chat = fields.chat(await reader.read(fields.messages, vlm.model.settings))
             completion = Completion(vlm.model.name, fields, chat)
             if not fields.stream:
@@ -63,7 +64,7 @@ def router(vlms: VlmClients, settings: Settings) -> APIRouter:
         """The log-probability of `target`, exactly as written, as the start of the reply."""
         fields = await read_json(request, ScoreFields)
         vlm = vlms.find(fields.model)
-        with admission.slot():
+        with admission.slot(caller_of(request).tenant):
             messages = await reader.read(fields.messages, vlm.model.settings)
             return JSONResponse(scored(vlm.model.name, await vlm.call("score", messages, fields.target)))
 

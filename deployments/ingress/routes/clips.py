@@ -39,13 +39,12 @@ def router(generation: GenerationService, store: ClipStore, answer: str) -> APIR
     async def create_clip(request: Request) -> JSONResponse:
         """Generate a clip and wait for it."""
         sent = (await read_json(request, ClipFields)).model_dump(exclude_none=True)
-        resolved = await generation.resolve(sent)
+        tenant = caller_of(request).tenant
+        resolved = await generation.resolve(sent, tenant=tenant)
         received = time.time()
-        with generation.admission.slot(), store.scratch() as scratch:
+        with generation.admission.slot(tenant), store.scratch() as scratch:
             clip = await generation.generate(resolved, scratch)
-            stored = await asyncio.to_thread(
-                store_clip, clip, caller_of(request).owner, route_prefix(request.scope)
-            )
+            stored = await asyncio.to_thread(store_clip, clip, tenant.owner, route_prefix(request.scope))
         return JSONResponse(stored | clip.report.body(received))
 
     @routes.get(
@@ -54,13 +53,13 @@ def router(generation: GenerationService, store: ClipStore, answer: str) -> APIR
     @routes.head("/v1/clips/{clip_id}/content", include_in_schema=False)
     async def clip_content(request: Request, clip_id: str) -> Response:
         """The MP4. Honours `Range`."""
-        return await asyncio.to_thread(store.response, clip_id, caller_of(request).owner, VIDEO, request)
+        return await asyncio.to_thread(store.response, clip_id, caller_of(request).owners, VIDEO, request)
 
     @routes.get(
         "/v1/clips/{clip_id}/steps", response_class=Response, responses=file_answer(MEDIA_TYPES[STEPS])
     )
     async def clip_steps(request: Request, clip_id: str) -> Response:
         """The latents after each step, as safetensors, if the request had `step_dump`."""
-        return await asyncio.to_thread(store.response, clip_id, caller_of(request).owner, STEPS, request)
+        return await asyncio.to_thread(store.response, clip_id, caller_of(request).owners, STEPS, request)
 
     return routes

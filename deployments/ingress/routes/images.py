@@ -39,9 +39,10 @@ def router(generation: GenerationService, store: ClipStore) -> APIRouter:
             item["url"] = f"{root}/v1/images/{item['id']}/content.{fields.output_format}"
         return item
 
-    async def accept(fields: ImageFields) -> list[ResolvedRequest]:
+    async def accept(request: Request, fields: ImageFields) -> list[ResolvedRequest]:
         """Checks the request, and returns one for each image."""
-        resolved = await generation.resolve(fields.clip_fields(), fields.image_format())
+        tenant = caller_of(request).tenant
+        resolved = await generation.resolve(fields.clip_fields(), fields.image_format(), tenant=tenant)
         if fields.count() > 1 and resolved.fields.get("best_of", 1) > 1:
             raise Refused("n and best_of would use the same seeds; send only one of them", "best_of")
         return resolved.with_consecutive_seeds(fields.count())
@@ -49,16 +50,17 @@ def router(generation: GenerationService, store: ClipStore) -> APIRouter:
     @routes.post("/v1/images/validate", openapi_extra=openapi_body(ImageFields))
     async def validate_images(request: Request) -> Validation:
         """Make the checks of `/v1/images/generations`, and generate nothing."""
-        return Validation(warnings=(await accept(await read_json(request, ImageFields)))[0].warnings)
+        requests = await accept(request, await read_json(request, ImageFields))
+        return Validation(warnings=requests[0].warnings)
 
     @routes.post("/v1/images/generations", openapi_extra=openapi_body(ImageFields), response_model=Images)
     async def create_images(request: Request) -> JSONResponse:
         """Generate `n` images and wait for them. A video model answers with one frame."""
         fields = await read_json(request, ImageFields)
-        requests = await accept(fields)
+        requests = await accept(request, fields)
         received, owner = time.time(), caller_of(request).owner
         root = f"{request.url.scheme}://{request.url.netloc}{route_prefix(request.scope)}"
-        with generation.admission.slot(), store.scratch() as scratch:
+        with generation.admission.slot(caller_of(request).tenant), store.scratch() as scratch:
             tasks = [asyncio.create_task(generation.generate(each, scratch)) for each in requests]
             try:
                 images = await asyncio.gather(*tasks)
@@ -84,7 +86,7 @@ def router(generation: GenerationService, store: ClipStore) -> APIRouter:
     )
     async def image_content(request: Request, image_id: str, extension: Format) -> Response:
         """An image that was asked for with `response_format: url`."""
-        owner = caller_of(request).owner
-        return await asyncio.to_thread(store.response, image_id, owner, f".{extension}", request)
+        owners = caller_of(request).owners
+        return await asyncio.to_thread(store.response, image_id, owners, f".{extension}", request)
 
     return routes

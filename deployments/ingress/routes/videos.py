@@ -49,7 +49,7 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
         return active.job if active and job.status in UNFINISHED else job
 
     async def find(request: Request, video_id: str) -> Job:
-        if job := await table.get(caller_of(request).owner, video_id):
+        if job := await table.get(caller_of(request).owners, video_id):
             return current(job)
         raise _not_found()
 
@@ -59,10 +59,12 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
     ) -> JSONResponse:
         """Store a job and answer at once."""
         fields, picture = await read_video(request)
-        owner, key = caller_of(request).owner, _sha256(idempotency_key.encode()) if idempotency_key else None
+        caller, key = caller_of(request), _sha256(idempotency_key.encode()) if idempotency_key else None
         digest = await asyncio.to_thread(_digest, fields, picture) if key else None
-        while not (key and (job := await table.by_idempotency_key(owner, key))):
-            job = Job(owner, await _accept(executor, request, fields, picture) | {"digest": digest}, key)
+        while not (key and (job := await table.by_idempotency_key(caller.owners, key, digest))):
+            job = Job(
+                caller.owner, await _accept(executor, request, fields, picture) | {"digest": digest}, key
+            )
             if await runner.submit(job, picture):
                 return JSONResponse(job.view())
         if job.request["digest"] != digest:
@@ -84,7 +86,7 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
     ) -> JSONResponse:
         """This key's jobs, by age."""
-        jobs = await table.page(caller_of(request).owner, after, limit + 1, order == "desc")
+        jobs = await table.page(caller_of(request).owners, after, limit + 1, order == "desc")
         data = [current(job).view(route_prefix(request.scope)) for job in jobs[:limit]]
         ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
         return JSONResponse({"object": "list", "data": data, **ends, "has_more": len(jobs) > limit})
@@ -97,7 +99,7 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
     @routes.delete("/v1/videos/{video_id}")
     async def delete_video(request: Request, video_id: str) -> VideoDeleted:
         """Cancel the job if it is unfinished, and remove it with its files."""
-        if not (job := await table.mark_deleted(caller_of(request).owner, video_id)):
+        if not (job := await table.mark_deleted(caller_of(request).owners, video_id)):
             raise _not_found()
         runner.cancel(job.id)
         if not job.completed_at:
@@ -147,7 +149,7 @@ async def _accept(
     sent, warnings = fields.for_model(model)
     if picture is not None:
         sent["image"] = picture
-    resolved = await generation.resolve(sent)
+    resolved = await generation.resolve(sent, tenant=caller.tenant)
     if n * resolved.fields.get("best_of", 1) > MAX_N:
         raise Refused(f"n x best_of must be at most {MAX_N}", "n")
     split_into_clips(resolved, n)

@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from deployments.scheduling.ticket import Priority
 from models.spec import MAX_SEED
 
 MAX_PROMPT_CHARACTERS = 100_000
@@ -67,6 +68,7 @@ class ClipFields(BaseModel):
     acceleration: Literal["exact", "fast", "fastest"] | None = None
     enhance_prompt: bool | None = Field(None, description="The VLM rewrites the prompt first")
     best_of: int | None = Field(None, ge=1, le=MAX_BEST_OF, description="The VLM picks among this many seeds")
+    priority: Priority | None = Field(None, description="At most the tenant's max_priority")
     step_dump: bool | None = None
     timesteps: Schedule | None = Field(None, description="A custom schedule, descending. It sets steps")
     sigmas: Schedule | None = Field(None, description="A custom schedule of noise levels. Not with timesteps")

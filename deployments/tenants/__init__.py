@@ -1,0 +1,1 @@
+"""Who a request belongs to, what they may ask for, and what they have used."""
