@@ -13,6 +13,13 @@ from deployments.generation.resolve import ResolvedRequest
 from models.wire import Denoised, Span
 
 
+@dataclass(frozen=True)
+class BatchSpan(Span):
+    """A stage's work for a whole batch."""
+
+    items: int = 1
+
+
 @dataclass
 class Report:
     effective: dict[str, Any]
@@ -50,7 +57,8 @@ class Report:
             "peak_memory_mb_by_stage": run.trace.peak_memory_mb,
         }
         notes = run.notes[index]
-        return cls(effective, list(run.trace.spans), step_ms, notes.cache, resolved.warnings + notes.warnings)
+        spans: list[Span] = [BatchSpan(s.stage, s.start, s.end, len(run.notes)) for s in run.trace.spans]
+        return cls(effective, spans, step_ms, notes.cache, resolved.warnings + notes.warnings)
 
     def body(self, received: float) -> dict[str, Any]:
         end = min(time.time(), max(span.end for span in self.spans))
@@ -65,6 +73,16 @@ class Report:
     def add_span(self, stage: str, start: float) -> None:
         """Records a stage that began at `start` and ends now."""
         self.spans.append(Span(stage, start, time.time()))
+
+
+def stage_seconds(spans: Iterable[Span]) -> dict[str, float]:
+    """The work that each stage did, however it overlapped. A batch's is divided among its items."""
+    seconds: dict[str, float] = defaultdict(float)
+    for span in spans:
+        if span.stage != "queue":
+            items = span.items if isinstance(span, BatchSpan) else 1
+            seconds[span.stage] += max(0, span.end - span.start) / items
+    return dict(seconds)
 
 
 def stage_ms(spans: Iterable[Span], start: float, end: float) -> dict[str, float]:

@@ -12,13 +12,15 @@ from deployments.generation.service import GenerationService
 from deployments.ingress.middleware.api_keys import ApiKeys
 from deployments.ingress.middleware.caller import CallerMiddleware
 from deployments.ingress.middleware.errors import add_error_handlers
-from deployments.ingress.routes import chat, clips, health, images, studio, videos
+from deployments.ingress.routes import chat, clips, health, images, studio, usage, videos
 from deployments.ingress.routes import models as model_list
 from deployments.jobs.runner import open_runner
+from deployments.jobs.signed_urls import SignedUrls, signing_secret
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.settings.service import Settings
 from deployments.storage.clips import ClipStore
+from deployments.tenants.usage import UsageMeter
 
 
 def create_app(
@@ -32,6 +34,8 @@ def create_app(
     generation = GenerationService(models, vlms, backend, settings.max_queue)
     keys, store = ApiKeys(settings.api_keys_env, settings.tenants), ClipStore(settings)
     jobs = open_runner(settings, generation, store, backend, keys.tenants)
+    meter = UsageMeter(table := jobs.executor.table)
+    links = SignedUrls(signing_secret(table.engine), settings.signed_url_s)
     about: dict[str, Any] = {
         "models": [{"name": model.name, "reason": model.reason} for model in models],
         "vlms": [{"name": vlm.name, "reason": vlm.reason} for vlm in vlms],
@@ -50,9 +54,10 @@ def create_app(
     app.add_middleware(CallerMiddleware, keys=keys, deadline_s=settings.deadline_s)
     app.include_router(health.router(generation, backend, about))
     app.include_router(model_list.router(models, vlms))
-    app.include_router(chat.router(generation.vlms, settings))
-    app.include_router(clips.router(generation, store, settings.answer))
-    app.include_router(images.router(generation, store))
+    app.include_router(chat.router(generation.vlms, settings, meter))
+    app.include_router(clips.router(generation, store, settings.answer, meter))
+    app.include_router(images.router(generation, store, meter))
     app.include_router(studio.router())
-    app.include_router(videos.router(jobs, backend.record))
+    app.include_router(videos.router(jobs, backend.record, links))
+    app.include_router(usage.router(meter, table))
     return app

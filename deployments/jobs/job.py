@@ -48,6 +48,10 @@ class Job:
         return f"videos/{self.id}"
 
     @property
+    def model(self) -> str:
+        return self.request.get("fields", {}).get("model", "")
+
+    @property
     def priority(self) -> Priority:
         return self.request["fields"].get("priority", "normal")
 

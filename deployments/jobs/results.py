@@ -8,6 +8,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from deployments.generation.report import stage_seconds
 from deployments.generation.writers import OutputFile
 from deployments.jobs.job import Job
 from deployments.jobs.table import JobTable
@@ -37,7 +38,8 @@ class JobFiles:
             entries.append(
                 {"video": stem + VIDEO, "steps": clip.step_dump and stem + STEPS, "report": report}
             )
-        return {"storage": files.url, "clips": entries}
+        seconds = stage_seconds(span for clip in clips for span in clip.report.spans)
+        return {"storage": files.url, "clips": entries, "stage_seconds": seconds}
 
     def remove_leftovers(self, job: Job, own: bool) -> None:
         """Removes this holder's files if `own`, and otherwise those of all other holders."""

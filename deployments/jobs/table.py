@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from deployments.jobs.database import THREADS
 from deployments.jobs.job import DELETED, FORMAT, ID, UNFINISHED, Job, new_holder
 from deployments.runtime.errors import ApiError
+from deployments.tenants.usage_table import add_usage, request_amount, stage_amounts
 
 T = TypeVar("T")
 Owner = str | Sequence[str]  # a tenant has several if plain keys were moved into it
@@ -40,6 +41,14 @@ class JobTable:
         self._engine = engine
         self._threads = ThreadPoolExecutor(THREADS, "database")
 
+    @property
+    def engine(self) -> sa.Engine:
+        return self._engine
+
+    async def transact(self, work: Callable[[sa.Connection], T]) -> T:
+        """For the database's other tables: runs `work` as one transaction. Raises `DatabaseDown`."""
+        return await self._run(work)
+
     def close(self) -> None:
         """Ends the threads and the connections. The next query would open new ones."""
         threads, self._threads = self._threads, ThreadPoolExecutor(THREADS, "database")
@@ -56,6 +65,7 @@ class JobTable:
             connection.execute(jobs.insert().values(vars(job)))
             if picture is not None:
                 connection.execute(pictures.insert().values(job=job.id, data=picture))
+            add_usage(connection, request_amount(job.owner, job.created_at, job.model, "jobs"))
             return True
 
         try:
@@ -67,13 +77,28 @@ class JobTable:
         found = ID.fullmatch(job_id) and await self._jobs(_visible(owner).where(jobs.c.id == job_id))
         return found[0] if found else None
 
+    async def get_any(self, job_id: str) -> Job | None:
+        """Whoever owns it."""
+        return next(iter(await self._jobs(jobs.select().where(jobs.c.id == job_id, _shown()))), None)
+
     async def by_idempotency_key(self, owner: Owner, key: str, digest: str | None = None) -> Job | None:
         """Two plain keys that are now one tenant may both have used `key`. Then `digest` chooses."""
         found = await self._jobs(_visible(owner).where(jobs.c.idempotency_key == key))
         return max(found, key=lambda job: job.request.get("digest") == digest, default=None)
 
-    async def page(self, owner: Owner, after: str | None, limit: int, newest_first: bool) -> list[Job]:
+    async def page(
+        self,
+        owner: Owner,
+        after: str | None,
+        limit: int,
+        newest_first: bool,
+        status: str | None = None,
+        running: Collection[Job] = (),
+    ) -> list[Job]:
+        """`running` are this replica's copies of its jobs, whose status may not have been stored yet."""
         query = _visible(owner).order_by(jobs.c.id.desc() if newest_first else jobs.c.id).limit(limit)
+        if status:
+            query = query.where(_has_status(status, running))
         if after:
             query = query.where(jobs.c.id < after if newest_first else jobs.c.id > after)
         return await self._jobs(query)
@@ -115,8 +140,12 @@ class JobTable:
         """False if the job has been deleted or taken over."""
         names = "status", "state", "result", "completed_at", "expires_at"
         mine = jobs.c.id == job.id, jobs.c.holder == job.holder, jobs.c.status != DELETED
+        used = stage_amounts(job.owner, job.created_at, job.model, job.result.get("stage_seconds", {}))
 
         def work(connection: sa.Connection) -> bool:
+            # This runs again if a commit's answer is lost, and must not count the job's seconds twice.
+            if connection.execute(jobs.update().where(*mine, _unfinished).values(status=job.status)).rowcount:
+                add_usage(connection, used)
             if not connection.execute(
                 jobs.update().where(*mine).values({n: vars(job)[n] for n in names})
             ).rowcount:
@@ -160,10 +189,21 @@ class JobTable:
             raise DatabaseDown(error) from None
 
 
-def _shown_to(owner: Owner) -> sa.ColumnElement[bool]:
+def _shown() -> sa.ColumnElement[bool]:
     fresh = jobs.c.expires_at.is_(None) | (jobs.c.expires_at > time.time())
-    owned = jobs.c.owner.in_([owner] if isinstance(owner, str) else owner)
-    return sa.and_(owned, jobs.c.status != DELETED, jobs.c.format <= FORMAT, fresh)
+    return sa.and_(jobs.c.status != DELETED, jobs.c.format <= FORMAT, fresh)
+
+
+def _shown_to(owner: Owner) -> sa.ColumnElement[bool]:
+    return jobs.c.owner.in_([owner] if isinstance(owner, str) else owner) & _shown()
+
+
+def _has_status(status: str, running: Collection[Job]) -> sa.ColumnElement[bool]:
+    if status not in UNFINISHED:
+        return jobs.c.status == status
+    here = jobs.c.id.in_([job.id for job in running if job.status == status])
+    elsewhere = (jobs.c.status == status) & jobs.c.id.not_in([job.id for job in running])
+    return _unfinished & (here | elsewhere)
 
 
 def _visible(owner: Owner) -> sa.Select[Any]:

@@ -32,6 +32,7 @@ class Settings(Section):
     storage: Location | None = None
     storage_options: dict[str, Any] = Field(default={})
     expire_after_s: float | None = Field(default=None, gt=0, le=1e10)
+    signed_url_s: int = Field(default=3600, ge=2, le=365 * 24 * 3600)
     lease_s: float = Field(default=10, ge=2, le=3600)
 
     @field_validator("vlm", mode="before")

@@ -85,6 +85,7 @@ class FinishInfo:
     completion_tokens: int
     sampling: SamplingParams  # with the defaults filled in
     dtype: str
+    model_s: float = field(default=0, compare=False)  # its share of the model's time
 
 
 @dataclass
@@ -109,3 +110,4 @@ class ScoreOutput:
 
     tokens: list[TokenLogprob]
     prompt_tokens: int
+    model_s: float = field(default=0, compare=False)

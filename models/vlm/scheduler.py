@@ -109,7 +109,8 @@ class BatchScheduler:
             prefilled += sequence.length
             group = _BatchGroup(RunningBatch(self._model), [sequence])
             try:
-                sequence.start(group.batch)
+                with VlmSequence.timed([sequence]):
+                    sequence.start(group.batch)
             except Exception as error:
                 self._recover([sequence], sequence.length, error)
                 return
@@ -156,7 +157,8 @@ class BatchScheduler:
 
     def _step_all(self) -> None:
         for group in list(self._groups):
-            self._step(group)
+            with VlmSequence.timed(tuple(group.sequences)):
+                self._step(group)
 
     def _step(self, group: _BatchGroup) -> None:
         try:

@@ -3,7 +3,9 @@
 Each class turns the model's logits into its kind of result, and sends that to the caller.
 """
 
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -30,6 +32,24 @@ class VlmSequence:
         self.times_overtaken = 0
         self.oom_retries = 0  # times that it ran out of memory with nothing else running
         self.retry_at = 0.0  # the earliest time.monotonic() of the next retry
+        self._model_s = self._pass_start = self._pass_share = 0.0
+
+    @property
+    def model_s(self) -> float:
+        """Its share of the model's time so far, the pass in progress included."""
+        return self._model_s + (time.monotonic() - self._pass_start) * self._pass_share
+
+    @staticmethod
+    @contextlib.contextmanager
+    def timed(sequences: Sequence["VlmSequence"]) -> Iterator[None]:
+        """Divides the block's time equally among the sequences."""
+        for sequence in sequences:
+            sequence._pass_start, sequence._pass_share = time.monotonic(), 1 / len(sequences)
+        try:
+            yield
+        finally:
+            for sequence in sequences:
+                sequence._model_s, sequence._pass_share = sequence.model_s, 0
 
     @property
     def length(self) -> int:
@@ -105,7 +125,7 @@ class ChatSequence(VlmSequence):
         output.tokens += self._pending_logprobs
         reason = "stop" if self._detokenizer.state == "stopped" else reason
         output.finish_info = FinishInfo(
-            reason, len(self.prompt.ids), len(self.tokens), self._chat.sampling, self._dtype
+            reason, len(self.prompt.ids), len(self.tokens), self._chat.sampling, self._dtype, self.model_s
         )
         self.finish(output)
 
@@ -124,7 +144,7 @@ class ScoreSequence(VlmSequence):
             self.raise_if_cancelled()
             for logits in _require_finite(batch.decode([chunk])[0]):
                 scored.append(_token_logprob(self._vocabulary, logits, self.tokens[len(scored)]))
-        self.finish(ScoreOutput(scored, len(self.prompt.ids)))
+        self.finish(ScoreOutput(scored, len(self.prompt.ids), self.model_s))
 
 
 class YesNoSequence(VlmSequence):

@@ -50,7 +50,7 @@ def requests_of(table: Table, defaults: Mapping[str, Any]) -> Requests:
     for row in table.rows:
         try:
             fields = _with_defaults(_own_fields(table, row), defaults)
-            identity = dict(fields)
+            identity = {name: value for name, value in fields.items() if name != "priority"}
             if isinstance(picture := fields.get("image"), Path):
                 identity["image"] = hashes[picture] = hashes.get(picture) or _picture_hash(picture)
         except BadInput as error:

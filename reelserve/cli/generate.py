@@ -39,6 +39,7 @@ def generate(
     steps: int | None = None,
     guidance_scale: float | None = None,
     seed: int | None = None,
+    priority: Annotated[str | None, typer.Option(help="low, normal or high.")] = None,
     set_options: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="FIELD=VALUE", help="Any other request field: acceleration=fast."),
@@ -60,7 +61,7 @@ def generate(
     if prompts and prompts.suffix.lower() in _WORKBOOK_ENDINGS:
         raise BadInput(f'{prompts} is a workbook; export its sheet as "CSV UTF-8", and give that file')
     options = {"model": model, "negative_prompt": negative_prompt, "num_frames": frames, "fps": fps}
-    options |= {"steps": steps, "guidance_scale": guidance_scale, "seed": seed}
+    options |= {"steps": steps, "guidance_scale": guidance_scale, "seed": seed, "priority": priority}
     options |= {} if size is None else read_size(size, "--size")
     fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     fields = _with_set_options(fields, set_options or [])

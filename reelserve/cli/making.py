@@ -173,7 +173,11 @@ class Maker:
     def _submit(self, request: Request) -> Job:
         if (target := request.target) not in self._jobs:
             # With this idempotency key, a batch that was killed finds its jobs again.
-            key = hashlib.sha256(bytes(target.stem.absolute())).hexdigest() if self._batch else None
+            # At another priority it is another request, which the service would refuse under the same key.
+            priority = str(request.fields.get("priority") or "").encode()
+            key = (
+                hashlib.sha256(bytes(target.stem.absolute()) + priority).hexdigest() if self._batch else None
+            )
             self._jobs[target] = self._client.submit(target.prompt, target.n, key, **request.fields)
         return self._jobs[target]
 

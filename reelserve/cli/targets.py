@@ -56,6 +56,7 @@ def in_folder(
     if folder.suffix[1:].lower() in FORMATS and not folder.is_dir():
         raise BadInput(f"with --prompts, -o names a folder, not the file {folder}")
     _writable(folder)
+    fields = {name: value for name, value in fields.items() if name != "priority"}  # it changes no output
     settings = hashlib.sha256(ascii((sorted(fields.items()), n)).encode()).hexdigest()
     targets, seen = [], Counter[str]()
     for prompt in prompts:

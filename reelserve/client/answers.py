@@ -83,6 +83,8 @@ class Job:
     error: str | None
     clips: list[dict[str, Any]] = field(repr=False)  # each clip's URL and report, once completed
     waiting_for: str | None = None  # why it cannot run now
+    priority: str = "normal"
+    signed_url: str | None = None  # once completed: a path that needs no API key, and expires
 
     @property
     def finished(self) -> bool:
@@ -91,4 +93,5 @@ class Job:
     @classmethod
     def of(cls, body: Mapping[str, Any]) -> Self:
         state = {name: body[name] for name in ("id", "status", "progress", "stage", "step", "steps", "clips")}
+        state |= {name: body[name] for name in ("priority", "signed_url") if name in body}
         return cls(**state, waiting_for=body.get("waiting_for"), error=(body["error"] or {}).get("message"))

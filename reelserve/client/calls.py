@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from reelserve.client.answers import Fields, Job, Output, Report
 from reelserve.client.transport import ServiceError, Transport, Unreachable
@@ -44,9 +44,12 @@ class Client:
     def close(self) -> None:
         self.transport.http.close()
 
-    def health(self) -> dict[str, Any]:
-        """Its `status` is "ok", "loading" or "failed"."""
-        health = self.transport.json("GET", "/health", checked=False, timeout=10)
+    def health(self, model: str | None = None) -> dict[str, Any]:
+        """Its `status` is "ok", "loading" or "failed". With `model`, it is that model's alone."""
+        path = "/health" if model is None else f"/health?{urlencode({'model': model})}"
+        health = self.transport.json("GET", path, checked=False, timeout=10)
+        if model is not None and isinstance(health, dict) and list(health) == ["error"]:
+            raise ServiceError(str(health["error"]), 404)
         if not isinstance(health, dict) or "stages" not in health:
             raise ServiceError("/health is not that of a reelserve service")
         return health
@@ -54,6 +57,10 @@ class Client:
     def models(self) -> list[dict[str, Any]]:
         """Each with its tasks, grid, defaults and limits. The first is the default."""
         return self.transport.json("GET", "/v1/models")["data"]
+
+    def usage(self) -> list[dict[str, Any]]:
+        """This tenant's `requests` and `stage_seconds`, for each `day` and `model`."""
+        return self.transport.json("GET", "/v1/usage")["data"]
 
     def clip(self, prompt: str, **fields: Unpack[Fields]) -> Output:
         """Waits for one clip. If the connection drops, the work is lost; `submit` survives that."""
@@ -89,6 +96,16 @@ class Client:
 
     def job(self, job_id: str) -> Job:
         return Job.of(self.transport.json("GET", _video(job_id)))
+
+    def jobs(self, status: str | None = None) -> Iterator[Job]:
+        """This tenant's jobs, newest first: all, or those with this status."""
+        query: dict[str, Any] = {"limit": 100} | ({} if status is None else {"status": status})
+        while True:
+            page = self.transport.json("GET", f"/v1/videos?{urlencode(query)}")
+            yield from map(Job.of, page["data"])
+            if not page["has_more"]:
+                return
+            query["after"] = page["last_id"]
 
     def wait(self, job: Job, progress: Callable[[Job], None] = lambda job: None) -> Job:
         """Follows a job to its end, and raises `ServiceError` unless it completed."""

@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import jsonschema
 
 from tests.http.calls import PROMPT, SMALL, completed
@@ -75,6 +76,8 @@ def test_answers_match_the_schema(tiny_vlm):
     call("get", "/v1/videos/{video_id}", video_id=job["id"])
     for variant in ("video", "thumbnail", "spritesheet", "steps"):
         call("get", "/v1/videos/{video_id}/content", video_id=job["id"], query={"variant": variant})
+    link = dict(httpx.URL(completed(tiny_vlm, job)["signed_url"]).params)
+    call("get", "/signed/videos/{video_id}/content", video_id=job["id"], query=link)
     call("delete", "/v1/videos/{video_id}", video_id=job["id"])
     for route in ("", "/events", "/content"):
         call("get", "/v1/videos/{video_id}" + route, video_id=job["id"], status=404)
@@ -85,4 +88,6 @@ def test_answers_match_the_schema(tiny_vlm):
     call("post", "/v1/chat/completions", chat | {"stream": True, "stream_options": {"include_usage": True}})
     call("post", "/v1/chat/completions", chat | {"n": 2}, status=400)
     call("post", "/v1/score", {"messages": messages, "target": "Yes"})
+    call("get", "/v1/usage")
+    call("get", "/health", query={"model": "none"}, status=404)
     assert not call.unseen

@@ -92,6 +92,7 @@ class Validation(BaseModel):
 
 class VideoClip(_VideoFile):
     index: int
+    signed_url: str
 
 
 class VideoError(BaseModel):
@@ -126,6 +127,7 @@ class Video(BaseModel):
     waiting_for: str | None
     warnings: list[str]
     clips: list[VideoClip]
+    signed_url: str | None = Field(description="Once completed. It expires, and needs no API key")
     video_url: str | None = None
     video_sha256: str | None = None
     video_bytes: int | None = None

@@ -20,6 +20,8 @@ from deployments.ingress.schemas.chat import ChatFields, ScoreFields
 from deployments.ingress.schemas.chat_responses import Completion, scored
 from deployments.media.sources import MediaFetcher
 from deployments.settings.service import Settings
+from deployments.tenants.usage import AddSeconds, UsageMeter
+from models.vlm.chat import ChatOutput
 
 
 class _EventStream(EventSourceResponse):
@@ -34,7 +36,13 @@ class _EventStream(EventSourceResponse):
             await super().__call__(scope, receive, send)
 
 
-def router(vlms: VlmClients, settings: Settings) -> APIRouter:
+def _metered(piece: ChatOutput, add_seconds: AddSeconds) -> ChatOutput:
+    if piece.finish_info:
+        add_seconds({"vlm": piece.finish_info.model_s})
+    return piece
+
+
+def router(vlms: VlmClients, settings: Settings, usage: UsageMeter) -> APIRouter:
     reader = MessageReader(MediaFetcher(settings.media))
     routes = APIRouter(lifespan=reader.running, responses=errors(OpenAiError))
     admission = Admission(settings.max_queue)  # a separate queue, because clips take far longer
@@ -53,11 +61,15 @@ def router(vlms: VlmClients, settings: Settings) -> APIRouter:
             cleanup.enter_context(admission.slot(caller_of(request).tenant))
             chat = fields.chat(await reader.read(fields.messages, vlm.model.settings))
             completion = Completion(vlm.model.name, fields, chat)
-            if not fields.stream:
-                return JSONResponse(completion.whole(await vlm.call("complete", chat)))
-            first, rest = await vlm.stream(chat)
+            with usage.request(caller_of(request).owner, vlm.model.name, "chat") as add_seconds:
+                if not fields.stream:
+                    return JSONResponse(
+                        completion.whole(_metered(await vlm.call("complete", chat), add_seconds))
+                    )
+                first, rest = await vlm.stream(chat)
             cleanup.callback(rest.cancel)
-            return _EventStream(completion.events(first, rest), cleanup.pop_all())
+            pieces = (_metered(piece, add_seconds) async for piece in rest)
+            return _EventStream(completion.events(_metered(first, add_seconds), pieces), cleanup.pop_all())
 
     @routes.post("/v1/score", openapi_extra=openapi_body(ScoreFields), response_model=Score)
     async def score(request: Request) -> Response:
@@ -66,6 +78,9 @@ def router(vlms: VlmClients, settings: Settings) -> APIRouter:
         vlm = vlms.find(fields.model)
         with admission.slot(caller_of(request).tenant):
             messages = await reader.read(fields.messages, vlm.model.settings)
-            return JSONResponse(scored(vlm.model.name, await vlm.call("score", messages, fields.target)))
+            with usage.request(caller_of(request).owner, vlm.model.name, "chat") as add_seconds:
+                output = await vlm.call("score", messages, fields.target)
+                add_seconds({"vlm": output.model_s})
+            return JSONResponse(scored(vlm.model.name, output))
 
     return routes

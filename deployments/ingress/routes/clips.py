@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from deployments.generation.report import stage_seconds
 from deployments.generation.service import GenerationService
 from deployments.generation.writers import OutputFile
 from deployments.ingress.answers.generation import Clip
@@ -18,9 +19,10 @@ from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.openapi import errors, file_answer, openapi_body
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.storage.clips import MEDIA_TYPES, STEPS, VIDEO, ClipStore
+from deployments.tenants.usage import UsageMeter
 
 
-def router(generation: GenerationService, store: ClipStore, answer: str) -> APIRouter:
+def router(generation: GenerationService, store: ClipStore, answer: str, usage: UsageMeter) -> APIRouter:
     routes = APIRouter(responses=errors(PlainError))
 
     def store_clip(clip: OutputFile, owner: str, root: str) -> dict[str, Any]:
@@ -43,7 +45,9 @@ def router(generation: GenerationService, store: ClipStore, answer: str) -> APIR
         resolved = await generation.resolve(sent, tenant=tenant)
         received = time.time()
         with generation.admission.slot(tenant), store.scratch() as scratch:
-            clip = await generation.generate(resolved, scratch)
+            with usage.request(tenant.owner, resolved.model.name, "clips") as add_seconds:
+                clip = await generation.generate(resolved, scratch)
+                add_seconds(stage_seconds(clip.report.spans))
             stored = await asyncio.to_thread(store_clip, clip, tenant.owner, route_prefix(request.scope))
         return JSONResponse(stored | clip.report.body(received))
 

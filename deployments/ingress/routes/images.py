@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from deployments.generation.report import stage_seconds
 from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.service import GenerationService
 from deployments.generation.writers import OutputFile
@@ -19,10 +20,11 @@ from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.openapi import errors, file_answer, openapi_body
 from deployments.ingress.schemas.images import Format, ImageFields
 from deployments.storage.clips import ClipStore
+from deployments.tenants.usage import UsageMeter
 from models.errors import Refused
 
 
-def router(generation: GenerationService, store: ClipStore) -> APIRouter:
+def router(generation: GenerationService, store: ClipStore, usage: UsageMeter) -> APIRouter:
     routes = APIRouter(responses=errors(OpenAiError))
 
     def entry(image: OutputFile, fields: ImageFields, owner: str, root: str) -> dict[str, Any]:
@@ -63,7 +65,9 @@ def router(generation: GenerationService, store: ClipStore) -> APIRouter:
         with generation.admission.slot(caller_of(request).tenant), store.scratch() as scratch:
             tasks = [asyncio.create_task(generation.generate(each, scratch)) for each in requests]
             try:
-                images = await asyncio.gather(*tasks)
+                with usage.request(owner, requests[0].model.name, "images") as add_seconds:
+                    images = await asyncio.gather(*tasks)
+                    add_seconds(stage_seconds(span for image in images for span in image.report.spans))
             finally:
                 for task in tasks:
                     task.cancel()

@@ -24,6 +24,7 @@ from deployments.jobs.executor import JobExecutor, checkpoint_name, split_into_c
 from deployments.jobs.job import ID, UNFINISHED, Job, fields_to_store
 from deployments.jobs.results import JobFiles
 from deployments.jobs.runner import JobRunner
+from deployments.jobs.signed_urls import ROUTE, SignedUrls
 from deployments.media import thumbnails
 from deployments.runtime import metrics
 from deployments.runtime.errors import ApiError
@@ -39,7 +40,7 @@ _FILES = file_answer(MEDIA_TYPES[VIDEO], "image/webp", "image/jpeg", MEDIA_TYPES
 _VideoId = Annotated[str, Field(pattern=f"^{ID.pattern}$"), otherwise("send the id of a video")]
 
 
-def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
+def router(runner: JobRunner, record: metrics.Record, links: SignedUrls) -> APIRouter:
     routes = APIRouter(lifespan=runner.running, responses=errors(OpenAiError))
     executor, table = runner.executor, runner.executor.table
 
@@ -47,6 +48,10 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
         """Prefers this replica's copy of a job that it is running, which is newer than the database's."""
         active = runner.active.get(job.id)
         return active.job if active and job.status in UNFINISHED else job
+
+    def shown(request: Request, job: Job) -> dict[str, Any]:
+        root = route_prefix(request.scope)
+        return links.add_to(job.view(root), root)
 
     async def find(request: Request, video_id: str) -> Job:
         if job := await table.get(caller_of(request).owners, video_id):
@@ -66,11 +71,11 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
                 caller.owner, await _accept(executor, request, fields, picture) | {"digest": digest}, key
             )
             if await runner.submit(job, picture):
-                return JSONResponse(job.view())
+                return JSONResponse(shown(request, job))
         if job.request["digest"] != digest:
             message = "this Idempotency-Key was used for a different request; send a new key"
             raise ApiError(409, message, code="idempotency_conflict", headers=_NO_RETRY)
-        return JSONResponse(current(job).view(route_prefix(request.scope)))
+        return JSONResponse(shown(request, current(job)))
 
     @routes.post("/v1/videos/validate", openapi_extra=_BODY)
     async def validate_video(request: Request) -> Validation:
@@ -84,16 +89,21 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
         after: _VideoId | None = None,
         limit: Annotated[int, Query(ge=0, le=MAX_PAGE)] = 20,
         order: Literal["asc", "desc"] = "desc",
+        status: Literal["queued", "in_progress", "completed", "failed"] | None = None,
     ) -> JSONResponse:
-        """This key's jobs, by age."""
-        jobs = await table.page(caller_of(request).owners, after, limit + 1, order == "desc")
-        data = [current(job).view(route_prefix(request.scope)) for job in jobs[:limit]]
+        """This tenant's jobs, by age."""
+        # One snapshot both filters and shows this replica's jobs, so that the two cannot disagree.
+        running = {job_id: active.job for job_id, active in runner.active.items()}
+        owners, newest_first = caller_of(request).owners, order == "desc"
+        jobs = await table.page(owners, after, limit + 1, newest_first, status, running.values())
+        jobs = [running.get(job.id, job) if job.status in UNFINISHED else job for job in jobs]
+        data = [shown(request, job) for job in jobs[:limit]]
         ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
         return JSONResponse({"object": "list", "data": data, **ends, "has_more": len(jobs) > limit})
 
     @routes.get("/v1/videos/{video_id}", response_model=Video)
     async def get_video(request: Request, video_id: str) -> JSONResponse:
-        view = (await find(request, video_id)).view(route_prefix(request.scope))
+        view = shown(request, await find(request, video_id))
         return JSONResponse(view, headers={"OpenAI-Poll-After-Ms": "250"})
 
     @routes.delete("/v1/videos/{video_id}")
@@ -124,6 +134,24 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
             )
         return await asyncio.to_thread(_content, executor.files, job, index, variant, request)
 
+    @routes.get(ROUTE, response_class=Response, responses=file_answer(MEDIA_TYPES[VIDEO]))
+    @routes.head(ROUTE, include_in_schema=False)
+    async def signed_content(
+        request: Request,
+        video_id: str,
+        index: str = "",
+        expires: str = "",
+        signature: str = "",
+        variant: Annotated[Literal["video"], otherwise("a signed_url gives only the video")] = "video",
+    ) -> Response:
+        """What a job's `signed_url` names. It needs no API key, and honours `Range`."""
+        clip = links.check(video_id, index, expires, signature)
+        if not (job := await table.get_any(video_id)):
+            raise _not_found()
+        response = await asyncio.to_thread(_content, executor.files, job, clip, variant, request)
+        response.headers["Cache-Control"] = "private, no-cache"  # or a cache could outlive the link
+        return response
+
     # The job is found in a dependency, because a generator could no longer answer 404.
     @routes.get(
         "/v1/videos/{video_id}/events",
@@ -135,7 +163,7 @@ def router(runner: JobRunner, record: metrics.Record) -> APIRouter:
     ) -> AsyncIterator[ServerSentEvent]:
         """Server-sent events with the stage, the step and a small preview, until the job ends."""
         async for event in job_events(job, table, runner.active, route_prefix(request.scope)):
-            yield ServerSentEvent(raw_data=json.dumps(event))
+            yield ServerSentEvent(raw_data=json.dumps(links.add_to(event, route_prefix(request.scope))))
 
     return routes
 
