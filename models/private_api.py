@@ -136,6 +136,11 @@ def causal_padding(convolution: Any) -> tuple[int, int, int]:
     return frames, rows, columns
 
 
+def scheduler_attributes(scheduler: Any) -> dict[str, Any]:
+    """Its own dict, which holds its position and history: diffusers has no API to save or restore them."""
+    return vars(scheduler)
+
+
 def set_execution_device(pipeline: Any, device: torch.device, offloaded: Iterable[torch.nn.Module]) -> None:
     """Makes a pipeline put its inputs on `device`, though offloaded weights get there only when called."""
     cls = type(pipeline)

@@ -4,6 +4,7 @@ They hold no torch objects, so the ingress and the denoiser's coordinator can ha
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -69,6 +70,7 @@ class EncodedText:
     negatives: list[Arrays]  # empty when guidance is off
     notes: list[Notes]
     trace: Trace
+    weights: str = ""  # a digest of the encoder's weights
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class EncodedPictures:
     pictures: list[Arrays]
     noise: list[NoiseState]
     trace: Trace
+    weights: str = ""  # a digest of the encoder's weights
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,19 @@ class Step:
     ms: float
     latents: Array | None  # only for a step dump
     preview: np.ndarray | None = None  # uint8 [height, width, 3]
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """A denoising run between two steps, in host memory. `DenoiseEngine.start` goes on from it."""
+
+    step: int  # how many steps are done
+    arrays: Arrays
+    values: dict[str, Any]  # plain JSON; the engine ignores keys that it does not know
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.data.nbytes for array in self.arrays.values())
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
 """The denoising loop of every family.
 
-The caller runs `start`, then `step` once for each step, then `finish`, in lockstep on all ranks.
+The caller runs `start`, then `step` once for each step, then `finish`, in lockstep on all ranks. Between
+two steps, `save` gives a state from which a later `start` goes on, here or in another process.
 """
 
 import gc
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 from models.engines.base import Engine
-from models.families.protocol import Batch, DenoiseStage, Family, Sampler, optional_hook
+from models.engines.identity import model_identity, request_identity
+from models.engines.run import Run, UnusableState, Usage
+from models.families.protocol import Batch, DenoiseStage, Family, Sampler, can_pause, optional_hook
 from models.loading.device import set_deterministic
 from models.loading.options import LoadOptions
 from models.optimize.attention import choose_backend
@@ -26,26 +29,10 @@ from models.sampling.preview import Previewer
 from models.sampling.step_cache import PRESETS, StepCache
 from models.spec import Spec
 from models.tensors import pack, pack_all, require_finite, unpack_all
-from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Notes, Span, Step, Trace
+from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Notes, SavedRun, Step, Trace
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-
-@dataclass
-class _Run:
-    """The state of the batch that is being denoised."""
-
-    batch: Batch
-    sampler: Sampler
-    notes: list[Notes]
-    trace: Trace
-    started: float
-    step_cache: StepCache
-    bytes_moved_before: int
-    steps_run: int = 0
-    resident_blocks: int = 0
-    previewer: Previewer | None = None
 
 
 def _abandons_on_error(
@@ -73,7 +60,8 @@ class DenoiseEngine(Engine[DenoiseStage]):
         set_deterministic(options.deterministic)  # first, because it rules out some attention kernels
         options = replace(options, attention=choose_backend(options, family.card))
         super().__init__("denoiser", family, family.load_denoiser, options, mesh)
-        self._run: _Run | None = None
+        self._run: Run | None = None
+        self._identity = model_identity(family, self.loader) if can_pause(family) else {}
         self._compiled = options.compile is not False and compile_blocks(self.loader, self._warm_up)
 
     def adapt(self) -> None:
@@ -100,8 +88,52 @@ class DenoiseEngine(Engine[DenoiseStage]):
         self.release()
 
     @_abandons_on_error
-    def start(self, specs: Sequence[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
-        """Begins a batch, and returns its number of steps."""
+    def start(
+        self,
+        specs: Sequence[Spec],
+        text: EncodedText,
+        pictures: EncodedPictures | None,
+        saved: SavedRun | None = None,
+    ) -> int:
+        """Begins a batch, or goes on from `saved`, and returns its total number of steps.
+
+        If `saved` cannot be used, the batch starts over with a warning, and `steps_done` is 0. That depends
+        only on things that all ranks have in common, so they agree without communicating.
+        """
+        self._begin(specs, text, pictures)
+        if saved is not None and (fault := self._restore(saved)):
+            self._begin(specs, text, pictures)  # again, because a part of the state may have been loaded
+            for item in range(len(specs)):
+                self._current().batch.warn(item, f"denoising started over, because the saved state {fault}")
+        return self._current().sampler.steps
+
+    @property
+    def steps_done(self) -> int:
+        """Of the current batch, with those from before it was restored."""
+        return self._current().steps_run
+
+    def save(self) -> SavedRun:
+        """A copy of the current run in host memory. The run goes on, and one rank alone may call this."""
+        if not can_pause(self.family):
+            raise RuntimeError(f"the {self.card.family} family cannot save a run")
+        with self.running():
+            return self._current().save(self._usage(), self.device)
+
+    def _restore(self, saved: SavedRun) -> str | None:
+        """Returns what is wrong with `saved`, if it cannot be used."""
+        if not can_pause(self.family):
+            return "cannot be used by this model's family"
+        try:
+            with self.running():
+                self._current().restore(saved, self.device)
+        except UnusableState as error:
+            return str(error)
+        return None
+
+    def _usage(self) -> Usage:
+        return self._current().usage(self.peak_memory_mb(), self.offloader.bytes_moved)
+
+    def _begin(self, specs: Sequence[Spec], text: EncodedText, pictures: EncodedPictures | None) -> None:
         self._drop_run()
         self.offloader.begin_request(specs[0], len(specs))
         self.reset_peak_memory()
@@ -118,8 +150,9 @@ class DenoiseEngine(Engine[DenoiseStage]):
             sampler = self.stage.start(batch)
         trace = text.trace | pictures.trace if pictures else text.trace
         step_cache = StepCache(PRESETS[batch.spec.acceleration], sampler.steps)
-        self._run = _Run(batch, sampler, text.notes, trace, started, step_cache, moved)
-        return sampler.steps
+        identity = self._identity | request_identity(specs, text, pictures, self._adapters.identity())
+        drawn = batch.noise.bytes_drawn()
+        self._run = Run(batch, sampler, text.notes, trace, started, step_cache, moved, identity, drawn)
 
     @_abandons_on_error
     def step_and_preview(self) -> Step:
@@ -161,19 +194,18 @@ class DenoiseEngine(Engine[DenoiseStage]):
             result = run.sampler.result()
             require_finite("the denoiser", *result.values())
             latents = Latents(pack_all(result), noise.states(with_draws=False))
-        moved = self.offloader.bytes_moved - run.bytes_moved_before
+        usage = self._usage()
         sequential = self.loader.options.offload == "sequential"
-        drawn = run.started + noise.seconds
         trace = Trace(
-            [Span("noise", run.started, drawn), Span("denoise", drawn, time.time())],
-            {self.name: self.peak_memory_mb()},
+            usage.spans,
+            {self.name: usage.peak_memory_mb},
             {
                 "steps_run": run.steps_run,
                 "device": self.device.type,
                 "dtype": self.loader.options.dtype,
                 "attention": self.loader.options.attention,
                 "compile": self._compiled,
-                "offload_bytes_per_step": moved // max(1, run.steps_run),
+                "offload_bytes_per_step": usage.bytes_moved // max(1, run.steps_run),
                 "resident_blocks": run.resident_blocks if sequential else None,
                 "quant": self.loader.options.quant,
                 "cfg_parallel": mesh.cfg.size,
@@ -200,7 +232,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
         if run:
             optional_hook(run.sampler, Sampler.close)()
 
-    def _current(self) -> _Run:
+    def _current(self) -> Run:
         if self._run is None:
             raise RuntimeError("no batch has been started")
         return self._run

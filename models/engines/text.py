@@ -67,7 +67,10 @@ class TextEngine(Engine[TextStage]):
             warnings = [truncation_warning(p, cut) for p in used if (cut := found[p].cut)]
             warnings += self._adapters.warnings()
             notes.append(Notes(warnings, ["fixed_negative_embedding"] if used[-1] in cached else []))
-        return EncodedText([packed[p] for p in prompts], [packed[p] for p in negatives], notes, trace)
+        weights = self.loader.weights_digest()
+        return EncodedText(
+            [packed[p] for p in prompts], [packed[p] for p in negatives], notes, trace, weights
+        )
 
     def _encode(self, prompts: list[Prompt]) -> dict[Prompt, Encoding]:
         encodings = self.stage.encode(prompts)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 import torch
@@ -28,9 +29,10 @@ class VaeEngine(Engine[VaeStage]):
     def __init__(self, family: Family, options: LoadOptions) -> None:
         super().__init__("vae_decoder", family, family.load_vae, options, Mesh())
         self.tiling = VaeTiling(self.loader)
+        self._turns = 0  # how many times the engine has turned to another request
 
     def encode(self, specs: Sequence[Spec], pictures: Sequence[Image]) -> EncodedPictures:
-        self.reset_peak_memory()
+        self._begin_turn()
         attempts = self._attempts(self.tiling.for_picture(specs[0]), len(specs))
         tiled = next(attempts)
         try:
@@ -53,7 +55,7 @@ class VaeEngine(Engine[VaeStage]):
                 encoded.append(pack_all(tensors))
                 states += noise.states(with_draws=True)
         trace.effective["vae_encode_tiling"] = tiled
-        return EncodedPictures(encoded, states, trace)
+        return EncodedPictures(encoded, states, trace, self.loader.weights_digest())
 
     def decode(
         self, specs: Sequence[Spec], latents: Latents, part: int = 0, parts: int = 1
@@ -61,8 +63,28 @@ class VaeEngine(Engine[VaeStage]):
         """Yields the sound, if it was asked for, and then chunks of frames as they become ready.
 
         With `vae_parallel`, each replica decodes one of `parts` parts, and part 0 includes the sound.
+        If `can_pause_decode(family)`, other decodes and encodes may run on this engine between two chunks.
         """
+        peak = 0.0
+        with closing(self._decode(specs, latents, part, parts)) as pieces:
+            turn = self._begin_turn()
+            for piece in pieces:
+                peak = piece.trace.peak_memory_mb[self.name] = max(
+                    peak, piece.trace.peak_memory_mb[self.name]
+                )
+                yield piece
+                if turn != self._turns:
+                    turn = self._begin_turn()
+
+    def _begin_turn(self) -> int:
+        """Starts a new peak of memory, so that another request's does not count as this one's."""
         self.reset_peak_memory()
+        self._turns += 1
+        return self._turns
+
+    def _decode(
+        self, specs: Sequence[Spec], latents: Latents, part: int, parts: int
+    ) -> Generator[Sound | Frames]:
         try:
             if specs[0].audio and self.card.sample_rate and part == 0:
                 yield self._sound(specs, latents, self.card.sample_rate)
@@ -113,9 +135,9 @@ class VaeEngine(Engine[VaeStage]):
     def _frames(
         self, specs: Sequence[Spec], latents: Latents, tiled: bool, part: int, parts: int
     ) -> Iterator[Frames]:
-        self.tiling.switch(tiled)
         chunks = None
         while True:
+            self.tiling.switch(tiled)  # for each chunk, because another request may have run since the last
             with self.measured("vae_decode") as trace:
                 if chunks is None:
                     batch, tensors = self._unpack(specs, latents)

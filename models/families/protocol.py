@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
@@ -36,6 +36,10 @@ class Family(ABC):
     checkpoint: Checkpoint
     card: Card
     FLOAT32_COMPONENTS: ClassVar[tuple[str, ...]] = ()  # components loaded in float32 whatever `dtype` is
+    # A class that defines `load_denoiser` sets this if its samplers have `save_state` and `load_state`.
+    pausable = False
+    # A class that defines `load_vae` sets this if other requests may use the VAE between a decode's chunks.
+    pausable_decode = False
 
     def review(self, spec: Spec) -> list[str]:
         """Extra checks on a request that the card allows. Returns warnings, or raises `Refused`."""
@@ -83,6 +87,26 @@ class Family(ABC):
 
     @abstractmethod
     def load_vae(self, loader: Loader) -> VaeStage: ...
+
+
+def can_pause(family: Family) -> bool:
+    """Whether a denoising run can be saved between two steps, and go on later to the same result."""
+    return _declared_for(family, "pausable", "load_denoiser")
+
+
+def can_pause_decode(family: Family) -> bool:
+    """Whether other decodes and encodes may run between two chunks of a decode."""
+    return _declared_for(family, "pausable_decode", "load_vae")
+
+
+def _declared_for(family: Family, flag: str, loader: str) -> bool:
+    """A flag is not inherited past a new `loader`, whose stage may hold state that its parent's does not."""
+    for owner in (family, *type(family).__mro__):
+        if flag in vars(owner):
+            return bool(getattr(family, flag))
+        if loader in vars(owner):
+            break
+    return False
 
 
 @dataclass(frozen=True)
@@ -134,6 +158,7 @@ class Sampler(Protocol):
 
     Every rank has its own sampler, and the engine calls them in lockstep. Tensors are batch first.
     `phase` and `close` are optional: a sampler that lacks them gets the defaults below.
+    `save_state` and `load_state` are needed only if the family is `pausable`.
     """
 
     steps: int
@@ -161,6 +186,18 @@ class Sampler(Protocol):
     def close(self) -> None:
         """Called when the batch ends, whether or not it finished."""
         return
+
+    def save_state(self) -> dict[str, Any]:
+        """All that the steps so far have changed, except `batch.noise`. It must be the same on every rank.
+
+        Values are tensors, numpy arrays and plain values, or dicts, lists and tuples of them. The engine
+        copies them.
+        """
+        raise NotImplementedError("a pausable family's sampler needs save_state and load_state")
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """Moves a sampler that has just started on the same batch to where `save_state` was called."""
+        raise NotImplementedError("a pausable family's sampler needs save_state and load_state")
 
 
 class DenoiseStage(Protocol):

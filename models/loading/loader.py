@@ -16,6 +16,7 @@ from models.loading.components.matching import Match, listed, match_tensors
 from models.loading.components.stored import list_tensors
 from models.loading.components.survey import about, check_names, check_quantised, own_files
 from models.loading.device import device_for
+from models.loading.digest import combined, module_digest
 from models.loading.options import DTYPES, LoadOptions
 from models.loading.variants import variant_arguments
 from models.optimize.lora.merging import Merger
@@ -40,6 +41,7 @@ class Loader:
         self.device = device_for(options)
         self.weights_device = self.device if options.offload == "none" else torch.device("cpu")
         self.modules: dict[str, torch.nn.Module] = {}
+        self.digests: dict[str, str] = {}  # of each module's weights; a family that shards one sets its own
         self.replaced: set[str] = set()  # modules that did not come from `from_pretrained`
         self.mapped: set[str] = set()  # modules that stay memory-mapped, being too large for pinned memory
         self.effective: dict[str, object] = {}  # settings that this stage reports in a response's `effective`
@@ -102,9 +104,15 @@ class Loader:
     def adopt(self, component: str, module: torch.nn.Module) -> Any:
         """Registers a module that the family loaded itself, so that offload and LoRAs apply to it."""
         if self.modules.get(component) is not module:  # a family may adopt what `model` gave it
+            if component not in self.digests:  # before merging, whose rounding varies with the device
+                self.digests[component] = module_digest(module)
             self.merger.merge_into(component, module)
         self.modules[component] = module.eval().requires_grad_(False)
         return module
+
+    def weights_digest(self) -> str:
+        """Identifies the weights that were loaded, without their LoRAs."""
+        return combined(self.digests)
 
     def processor(self, component: str) -> Any:
         """A component without weights: a tokenizer or an image processor."""

@@ -46,6 +46,12 @@ def dequantize(weight: torch.Tensor) -> torch.Tensor:
     return weight.dequantize() if hasattr(weight, "__tensor_flatten__") else weight
 
 
+def inner_tensors(weight: Any) -> list[torch.Tensor]:
+    """A quantised weight's data and scales; none for a plain tensor."""
+    names = weight.__tensor_flatten__()[0] if hasattr(weight, "__tensor_flatten__") else ()
+    return [getattr(weight, name) for name in names]
+
+
 def _config(name: str) -> Any:
     try:
         from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig

@@ -36,3 +36,19 @@ class Noise:
     def states(self, *, with_draws: bool) -> list[NoiseState]:
         pairs = zip(self.generators, self._drawn, strict=True)
         return [NoiseState(g.get_state().numpy(), drawn if with_draws else b"") for g, drawn in pairs]
+
+    def bytes_drawn(self) -> list[int]:
+        return [len(drawn) for drawn in self._drawn]
+
+    def save_state(self, since: Sequence[int]) -> list[tuple[bytes, bytes]]:
+        """For each item: its generator's state, and what it has drawn since `bytes_drawn` gave `since`."""
+        items = zip(self.generators, self._drawn, since, strict=True)
+        return [(g.get_state().numpy().tobytes(), drawn[start:]) for g, drawn, start in items]
+
+    def load_state(self, state: Sequence[tuple[bytes, bytes]]) -> None:
+        """Call it when as much has been drawn as `since` said."""
+        for item, (generator, (position, drawn)) in enumerate(zip(self.generators, state, strict=True)):
+            if len(position) != len(generator.get_state()):
+                raise ValueError("the state is from another kind of generator")
+            generator.set_state(torch.frombuffer(bytearray(position), dtype=torch.uint8))
+            self._drawn[item] += drawn

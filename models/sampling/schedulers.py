@@ -1,4 +1,4 @@
-"""Builds and steps diffusers schedulers. They keep state, so each batch gets a new one."""
+"""Builds, steps and saves diffusers schedulers. They keep state, so each batch gets a new one."""
 
 import inspect
 from collections.abc import Mapping
@@ -8,7 +8,9 @@ import diffusers
 import numpy as np
 import torch
 
+from models import private_api
 from models.sampling.noise import Noise
+from models.sampling.state_tree import is_state
 from models.spec import Spec
 from models.spec.scheduler_names import default_shift, shift_key
 
@@ -68,3 +70,21 @@ def scheduler_step(
     }  # pipelines pass eta=0 whatever the scheduler's default
     extra = {name: value for name, value in stock.items() if name in accepted}
     return scheduler.step(prediction, timestep, latents, return_dict=False, **extra)[0]
+
+
+def scheduler_state(scheduler: Any) -> dict[str, Any]:
+    """Its position, history and schedule. Each class names these differently, so we take all its plain data."""
+    attributes = private_api.scheduler_attributes(scheduler)
+    return {name: value for name, value in attributes.items() if is_state(value)}
+
+
+def load_scheduler_state(scheduler: Any, state: Mapping[str, Any]) -> None:
+    """Moves a new scheduler, whose timesteps are set, to where `scheduler_state` found another."""
+    own, attributes = scheduler_state(scheduler), private_api.scheduler_attributes(scheduler)
+    # An attribute that is None may have become a helper object, which the next step builds again.
+    if missing := [name for name, value in own.items() if value is not None and name not in state]:
+        raise ValueError(f"the state lacks the scheduler's {', '.join(missing)}")
+    for name, value in state.items():
+        # A state from a CPU stage does not say which tensors the scheduler keeps off the GPU.
+        placed = torch.is_tensor(own.get(name)) and torch.is_tensor(value)
+        attributes[name] = value.to(own[name].device) if placed else value

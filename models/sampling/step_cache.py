@@ -5,6 +5,7 @@ Which steps are skipped depends only on the step count, so all ranks agree witho
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from models.tensors import Tensors
 
@@ -68,6 +69,12 @@ class StepCache:
         if not (self.skipped_steps or self.skipped_guidance):
             return {}
         return {"skipped_steps": self.skipped_steps, "skipped_guidance": self.skipped_guidance}
+
+    def save_state(self) -> tuple[Any, ...]:
+        return self.skipped_steps, self.skipped_guidance, self._computed, self._phase
+
+    def load_state(self, state: tuple[Any, ...]) -> None:
+        self.skipped_steps, self.skipped_guidance, self._computed, self._phase = state
 
     def _extrapolate(self, step: int) -> Predictions:
         (before, older), (last, newer) = self._computed

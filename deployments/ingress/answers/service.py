@@ -73,6 +73,7 @@ class Model(BaseModel):
     settings: list[str] | None = None
     schedulers: list[str] | None = None
     accelerations: list[str] | None = None
+    pausable: bool | None = None
     examples: list[str] | None = None
     loras: list[str] | None = None
     merged_loras: dict[str, float] | None = None

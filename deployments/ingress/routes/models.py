@@ -22,6 +22,7 @@ from deployments.media import pictures, timeline
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.runtime.errors import ApiError
+from models.families.protocol import can_pause
 
 
 def describe(model: ServedModel) -> dict[str, Any]:
@@ -44,6 +45,7 @@ def describe(model: ServedModel) -> dict[str, Any]:
         "settings": sorted(card.settings | ({"negative_prompt"} if card.guided_by else set())),
         "schedulers": card.schedulers,
         "accelerations": ["exact", "fast", "fastest"] if card.accelerates else ["exact"],
+        "pausable": can_pause(model.family),
         "examples": card.examples,
         "loras": lora_names(model),
         "merged_loras": merged_loras(model),

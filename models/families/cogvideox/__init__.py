@@ -26,6 +26,7 @@ TEXT_LENGTH = 226
 @dataclass
 class CogVideoX(Family):
     options: Mapping[str, Any]
+    pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
         step = 2 * self.card.grid.num_frames.step

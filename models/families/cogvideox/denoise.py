@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from diffusers import CogVideoXDPMScheduler
@@ -13,7 +14,7 @@ from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import apply_cfg, cfg_branches, embeddings_for, forward_groups
-from models.sampling.schedulers import make_scheduler, scheduler_step
+from models.sampling.schedulers import load_scheduler_state, make_scheduler, scheduler_state, scheduler_step
 from models.tensors import Tensors
 
 
@@ -72,6 +73,17 @@ class CogVideoXSampler(Sampler):
 
     def result(self) -> Tensors:
         return {"video": self.latents[:, self._extra :].transpose(1, 2)}
+
+    def save_state(self) -> dict[str, Any]:
+        return {
+            "latents": self.latents,
+            "scheduler": scheduler_state(self._scheduler),
+            "previous_x0": self._previous_x0,
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.latents, self._previous_x0 = state["latents"], state["previous_x0"]
+        load_scheduler_state(self._scheduler, state["scheduler"])
 
     def _scale(self, timestep: torch.Tensor) -> float | None:
         scale, steps = self._batch.spec.guidance_scale, self._batch.spec.steps

@@ -33,6 +33,7 @@ OPTIONS = {"max_sequence_length": integer(512, 2, 512)}
 class Flux(Family):
     text_length: int
     embeds_guidance: bool
+    pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
         if not self.embeds_guidance and (spec.guidance_scale or 0) > 1:

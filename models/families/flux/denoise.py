@@ -16,7 +16,13 @@ from models.optimize.sdpa_override import SdpaOverride
 from models.parallel import ulysses
 from models.sampling.guidance import apply_cfg
 from models.sampling.noise import Noise
-from models.sampling.schedulers import custom_schedule, make_scheduler, scheduler_step
+from models.sampling.schedulers import (
+    custom_schedule,
+    load_scheduler_state,
+    make_scheduler,
+    scheduler_state,
+    scheduler_step,
+)
 from models.spec import Spec
 from models.spec.scheduler_names import read_scheduler_config
 from models.tensors import Tensors
@@ -123,3 +129,10 @@ class FluxSampler(Sampler):
 
     def result(self) -> Tensors:
         return {"image": self.latents.mT.unflatten(2, self._grid)}
+
+    def save_state(self) -> dict[str, Any]:
+        return {"latents": self.latents, "scheduler": scheduler_state(self._scheduler)}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.latents = state["latents"]
+        load_scheduler_state(self._scheduler, state["scheduler"])

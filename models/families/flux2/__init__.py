@@ -26,6 +26,7 @@ TEXT_LAYERS = {"text_encoder_out_layers": integer_list([9, 18, 27])}
 class Klein(Family):
     text_length: int
     text_layers: tuple[int, ...]
+    pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
         if not self.card.guided_by and (spec.guidance_scale or 0) > 1:

@@ -54,6 +54,7 @@ class Generic(Family):
     call: Signature
     arguments: Mapping[str, Any]  # from the `arguments` option, passed to every call
     blocks: str | None  # the Modular Diffusers class that splits it into stages; None runs it whole
+    pausable_decode = True  # but not `pausable`: a run's state is inside diffusers' own loop
 
     @property
     def upcasts_vae(self) -> bool:

@@ -32,6 +32,7 @@ NEGATIVE_PROMPT = "worst quality, inconsistent motion, blurry, jittery, distorte
 class Ltx(Family):
     options: Mapping[str, Any]
     conditioned: bool  # from 0.9.5 on the reference is LTXConditionPipeline, which samples differently
+    pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
         return schedule_warnings(self.options, spec)

@@ -16,7 +16,7 @@ from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import apply_cfg, cfg_branches, embeddings_for, forward_groups
-from models.sampling.schedulers import custom_schedule, make_scheduler
+from models.sampling.schedulers import custom_schedule, load_scheduler_state, make_scheduler, scheduler_state
 from models.tensors import Tensors
 
 DISTILLED_TIMESTEPS = (1000, 993, 987, 981, 975, 909, 725, 0.03)
@@ -67,6 +67,13 @@ class LtxSampler(Sampler):
 
     def result(self) -> Tensors:
         return {"video": self._video.video()}
+
+    def save_state(self) -> dict[str, Any]:
+        return {"latents": self.latents, "scheduler": scheduler_state(self._scheduler)}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.latents = self._video.latents = state["latents"]
+        load_scheduler_state(self._scheduler, state["scheduler"])
 
     def _schedule(self, distilled: bool) -> Any:
         model, sigmas = self._model, [t / 1000 for t in DISTILLED_TIMESTEPS] if distilled else None

@@ -47,6 +47,7 @@ NEGATIVE_PROMPT = (
 class Ltx2(Family):
     options: Mapping[str, Any]
     FLOAT32_COMPONENTS = ("audio_vae", "vocoder")
+    pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
         if (seconds := spec.num_frames / spec.fps) > MAX_SECONDS:

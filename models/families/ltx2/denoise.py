@@ -21,7 +21,7 @@ from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import cfg_branches, embeddings_for, forward_groups
-from models.sampling.schedulers import scheduler_step
+from models.sampling.schedulers import load_scheduler_state, scheduler_state, scheduler_step
 from models.spec import Spec
 from models.tensors import Tensors
 
@@ -110,6 +110,20 @@ class Ltx2Sampler(Sampler):
 
     def result(self) -> Tensors:
         return {"video": self._video.video(), "audio": self._sound}
+
+    def save_state(self) -> dict[str, Any]:
+        return {
+            "latents": self.latents,
+            "scheduler": scheduler_state(self._scheduler),
+            "sound": self._sound,
+            "sound_scheduler": scheduler_state(self._sound_scheduler),
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.latents = self._video.latents = state["latents"]
+        self._sound = state["sound"]
+        load_scheduler_state(self._scheduler, state["scheduler"])
+        load_scheduler_state(self._sound_scheduler, state["sound_scheduler"])
 
     def _forward(self, step: int, branches: tuple[str, ...]) -> list[Tensors]:
         model, state, copies = self._model, self._video, len(branches)

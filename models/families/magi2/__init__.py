@@ -46,6 +46,7 @@ RELEASED_TEXT_PARAMETERS, RELEASED_VAE_BYTES = 28 * 10**9, 3 * 10**9
 class Magi2(Family):
     config: Magi2Config
     chunk_sizes: Mapping[str, Any]  # the video decoder's `first_chunk_size` and `step_size`
+    pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
         if spec.fps != FPS:

@@ -15,6 +15,7 @@ from models.families.magi2.weights import load_transformer
 from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.sampling.guidance import apply_cfg, cfg_branches
+from models.sampling.schedulers import load_scheduler_state, scheduler_state
 from models.tensors import Tensors
 
 
@@ -71,6 +72,18 @@ class Magi2Sampler(Sampler):
 
     def result(self) -> Tensors:
         return self._latents
+
+    def save_state(self) -> dict[str, Any]:
+        return {
+            "latents": self._latents,
+            "solvers": {name: scheduler_state(solver) for name, solver in self._solvers.items()},
+        }
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self._latents = state["latents"]
+        self.latents = self._latents["video"]
+        for name, solver in self._solvers.items():
+            load_scheduler_state(solver, state["solvers"][name])
 
     def _sample(self, step: int, item: int, branch: str) -> BranchInputs:
         batch, prompt = self._batch, self._batch.prompts[item]

@@ -12,6 +12,7 @@ from models.families.magi2.arch import TransformerConfig
 from models.families.magi2.config import SHARD_INDEX, list_some, require, shard_names
 from models.families.magi2.transformer import Magi2Transformer
 from models.loading.checkpoint import Checkpoint
+from models.loading.digest import combined, tensor_digest
 from models.loading.loader import Loader
 from models.out_of_memory import is_out_of_memory
 from models.tensors import Tensors
@@ -30,6 +31,7 @@ def load_transformer(loader: Loader, arch: TransformerConfig) -> Magi2Transforme
     wanted, shards = model.state_dict(), shard_names(checkpoint)
     check_names(f"{SHARD_INDEX} in {checkpoint.source}", wanted, shards)
     own = slice(model.own_moe_heads.start * arch.experts, model.own_moe_heads.stop * arch.experts)
+    digests: dict[str, str] = {}  # of whole tensors as stored, so that every rank and layout has the same
 
     def read(shard: str) -> Tensors:
         names, where = [name for name in shards if shards[name] == shard], f"{shard} in {checkpoint.source}"
@@ -40,6 +42,7 @@ def load_transformer(loader: Loader, arch: TransformerConfig) -> Magi2Transforme
                 stored, like, sharded = file.get_slice(name), wanted[name], ".moe_mlp." in name
                 rows = arch.moe_heads * arch.experts if sharded else len(like)
                 _check_shape(where, name, stored.get_shape(), [rows, *like.shape[1:]])
+                digests[name] = tensor_digest(stored[:])
                 if like.numel():
                     state[name] = stored[own if sharded else slice(None)].to(device, like.dtype)
                 else:
@@ -49,6 +52,7 @@ def load_transformer(loader: Loader, arch: TransformerConfig) -> Magi2Transforme
     with ThreadPoolExecutor(LOADING_THREADS) as threads:
         states = list(threads.map(read, sorted(set(shards.values()))))
     model.load_state_dict({name: tensor for state in states for name, tensor in state.items()}, assign=True)
+    loader.digests["transformer"] = combined(digests)
     return model
 
 

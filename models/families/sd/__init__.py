@@ -38,6 +38,7 @@ class StableDiffusion(Family):
     xl: bool
     scheduler: Mapping[str, Any]
     safety_checker: bool
+    pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
         if spec.timesteps or spec.sigmas:  # the limits below are those of the schedulers' own spacing

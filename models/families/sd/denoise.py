@@ -13,7 +13,13 @@ from models.loading.checkpoint import INDEX
 from models.loading.loader import Loader
 from models.optimize.sdpa_override import SdpaOverride
 from models.sampling.guidance import apply_cfg
-from models.sampling.schedulers import custom_schedule, make_scheduler, scheduler_step
+from models.sampling.schedulers import (
+    custom_schedule,
+    load_scheduler_state,
+    make_scheduler,
+    scheduler_state,
+    scheduler_step,
+)
 from models.tensors import Tensors
 
 
@@ -74,6 +80,13 @@ class SdSampler(Sampler):
 
     def result(self) -> Tensors:
         return {"image": self.latents}
+
+    def save_state(self) -> dict[str, Any]:
+        return {"latents": self.latents, "scheduler": scheduler_state(self._scheduler)}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.latents = state["latents"]
+        load_scheduler_state(self._scheduler, state["scheduler"])
 
     def _condition(self, branches: tuple[str, ...]) -> dict[str, Any]:
         spec = self._batch.spec

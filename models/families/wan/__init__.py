@@ -29,6 +29,7 @@ TEXT_LENGTH = 512
 class Wan(Family):
     distilled: bool = field(default=False, kw_only=True)  # by distribution matching (DMD), as FastWan is
     FLOAT32_COMPONENTS = ("vae", "image_encoder")
+    pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
         if (spec.guidance_scale_2 or 0) > 1 and not self.card.guided(spec):

@@ -14,7 +14,13 @@ from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import apply_cfg, embeddings_for, forward_groups
 from models.sampling.noise import Noise
-from models.sampling.schedulers import custom_schedule, make_scheduler, scheduler_step
+from models.sampling.schedulers import (
+    custom_schedule,
+    load_scheduler_state,
+    make_scheduler,
+    scheduler_state,
+    scheduler_step,
+)
 from models.spec import Spec
 from models.spec.scheduler_names import FLOW_LCM
 from models.tensors import Tensors
@@ -114,6 +120,13 @@ class WanSampler(Sampler):
 
     def result(self) -> Tensors:
         return {"video": self._with_first_frame()}
+
+    def save_state(self) -> dict[str, Any]:
+        return {"latents": self.latents, "scheduler": scheduler_state(self._scheduler)}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.latents = state["latents"]
+        load_scheduler_state(self._scheduler, state["scheduler"])
 
     def _with_first_frame(self) -> torch.Tensor:
         if not (self._picture and self._model.picture_is_first_frame):

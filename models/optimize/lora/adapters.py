@@ -98,6 +98,11 @@ class LoraAdapters:
         }
         return {key: value for key, value in report.items() if value}
 
+    def identity(self) -> object:
+        """What decides the effect of the LoRAs in use, besides the request's strengths."""
+        configs = {lora.file.label: lora.file.peft_config for lora in self._in_use()}
+        return self.effective(), configs
+
     def _in_use(self) -> list[LoadedLora]:
         return [*self._merged.values(), *(lora for lora, _ in self._selected)]
 

@@ -35,6 +35,7 @@ def before(stage, method, stunt):
 
 class Stunts(demo.Demo):
     folder: Path
+    pausable = pausable_decode = True  # its wrappers hold no state
 
     def note(self, name):
         with (self.folder / name).open("a") as file:

@@ -1,0 +1,44 @@
+"""A cheap digest of weights, which tells whether a saved run was made with the same ones.
+
+It covers every tensor's name, shape and dtype, all the values of a small tensor, and evenly spaced runs of
+values in a large one. It does not depend on where a tensor is, or on its memory layout.
+"""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+
+from models.optimize.quant import inner_tensors
+
+RUNS, RUN_LENGTH = 64, 256
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def module_digest(module: torch.nn.Module) -> str:
+    """Of the tensors that a checkpoint holds. Other buffers are computed, so they vary with the device."""
+    tensors = module.state_dict(keep_vars=True).items()
+    return combined({name: tensor_digest(t) for name, t in tensors if isinstance(t, torch.Tensor)})
+
+
+def tensor_digest(tensor: torch.Tensor) -> str:
+    digest = hashlib.sha256(f"{tuple(tensor.shape)} {tensor.dtype}".encode())
+    if parts := inner_tensors(tensor):
+        digest.update(" ".join(map(tensor_digest, parts)).encode())
+    elif tensor.numel() and not tensor.is_meta:
+        digest.update(_sample(tensor.detach()).cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def combined(digests: Mapping[str, str]) -> str:
+    return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """As integers, because numpy has neither bfloat16 nor fp8."""
+    values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    flat = values.view(_INTEGERS[values.itemsize]).reshape(-1)
+    if len(flat) <= RUNS * RUN_LENGTH:
+        return flat
+    # Runs instead of single values, so that few pages of a memory-mapped file are read.
+    return flat.unfold(0, RUN_LENGTH, (len(flat) - RUN_LENGTH) // (RUNS - 1))
