@@ -61,7 +61,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
         options = replace(options, attention=choose_backend(options, family.card))
         super().__init__("denoiser", family, family.load_denoiser, options, mesh)
         self._run: Run | None = None
-        self._identity = model_identity(family, self.loader) if can_pause(family) else {}
+        self._identity = model_identity(family, self.stage, self.loader) if can_pause(family) else {}
         self._compiled = options.compile is not False and compile_blocks(self.loader, self._warm_up)
 
     def adapt(self) -> None:

@@ -3,7 +3,6 @@
 The device, the parallel layout, offload and attention are left out, since they change only the rounding.
 """
 
-import contextlib
 import dataclasses
 import hashlib
 import json
@@ -11,8 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from models.errors import SetupError
-from models.families.protocol import Family
+from models.families.protocol import DenoiseStage, Family
 from models.loading.loader import Loader
 from models.spec import Spec
 from models.wire import EncodedPictures, EncodedText
@@ -20,10 +18,12 @@ from models.wire import EncodedPictures, EncodedText
 Identity = dict[str, str]  # its keys are the words that a warning uses
 
 
-def model_identity(family: Family, loader: Loader) -> Identity:
+def model_identity(family: Family, stage: DenoiseStage, loader: Loader) -> Identity:
     card = family.card
     options = {f.name: getattr(family, f.name, None) for f in dataclasses.fields(family)}
     del options["checkpoint"], options["card"]
+    # A card has it only if the model offers `timesteps` or `sigmas`.
+    scheduler = card.scheduler_config or getattr(stage, "scheduler", None)
     configs = {name: getattr(module, "config", None) for name, module in loader.modules.items()}
     return {
         "dtype": loader.options.dtype,
@@ -31,7 +31,7 @@ def model_identity(family: Family, loader: Loader) -> Identity:
         "denoiser weights": loader.weights_digest(),
         "denoiser config": _digest({name: _settings(config) for name, config in configs.items()}),
         "family options": _digest([card.family, options]),
-        "scheduler config": _digest([_scheduler_config(family), card.schedulers[:1], card.boundary_ratio]),
+        "scheduler config": _digest([_settings(scheduler), card.schedulers[:1], card.boundary_ratio]),
     }
 
 
@@ -48,17 +48,10 @@ def request_identity(
     }
 
 
-def _scheduler_config(family: Family) -> dict[str, Any]:
-    config = family.card.scheduler_config
-    if family.card.schedulers and not config:  # a card needs it only if it offers `timesteps` or `sigmas`
-        with contextlib.suppress(SetupError):  # a plug-in's checkpoint may have no such file
-            config = family.checkpoint.config("scheduler")
-    return _settings(config)
-
-
 def _settings(config: object) -> dict[str, Any]:
-    """Without diffusers' notes on where it was loaded from, and by which version."""
-    return {k: v for k, v in config.items() if not k.startswith("_")} if isinstance(config, Mapping) else {}
+    """Without diffusers' notes on where and how it was loaded."""
+    items = config.items() if isinstance(config, Mapping) else ()
+    return {key: value for key, value in items if not key.startswith(("_", "quantization_config"))}
 
 
 def _digest(value: object) -> str:

@@ -36,7 +36,8 @@ def combined(digests: Mapping[str, str]) -> str:
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
     """As integers, because numpy has neither bfloat16 nor fp8."""
-    values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    values = tensor.int_repr() if tensor.is_quantized else tensor.to_dense()  # a plug-in may adopt any kind
+    values = torch.view_as_real(values) if values.is_complex() else values
     flat = values.view(_INTEGERS[values.itemsize]).reshape(-1)
     if len(flat) <= RUNS * RUN_LENGTH:
         return flat

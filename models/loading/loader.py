@@ -104,7 +104,8 @@ class Loader:
     def adopt(self, component: str, module: torch.nn.Module) -> Any:
         """Registers a module that the family loaded itself, so that offload and LoRAs apply to it."""
         if self.modules.get(component) is not module:  # a family may adopt what `model` gave it
-            if component not in self.digests:  # before merging, whose rounding varies with the device
+            if component in self.modules or component not in self.digests:
+                # Before merging, whose rounding varies with the device.
                 self.digests[component] = module_digest(module)
             self.merger.merge_into(component, module)
         self.modules[component] = module.eval().requires_grad_(False)

@@ -73,7 +73,7 @@ def scheduler_step(
 
 
 def scheduler_state(scheduler: Any) -> dict[str, Any]:
-    """Its position, history and schedule. Each class names these differently, so we take all its plain data."""
+    """Its position, history and schedule. Their names vary by class, so we take all its plain data."""
     attributes = private_api.scheduler_attributes(scheduler)
     return {name: value for name, value in attributes.items() if is_state(value)}
 

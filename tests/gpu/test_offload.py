@@ -173,6 +173,7 @@ def test_tied_weights_lists_and_any_order_of_blocks(standin, family, arrives_on)
     assert model.blocks[3].weight is model.blocks[0].weight
     in_blocks = sum(p.nbytes for p in model.parameters()) - model.blocks[0].weight.nbytes
     assert moved[3] - moved[2] == in_blocks  # the order has been learnt, so no copy is wasted
+    offloader.release()  # or a prefetch would still be in flight when a later test collects the model
 
 
 @pytest.mark.parametrize("name", ["wan-two-experts", "generic-sd3", "generic-whole"])

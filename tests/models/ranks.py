@@ -33,13 +33,13 @@ PRELOADED = [
 
 
 @cached
-def _denoiser(mesh, folder, family=None, **options):
+def denoiser_on(mesh, folder, family=None, **options):
     opened = find_family(Checkpoint.open(str(folder)), options=family)
     return DenoiseEngine(opened, LoadOptions(threads=1, **options), mesh)
 
 
 def _denoise(mesh, folder, options, inputs):
-    engine = _denoiser(mesh, folder, **options)
+    engine = denoiser_on(mesh, folder, **options)
     steps = [engine.step() for _ in range(engine.start(*inputs))]
     return [unpack(step.latents) for step in steps if step.latents], *engine.finish()
 
