@@ -18,7 +18,7 @@ import httpx
 import psutil
 import yaml
 
-from deployments.runtime.ray_private import temp_dir_option
+from deployments.runtime.ray_private import VITAL_PROCESSES, temp_dir_option
 from reelserve.loopback import loopback_env
 from reelserve.packages import own_packages_env
 from reelserve.ports import free_port
@@ -64,6 +64,7 @@ class Service:
         self._from_home = from_home
         self._env = dict(env or {})
         self._ray_options = ray_options
+        self._vital: dict[str, psutil.Process] = {}
 
     def start(self) -> None:
         # Short, because Ray puts sockets here and their paths have a length limit.
@@ -71,6 +72,7 @@ class Service:
         (self.folder / "config.yaml").write_text(yaml.safe_dump(self._config))
         own_cluster = {"address": "local", "include_dashboard": False, **temp_dir_option(self.folder)}
         options = ({} if "address" in self._ray_options else own_cluster) | self._ray_options
+        self._vital = {}
         arguments = [str(self.folder / "config.yaml"), str(self.folder / "failure"), json.dumps(options)]
         env = loopback_env(self.folder / "home") | self._env
         for name in self._from_home:
@@ -114,6 +116,11 @@ class Service:
             log = self.log()
             last = log.strip().rpartition("\n")[2] if code > 0 else f"signal {-code}"
             raise StartupError(f"the service ended: {last}", log)
+        if len(self._vital) < len(VITAL_PROCESSES) and "address" not in self._ray_options:
+            self._vital |= _children_named(self.process.pid, VITAL_PROCESSES)
+        for name, process in self._vital.items():
+            if not _is_alive(process):
+                raise StartupError(f"the service ended: Ray's {name} died", self.log())
 
     def processes(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -154,6 +161,18 @@ def _url(config: Mapping[str, Any]) -> str:
     ours = [app for app in config["applications"] if app["import_path"].startswith("reelserve.")]
     prefix = (ours or config["applications"])[0].get("route_prefix") or "/"
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{http['port']}{prefix.rstrip('/')}"
+
+
+def _children_named(parent: int, names: Sequence[str]) -> dict[str, psutil.Process]:
+    with contextlib.suppress(psutil.Error):  # a child has just ended; the next look finds the others
+        return {child.name(): child for child in psutil.Process(parent).children() if child.name() in names}
+    return {}
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _in_session(leader: int) -> list[psutil.Process]:

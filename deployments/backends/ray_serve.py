@@ -14,14 +14,25 @@ from typing import Any, Self
 from ray import serve
 from ray.exceptions import OwnerDiedError, RayError, RayTaskError, TaskCancelledError
 from ray.serve import metrics
-from ray.serve.exceptions import DeploymentUnavailableError, RayServeException, ReplicaUnavailableError
+from ray.serve.exceptions import (
+    DeploymentUnavailableError,
+    RayServeException,
+    ReplicaUnavailableError,
+    RequestCancelledError,
+)
 from ray.serve.handle import DeploymentHandle
 
 from deployments.backends.protocol import DeploymentState
 from deployments.planning.cluster import cluster_nodes
 from deployments.planning.hardware import Node
 from deployments.runtime import ray_private
-from deployments.runtime.errors import DiedWhileQueued, StageCrashed, StageFailed, as_stage_error
+from deployments.runtime.errors import (
+    CallCancelled,
+    DiedWhileQueued,
+    StageCrashed,
+    StageFailed,
+    as_stage_error,
+)
 from deployments.runtime.metrics import SECONDS_BUCKETS, Metric
 
 # While the cached states are younger than STALE_S, a slow controller gets only the short wait.
@@ -144,7 +155,9 @@ def _translate(error: BaseException) -> Exception:
     cause = error
     if isinstance(error, RayServeException) and isinstance(error.__cause__, RayError):
         cause = error.__cause__  # this is how Serve reports that the previous stage died
-    if isinstance(cause, RayError | ReplicaUnavailableError) and not isinstance(cause, TaskCancelledError):
+    if isinstance(cause, TaskCancelledError | RequestCancelledError):
+        return CallCancelled(cause)
+    if isinstance(cause, RayError | ReplicaUnavailableError):
         return StageCrashed(f"a stage died ({type(cause).__name__})")
     return as_stage_error(error)
 

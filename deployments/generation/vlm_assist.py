@@ -1,16 +1,20 @@
 """`enhance_prompt` and `best_of`: the first VLM rewrites a prompt, and picks among results."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.vlm_client import VlmClient, VlmClients
 from deployments.generation.writers import OutputFile
+from deployments.media.costs import VIDEO_BYTES_PER_PIXEL
 from deployments.media.pictures import load_picture
 from deployments.media.videos import sample_video
+from deployments.runtime.budgets import CODECS
 from models.errors import Refused
 from models.vlm import assist_prompts
 from models.vlm.chat import FRAME_SIDE, VideoPart, downscale
@@ -76,7 +80,8 @@ async def _best_of(
     async def generate_and_score(request: ResolvedRequest) -> tuple[float, OutputFile]:
         output = await generate_one(request)
         start = time.time()
-        video = await asyncio.to_thread(_frames_to_judge, request, output, vlm.model.judge_frames)
+        size = VIDEO_BYTES_PER_PIXEL * math.prod(request.output_size) + output.size
+        video = await CODECS.run(size, partial(_frames_to_judge, request, output, vlm.model.judge_frames))
         score = await _ask(vlm, "best_of", "judge", assist_prompts.judge_messages(prompt, video))
         output.report.add_span("best_of", start)
         return score, output

@@ -153,6 +153,7 @@ class ClipWriter(Writer):
         return encoder_bytes(self.request.output_size, self.request.spec.num_frames)
 
     async def add(self, output: Step | Sound | Frames) -> None:
+        self._scratch.mkdir(parents=True, exist_ok=True)  # in case someone has cleared it during the run
         await super().add(output)
         if not isinstance(output, Step):
             await self._mux(self._write, output)

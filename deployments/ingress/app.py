@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI, Request
 from starlette.types import Lifespan
 
 from deployments.backends.protocol import Backend
@@ -14,6 +14,7 @@ from deployments.ingress.middleware.caller import CallerMiddleware
 from deployments.ingress.middleware.errors import add_error_handlers
 from deployments.ingress.routes import chat, clips, health, images, studio, usage, videos
 from deployments.ingress.routes import models as model_list
+from deployments.ingress.uploads import Uploads
 from deployments.jobs.runner import open_runner
 from deployments.jobs.signed_urls import SignedUrls, signing_secret
 from deployments.planning.served_models import ServedModel
@@ -50,14 +51,21 @@ def create_app(
 
     # The interactive docs load scripts from other sites, so only the OpenAPI schema is served.
     app = FastAPI(title="reelserve", docs_url=None, redoc_url=None, lifespan=lifespan)
+    app.state.uploads = Uploads(store.spool)
+
+    async def check_disks(request: Request) -> None:
+        if request.method == "POST":  # results can still be downloaded and deleted, which makes room
+            store.check_disks()
+
+    needs_disk = [Depends(check_disks)]
     add_error_handlers(app)
     app.add_middleware(CallerMiddleware, keys=keys, deadline_s=settings.deadline_s)
-    app.include_router(health.router(generation, backend, about))
+    app.include_router(health.router(generation, store, backend, about))
     app.include_router(model_list.router(models, vlms))
     app.include_router(chat.router(generation.vlms, settings, meter))
-    app.include_router(clips.router(generation, store, settings.answer, meter))
-    app.include_router(images.router(generation, store, meter))
+    app.include_router(clips.router(generation, store, settings.answer, meter), dependencies=needs_disk)
+    app.include_router(images.router(generation, store, meter), dependencies=needs_disk)
     app.include_router(studio.router())
-    app.include_router(videos.router(jobs, backend.record, links))
+    app.include_router(videos.router(jobs, backend.record, links), dependencies=needs_disk)
     app.include_router(usage.router(meter, table))
     return app

@@ -1,4 +1,4 @@
-"""Reads a request's body within a limit, and validates it."""
+"""Reads a request's body within the memory budget, and validates it."""
 
 import asyncio
 from typing import TypeVar
@@ -6,28 +6,42 @@ from typing import TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
-from deployments.runtime.errors import ApiError
+from deployments.ingress.json_values import check_value_count
+from deployments.ingress.uploads import SMALL_BODY_BYTES, Uploads
+from deployments.runtime.budgets import BODIES
 from deployments.settings.validation import explain
 from models.errors import Refused
 
-MAX_BODY_BYTES = 64 * 2**20
-_PARSE_ON_THE_LOOP_BYTES = 2**16
+_COPIES = 5  # of a body: itself, its text, the base64 in it, that decoded, and one while converting
+_SHARE = "reelserve.body_share"
 
 Body = TypeVar("Body", bound=BaseModel)
 
 
 async def read_body(request: Request) -> bytes:
-    """FastAPI's `max_body_size` is not used: it answers 413 in plain text, and our clients expect JSON."""
-    too_large = ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES // 2**20} MiB")
-    declared = request.headers.get("content-length", "")
-    if declared.isdigit() and int(declared) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
+    """The body counts against the budget until the request ends, or until `forget_body`."""
+    uploads: Uploads = request.app.state.uploads if "app" in request.scope else Uploads()
+    async with uploads.receive(request) as body:
+        if isinstance(body, bytes):
+            return body
+        task = asyncio.current_task()
+        assert task is not None
+        share = request.scope[_SHARE] = await BODIES.take(_COPIES * body.tell())
+        task.add_done_callback(lambda _: share.release())
+        body.seek(0)
+        return await asyncio.to_thread(body.read)
+
+
+def forget_body(request: Request) -> None:
+    """Frees the body's budget. Call it once nothing refers to the fields that may be large."""
+    if share := request.scope.get(_SHARE):
+        share.release()
+
+
+def forget_media(request: Request, characters: int) -> None:
+    """Frees the budget of that much of the body's text. Call it once nothing refers to the text."""
+    if share := request.scope.get(_SHARE):
+        share.shrink(share.size - _COPIES * characters)
 
 
 async def read_json(request: Request, model: type[Body]) -> Body:
@@ -36,17 +50,21 @@ async def read_json(request: Request, model: type[Body]) -> Body:
 
 
 async def parse_json(body: bytes, model: type[Body]) -> Body:
-    body = body.removeprefix(b"\xef\xbb\xbf")
+    if len(body) <= SMALL_BODY_BYTES:
+        return _parse(body, model)
+    return await asyncio.to_thread(_parse, body, model)
+
+
+def _parse(body: bytes, model: type[Body]) -> Body:
+    check_value_count(body)
     try:
-        if len(body) <= _PARSE_ON_THE_LOOP_BYTES:
-            return model.model_validate_json(body)
-        return await asyncio.to_thread(model.model_validate_json, body)
+        return model.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         raise refusal(error, model) from None
 
 
 def refusal(error: ValidationError, model: type[BaseModel]) -> Refused:
-    fault = error.errors()[0]
+    fault = error.errors(include_url=False, include_input=False)[0]
     if fault["type"] == "json_invalid":
         return Refused(f"the body must be a JSON object, but it cannot be read: {fault['ctx']['error']}")
     if fault["type"] == "model_type" and not fault["loc"]:

@@ -6,10 +6,15 @@ import threading
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
+from fastapi import Request
+
+from deployments.ingress.body import forget_media
 from deployments.ingress.schemas.chat import ImageUrl, MessageFields, VideoUrl
+from deployments.media.costs import picture_bytes, video_bytes
 from deployments.media.pictures import load_picture
 from deployments.media.sources import MediaFetcher
 from deployments.media.videos import sample_video
+from deployments.runtime.budgets import CODECS, PICTURES
 from deployments.settings.vlm import VlmSettings
 from models.errors import Refused
 from models.vlm.chat import (
@@ -24,6 +29,7 @@ from models.vlm.chat import (
 
 MAX_SHOWN = 256  # pictures and video frames that one request shows to the VLM
 MAX_PIXELS_SHOWN = 64_000_000  # of all of a request's pictures and frames, once shrunk
+_BYTES_PER_PIXEL_SHOWN = 4
 
 
 class MessageReader:
@@ -32,14 +38,46 @@ class MessageReader:
 
     @contextlib.asynccontextmanager
     async def running(self, _: object) -> AsyncIterator[None]:
-        # Not the default pool, which long videos would fill. Its size also limits the decoders' memory.
+        # Not the default pool, which long videos would fill.
         self._threads = ThreadPoolExecutor(4, "media")
         try:
             yield
         finally:
             await asyncio.to_thread(self._threads.shutdown, cancel_futures=True)
 
-    async def read(self, sent: list[MessageFields], settings: VlmSettings) -> list[ChatMessage]:
+    async def read(
+        self,
+        request: Request,
+        sent: list[MessageFields],
+        settings: VlmSettings,
+        cleanup: contextlib.ExitStack,
+    ) -> list[ChatMessage]:
+        """The pictures count against the budget until `cleanup` closes. The URLs in `sent` are emptied."""
+        links = [link for m in sent for part in m.content if (link := part.image_url or part.video_url)]
+        if not links:
+            return (await self._read(sent, settings))[0]
+        share = await PICTURES.take(self._most_bytes(links, settings))
+        cleanup.callback(share.release)
+        messages, pixels = await self._read(sent, settings)
+        share.shrink(_BYTES_PER_PIXEL_SHOWN * pixels)
+        forget_media(request, sum(len(link.url) for link in links))
+        for link in links:
+            link.url = ""
+        return messages
+
+    def _most_bytes(self, links: list[ImageUrl], settings: VlmSettings) -> int:
+        """It is taken at once: requests that took it picture by picture could each wait for the others."""
+        pixels = sum(
+            settings.max_frames * FRAME_SIDE[link.detail] ** 2
+            if isinstance(link, VideoUrl)
+            else PICTURE_SIDE[link.detail] ** 2
+            for link in links
+        )
+        fetching = max(self._sources.most_bytes(link.url) for link in links)
+        return _BYTES_PER_PIXEL_SHOWN * min(pixels, MAX_PIXELS_SHOWN) + fetching
+
+    async def _read(self, sent: list[MessageFields], settings: VlmSettings) -> tuple[list[ChatMessage], int]:
+        """Also returns the number of pixels."""
         messages, pixels, shown = [], 0, 0
         for m, message in enumerate(sent):
             parts: list[ContentPart] = []
@@ -63,7 +101,7 @@ class MessageReader:
                     raise Refused(f"{limit}; send fewer, or use detail: low", "messages")
             role = "system" if message.role == "developer" else message.role
             messages.append(ChatMessage(role, _with_name(message.name, parts)))
-        return messages
+        return messages, pixels
 
     async def _load(self, link: ImageUrl, settings: VlmSettings) -> ImagePart | VideoPart:
         data, stop = await self._sources.read(link.url), threading.Event()
@@ -74,8 +112,9 @@ class MessageReader:
                 return sample_video(data, fps, settings.max_frames, FRAME_SIDE[link.detail], stop)
             return ImagePart(downscale(load_picture(data), PICTURE_SIDE[link.detail]), link.detail)
 
+        size = await asyncio.to_thread(video_bytes if isinstance(link, VideoUrl) else picture_bytes, data)
         try:
-            return await asyncio.wrap_future(self._threads.submit(decode))
+            return await CODECS.run(size, decode, self._threads)
         finally:
             stop.set()
 

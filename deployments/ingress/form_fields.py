@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from deployments.ingress.json_values import check_value_count
 from models.errors import Refused
 from models.spec import SCHEDULE_FIELDS
 
@@ -19,6 +20,7 @@ def nest(pairs: Sequence[tuple[str, str]], text_fields: Collection[str]) -> dict
 
     A list or object may also be JSON text, and a schedule may be numbered: `sigmas[0]`, `sigmas[1]`.
     """
+    _check_json_texts(pairs, text_fields)
     values: dict[str, Any] = {}
     schedules: dict[str, list[Any]] = {}
     for key, text in pairs:
@@ -30,13 +32,23 @@ def nest(pairs: Sequence[tuple[str, str]], text_fields: Collection[str]) -> dict
             items.append(_parsed(text))
             continue
         path = _path(name, bracket + inner)
-        as_text = name in text_fields or (bracket and name != "lora")
         if not _is_free(values, path):
             raise Refused(f"{key[:60]} is sent twice; send it once", name[:60])
-        _insert(values, path, text if as_text else _parsed(text))
+        _insert(values, path, text if _is_text(key, text_fields) else _parsed(text))
     if twice := sorted(schedules.keys() & values.keys()):
         raise Refused(f"{twice[0]} is sent twice; send it once", twice[0])
     return values | schedules
+
+
+def _is_text(key: str, text_fields: Collection[str]) -> bool:
+    name, bracket, _ = key.partition("[")
+    return name in text_fields or bool(bracket and name not in ("lora", *SCHEDULE_FIELDS))
+
+
+def _check_json_texts(pairs: Sequence[tuple[str, str]], text_fields: Collection[str]) -> None:
+    """Together they may have as many values as a JSON body."""
+    texts = (text for key, text in pairs if not _is_text(key, text_fields))
+    check_value_count(*(text.encode(errors="replace") for text in texts if text.lstrip()[:1] in ("[", "{")))
 
 
 def _path(name: str, brackets: str) -> list[str | None]:

@@ -5,17 +5,17 @@ import json
 import re
 from collections.abc import AsyncIterator
 from typing import Any
-from urllib.parse import parse_qsl
 
 from fastapi import Request
 from pydantic import ValidationError
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from deployments.ingress.body import MAX_BODY_BYTES, parse_json, read_body, refusal
+from deployments.ingress.body import parse_json, read_body, refusal
 from deployments.ingress.form_fields import nest
 from deployments.ingress.schemas.videos import VideoFields
-from deployments.media.inline import decode_inline
+from deployments.ingress.uploads import MAX_BODY_BYTES
+from deployments.media.inline import decode_inline, percent_decode
 from models.errors import Refused
 
 MAX_FORM_FIELDS = 200
@@ -62,8 +62,8 @@ async def read_video(request: Request) -> tuple[VideoFields, bytes | None]:
 
 async def _multipart(request: Request, body: bytes) -> tuple[list[tuple[str, str]], list[bytes]]:
     async def chunks() -> AsyncIterator[bytes]:
-        for start in range(0, len(body), 2**18):
-            yield body[start : start + 2**18]
+        for start in range(0, len(body), 2**16):
+            yield body[start : start + 2**16]
             await asyncio.sleep(0)
 
     limits = {"max_files": 2, "max_fields": MAX_FORM_FIELDS, "max_part_size": MAX_BODY_BYTES}
@@ -89,8 +89,12 @@ async def _multipart(request: Request, body: bytes) -> tuple[list[tuple[str, str
 
 
 def _urlencoded(body: bytes) -> list[tuple[str, str]]:
+    """As `parse_qsl` reads it, but without its memory for each escape."""
+    if body.count(b"&") >= MAX_FORM_FIELDS:
+        raise Refused(f"the form cannot be read: it is over the limit of {MAX_FORM_FIELDS} fields")
+    pairs = [field.replace(b"+", b" ").partition(b"=") for field in body.split(b"&") if field]
     try:
-        return parse_qsl(body.decode(), True, errors="strict", max_num_fields=MAX_FORM_FIELDS)
+        return [(percent_decode(name).decode(), percent_decode(value).decode()) for name, _, value in pairs]
     except ValueError as error:
         raise Refused(f"the form cannot be read: {error}") from None
 

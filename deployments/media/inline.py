@@ -8,6 +8,7 @@ from models.errors import Refused
 
 # Drops the line breaks that `base64` tools add, and reads the URL-safe alphabet as the standard one.
 _TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/"), b" \t\r\n"
+_CHUNK_BYTES = 2**16
 
 
 def decode_inline(text: str) -> bytes:
@@ -19,7 +20,7 @@ def decode_inline(text: str) -> bytes:
         start = marker.end() if marker else text.find(",") + 1
         if not start:
             raise Refused("the data URL has no comma; send data:TYPE;base64,DATA")
-        data = unquote_to_bytes(text[start:].encode(errors="replace"))
+        data = percent_decode(text[start:].encode(errors="replace"))
         if marker:
             data = _from_base64(data)
     else:
@@ -27,6 +28,20 @@ def decode_inline(text: str) -> bytes:
     if not data:
         raise Refused("the file is empty; send its bytes as base64 or as a data URL")
     return data
+
+
+def percent_decode(encoded: bytes) -> bytes:
+    """In chunks, because `unquote_to_bytes` takes about 100 bytes of memory for each escape."""
+    if b"%" not in encoded:
+        return encoded
+    pieces, start = [], 0
+    while start < len(encoded):
+        end = start + _CHUNK_BYTES
+        if (cut_escape := encoded.find(b"%", end - 2, end)) >= 0:
+            end = cut_escape
+        pieces.append(unquote_to_bytes(encoded[start:end]))
+        start = end
+    return b"".join(pieces)
 
 
 def _from_base64(encoded: bytes) -> bytes:

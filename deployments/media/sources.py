@@ -46,6 +46,10 @@ class MediaFetcher:
             "local paths are not allowed unless they are under media.local_folders in the configuration"
         )
 
+    def most_bytes(self, url: str) -> int:
+        """The largest file that `read` could fetch. A data URL is in memory already."""
+        return 0 if url[:16].lstrip().lower().startswith("data:") else self._settings.max_bytes
+
     def allows(self, address: IPv4Address | IPv6Address) -> bool:
         if isinstance(address, IPv6Address):  # judge an IPv4 address that is embedded in IPv6 as IPv4
             nat64 = IPv4Address(address.packed[-4:]) if address in _NAT64 else None

@@ -6,10 +6,11 @@ A request takes these budgets in the order in which they are defined below, so n
 import asyncio
 import contextlib
 import ctypes
+import gc
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from deployments.scheduling.ticket import PRIORITIES, Ticket
 
 MIB = 2**20
 OVERDUE_S = 30  # after waiting this long, a request is no longer passed over
-_TRIM_AFTER_S = 1
+_TRIM_AFTER_S = 2
 
 T = TypeVar("T")
 
@@ -37,6 +38,12 @@ class Share:
         self.lane.remove(self)
         if self.size >= MIB:
             _trimmer.soon()
+
+    def shrink(self, size: int) -> None:
+        """Gives back all but `size` bytes."""
+        if self.size - size >= MIB:
+            _trimmer.soon()
+        self.lane.resize(self, max(0, min(size, self.size)))
 
     def place(self, now: float) -> tuple[int, float]:
         """Work without a ticket is brief and its caller is waiting, so it goes before any priority."""
@@ -67,11 +74,20 @@ class _Lane:
             self.waiting = [other for other in self.waiting if other is not share]
             self._grant()
 
+    def resize(self, share: Share, size: int) -> None:
+        with self._lock:
+            share.size = size
+            self._grant()
+
+    def has_room(self, size: int) -> bool:
+        return sum(share.size for share in self.holding) + size <= self.limit
+
     def _grant(self) -> None:
         now = time.monotonic()
         self.waiting.sort(key=lambda share: share.place(now))
         while self.waiting:
-            if self.holding and sum(s.size for s in (*self.holding, self.waiting[0])) > self.limit:
+            # A share that is over the limit needs the lane to itself, but for leftovers of shrunk shares.
+            if not self.has_room(min(self.waiting[0].size, self.limit - self.limit // 16)):
                 return
             share = self.waiting.pop(0)
             if share.granted.set_running_or_notify_cancel():
@@ -82,7 +98,7 @@ class _Lane:
 class Budget:
     """`limit` bytes, and `reserve` more for small shares, so that those never wait behind large ones.
 
-    A share that is larger than `limit` is granted when it would be the only large one.
+    A share that is larger than `limit` is granted when next to nothing else is held.
     """
 
     def __init__(self, limit: int, reserve: int) -> None:
@@ -97,7 +113,9 @@ class Budget:
         return len(self.large.waiting) + len(self.small.waiting)
 
     async def take(self, size: int, ticket: Ticket | None = None) -> Share:
-        share = Share(size, ticket, self.small if size <= self.small.limit // 2 else self.large)
+        overflows = not self.small.has_room(size) and self.large.has_room(size) and not self.large.waiting
+        is_small = size <= self.small.limit // 2 and not overflows
+        share = Share(size, ticket, self.small if is_small else self.large)
         share.lane.add(share)
         try:
             if not share.granted.done():
@@ -115,16 +133,16 @@ class Budget:
         finally:
             share.release()
 
-    async def run(self, size: int, work: Callable[[], T]) -> T:
+    async def run(self, size: int, work: Callable[[], T], threads: Executor | None = None) -> T:
         """Runs `work` in a thread, which keeps its share until it ends, even if the caller leaves."""
         share = await self.take(size)
-        running = asyncio.ensure_future(asyncio.to_thread(work))
-        running.add_done_callback(lambda task: (share.release(), task.cancelled() or task.exception()))
+        running = asyncio.get_running_loop().run_in_executor(threads, work)
+        running.add_done_callback(lambda _: share.release())
         return await asyncio.shield(running)
 
 
 class _Trimmer:
-    """glibc keeps freed memory for later use. This gives it back to the system, at most once a second."""
+    """glibc keeps freed memory for later use. This gives it back to the system, a little later."""
 
     def __init__(self) -> None:
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -139,10 +157,14 @@ class _Trimmer:
     def _run(self) -> None:
         assert self._trim is not None
         self._due.release()
+        if gc.get_freeze_count():  # otherwise a collection walks the libraries too, and stalls every request
+            gc.collect()  # a traceback can keep a refused body in a cycle
         self._trim(0)
 
 
 _trimmer = _Trimmer()
 
-BODIES = Budget(256 * MIB, reserve=32 * MIB)  # bodies, from parsing until their pictures are on disk
-CODECS = Budget(640 * MIB, reserve=96 * MIB)  # encoders, and decoders of pictures, videos and thumbnails
+BODIES = Budget(256 * MIB, reserve=32 * MIB)  # bodies, from parsing until their pictures are decoded
+PICTURES = Budget(192 * MIB, reserve=64 * MIB)  # decoded pictures and frames, on their way to a stage
+CODECS = Budget(512 * MIB, reserve=96 * MIB)  # encoders, and decoders of pictures, videos and thumbnails
+DOWNLOADS = Budget(512 * MIB, reserve=128 * MIB)  # answers that wait in Ray's object store for their clients

@@ -45,6 +45,10 @@ class UnexpectedStageError(RuntimeError):
         super().__init__(summary(error))
 
 
+class CallCancelled(UnexpectedStageError):
+    """When a client leaves, Ray may cancel the calls to the stages before it cancels the request itself."""
+
+
 def as_stage_error(error: BaseException) -> Exception:
     """What the caller of a stage sees when the stage raises `error`."""
     known = Refused | SetupError | GenerationError | ApiError | StageCrashed | UnexpectedStageError

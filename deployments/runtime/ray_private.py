@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+VITAL_PROCESSES = ("raylet", "gcs_server")  # of a local cluster; Ray does not restart them
 HEAD_NODE_RESOURCE = "node:__internal_head__"  # only the head node has it
 REPLICA_FAILED_MESSAGE = "failed to start"  # in a deployment's status while its constructor keeps raising
 
@@ -30,6 +31,13 @@ class BuildsItsOwnAsgiApp:
 
     def __serve_build_asgi_app__(self) -> Any:
         return self.asgi_app
+
+
+def is_behind_serve_proxy(receive: object) -> bool:
+    """Whether this ASGI request came through Serve's proxy, for which the replica pickles each message."""
+    from ray.serve._private.http_util import ASGIReceiveProxy
+
+    return isinstance(receive, ASGIReceiveProxy)
 
 
 def applications() -> dict[str, dict[str, Any]]:

@@ -43,7 +43,7 @@ def explain(error: ValidationError, model: type[BaseModel], noun: str) -> str:
     A model may have `UNSUPPORTED`, which maps names that other programs use to advice.
     """
     by_path: dict[str, list[Fault]] = {}
-    for fault in error.errors():
+    for fault in error.errors(include_url=False):
         if (path := _path(fault)) not in by_path and len(by_path) == _MAX_FAULTS:
             break
         by_path.setdefault(path, []).append(fault)

@@ -1,6 +1,7 @@
 """Keeps the results of `/v1/clips` and the image routes, and gives each request a scratch folder."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -10,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from fastapi import Request, Response
 
@@ -20,6 +22,7 @@ from deployments.storage.files import FileStorage, copy_whole
 VIDEO, STEPS = ".mp4", ".safetensors"
 IMAGES = {f".{kind}": f"image/{kind}" for kind in ("png", "jpeg", "webp")}
 MEDIA_TYPES = {VIDEO: "video/mp4", STEPS: "application/octet-stream", **IMAGES}
+MIN_FREE_BYTES = 16 * 2**20
 _SCRATCH_PREFIX = "reelserve-"  # the user may have folders of their own beside ours
 _ID = re.compile(r"clip_[0-9a-f]{40}")
 
@@ -39,9 +42,37 @@ class ClipStore:
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
         """A temporary folder for one request's unfinished files."""
-        self._scratch = self._scratch or _claim_folder(self._scratch_parent)
-        with tempfile.TemporaryDirectory(dir=self._scratch[0], ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(dir=self._own_folder(), ignore_cleanup_errors=True) as folder:
             yield Path(folder)
+
+    def spool(self) -> IO[bytes]:
+        """A file without a name, for something that waits. It is gone once it is closed."""
+        return tempfile.TemporaryFile(dir=self._own_folder())
+
+    def check_disks(self) -> None:
+        """Raises `ApiError` if a new request would have nowhere to write."""
+        try:
+            folders = [self._own_folder().parent, self.files.folder, self._dumps]
+            for folder in filter(None, folders):
+                folder.mkdir(parents=True, exist_ok=True)
+                if shutil.disk_usage(folder).free < MIN_FREE_BYTES:
+                    raise OSError(errno.ENOSPC, f"less than {MIN_FREE_BYTES // 2**20} MiB is free")
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fault = (
+                "there is no room on the service's disk" if full else "the service cannot write to its disk"
+            )
+            raise ApiError(503, f"{fault}: {error.strerror}", code="disk_full" if full else None) from None
+
+    def _own_folder(self) -> Path:
+        """If someone has removed it, it is made again under the name that running requests know."""
+        if self._scratch is None:
+            self._scratch = _claim_folder(self._scratch_parent)
+        elif not (self._scratch[0] / "lock").exists():
+            folder, old_lock = self._scratch
+            self._scratch = _claim_folder(self._scratch_parent, folder)
+            os.close(old_lock)
+        return self._scratch[0]
 
     def close(self) -> None:
         """Removes this store's scratch folder. The next request would claim a new one."""
@@ -94,16 +125,18 @@ def _name(clip: str, owner: str, suffix: str) -> str:
     return f"clips/{clip}{f'.{owner}' if owner else ''}{suffix}"
 
 
-def _claim_folder(parent: Path) -> tuple[Path, int]:
+def _claim_folder(parent: Path, own: Path | None = None) -> tuple[Path, int]:
     """Makes a folder and locks it. Unlocked folders were left by dead processes, so they are removed."""
     parent.mkdir(parents=True, exist_ok=True)
     with (parent / "lock").open("w") as parent_lock:
         fcntl.flock(parent_lock, fcntl.LOCK_EX)
-        for folder in filter(Path.is_dir, parent.glob(f"{_SCRATCH_PREFIX}*")):
+        # When mending, other replicas' folders may have lost their locks too, so none is removed.
+        for folder in () if own else filter(Path.is_dir, parent.glob(f"{_SCRATCH_PREFIX}*")):
             with contextlib.suppress(OSError), (folder / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(folder)
-        own = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
+        own = own or Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
+        own.mkdir(mode=0o700, exist_ok=True)
         descriptor = os.open(own / "lock", os.O_CREAT | os.O_WRONLY)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
     return own, descriptor

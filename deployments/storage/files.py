@@ -19,6 +19,7 @@ from deployments.runtime.errors import ApiError
 from models.errors import SetupError
 
 _CHUNK_BYTES = 4 * 2**20
+_LOCAL_CHUNK_BYTES = 2**19  # Ray keeps messages under 100 KiB in the proxy's memory, not in its object store
 _ATOMIC_UPLOADS = {"s3", "gs", "abfs"}
 
 
@@ -37,6 +38,7 @@ class FileStorage:
         protocols = self._fs.protocol
         self._local = isinstance(self._fs, LocalFileSystem)
         self._atomic = bool(_ATOMIC_UPLOADS & ({protocols} if isinstance(protocols, str) else set(protocols)))
+        self.folder = Path(self._root) if self._local else None
         self.url = self.location("").rstrip("/")
 
     def check(self, scratch: Path) -> None:
@@ -96,7 +98,9 @@ class FileStorage:
         """Honours `Range`. Raises `FileNotFoundError`."""
         path = self._path(name)
         if self._local:
-            return FileResponse(path, media_type=media_type, stat_result=Path(path).stat())
+            response = FileResponse(path, media_type=media_type, stat_result=Path(path).stat())
+            response.chunk_size = _LOCAL_CHUNK_BYTES
+            return response
         size = self._fs.size(path)
         wanted = _range(request.headers.get("range", ""), size)
         start, end = wanted or (0, size)

@@ -13,10 +13,11 @@ from pydantic import BaseModel, ValidationError
 
 from deployments.generation.defaults import listed_defaults
 from deployments.generation.resolve import ImageFormat
-from deployments.ingress.body import MAX_BODY_BYTES, refusal
+from deployments.ingress.body import refusal
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.ingress.schemas.images import ImageFields
 from deployments.ingress.schemas.videos import VideoFields
+from deployments.ingress.uploads import MAX_BODY_BYTES
 from deployments.media.inline import decode_inline
 from deployments.planning.served_models import ServedModel
 from deployments.settings.model import ModelSettings

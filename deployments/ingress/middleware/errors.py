@@ -10,11 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from deployments.runtime.errors import ApiError, UnexpectedStageError, summary
+from deployments.runtime.errors import ApiError, CallCancelled, UnexpectedStageError, summary
 from deployments.settings.validation import sentence
 from models.errors import GenerationError, Refused, SetupError
 
 logger = logging.getLogger("ray.serve")
+
+CLIENT_LEFT = 499  # the status that Serve's proxy logs for a disconnect
 
 # These routes answer {"error": "text"}. The others use OpenAI's error object.
 _PLAIN_ERROR_ROUTES = ("/health", "/v1/clips")
@@ -39,7 +41,9 @@ def as_api_error(error: BaseException) -> ApiError:
                 500, f"there is no room on the service's disk: {error.strerror}", code="disk_full"
             )
         case ClientDisconnect():
-            return ApiError(400, "the client left before the body had arrived")
+            return ApiError(CLIENT_LEFT, "the client left before the body had arrived")
+        case CallCancelled():
+            return ApiError(CLIENT_LEFT, "the request was cancelled", code="generation_failed")
     logger.error("A request failed", exc_info=error)
     reason = error if isinstance(error, UnexpectedStageError) else summary(error)
     return ApiError(500, f"the service failed: {reason}")

@@ -59,7 +59,7 @@ def router(vlms: VlmClients, settings: Settings, usage: UsageMeter) -> APIRouter
         vlm = vlms.find(fields.model)
         with ExitStack() as cleanup:
             cleanup.enter_context(admission.slot(caller_of(request).tenant))
-            chat = fields.chat(await reader.read(fields.messages, vlm.model.settings))
+            chat = fields.chat(await reader.read(request, fields.messages, vlm.model.settings, cleanup))
             completion = Completion(vlm.model.name, fields, chat)
             with usage.request(caller_of(request).owner, vlm.model.name, "chat") as add_seconds:
                 if not fields.stream:
@@ -76,8 +76,8 @@ def router(vlms: VlmClients, settings: Settings, usage: UsageMeter) -> APIRouter
         """The log-probability of `target`, exactly as written, as the start of the reply."""
         fields = await read_json(request, ScoreFields)
         vlm = vlms.find(fields.model)
-        with admission.slot(caller_of(request).tenant):
-            messages = await reader.read(fields.messages, vlm.model.settings)
+        with admission.slot(caller_of(request).tenant), ExitStack() as cleanup:
+            messages = await reader.read(request, fields.messages, vlm.model.settings, cleanup)
             with usage.request(caller_of(request).owner, vlm.model.name, "chat") as add_seconds:
                 output = await vlm.call("score", messages, fields.target)
                 add_seconds({"vlm": output.model_s})

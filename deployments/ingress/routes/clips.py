@@ -1,19 +1,18 @@
 """`/v1/clips`: waits for a clip, and serves it afterwards."""
 
 import asyncio
-import base64
 import time
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
 from deployments.generation.report import stage_seconds
 from deployments.generation.service import GenerationService
 from deployments.generation.writers import OutputFile
 from deployments.ingress.answers.generation import Clip
 from deployments.ingress.answers.service import PlainError
-from deployments.ingress.body import read_json
+from deployments.ingress.body import forget_body, read_json
+from deployments.ingress.inline_files import InlineFile, json_with_files
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.openapi import errors, file_answer, openapi_body
@@ -26,7 +25,7 @@ def router(generation: GenerationService, store: ClipStore, answer: str, usage: 
     routes = APIRouter(responses=errors(PlainError))
 
     def store_clip(clip: OutputFile, owner: str, root: str) -> dict[str, Any]:
-        inline = base64.b64encode(clip.path.read_bytes()).decode() if answer == "b64" else None
+        inline = InlineFile(clip.path) if answer == "b64" else None
         clip_id = store.add(clip.path, clip.step_dump, clip.sha256, owner)
         return {
             "id": clip_id,
@@ -38,18 +37,20 @@ def router(generation: GenerationService, store: ClipStore, answer: str, usage: 
         }
 
     @routes.post("/v1/clips", openapi_extra=openapi_body(ClipFields), response_model=Clip)
-    async def create_clip(request: Request) -> JSONResponse:
+    async def create_clip(request: Request) -> Response:
         """Generate a clip and wait for it."""
         sent = (await read_json(request, ClipFields)).model_dump(exclude_none=True)
         tenant = caller_of(request).tenant
         resolved = await generation.resolve(sent, tenant=tenant)
+        sent.pop("image", None)
+        forget_body(request)
         received = time.time()
         with generation.admission.slot(tenant), store.scratch() as scratch:
             with usage.request(tenant.owner, resolved.model.name, "clips") as add_seconds:
                 clip = await generation.generate(resolved, scratch)
                 add_seconds(stage_seconds(clip.report.spans))
             stored = await asyncio.to_thread(store_clip, clip, tenant.owner, route_prefix(request.scope))
-        return JSONResponse(stored | clip.report.body(received))
+        return json_with_files(stored | clip.report.body(received))
 
     @routes.get(
         "/v1/clips/{clip_id}/content", response_class=Response, responses=file_answer(MEDIA_TYPES[VIDEO])

@@ -11,13 +11,16 @@ from deployments.generation.vlm_client import VlmClient
 from deployments.ingress.answers.service import Health, PlainError
 from deployments.ingress.openapi import Responses
 from deployments.runtime.errors import ApiError
+from deployments.storage.clips import ClipStore
 
 MAX_AGE_S = 0.25
 SERVING = ("ok", "idle")  # idle: scaled to zero, and starts with the next request
 _ANSWERS: Responses = {"4XX": {"model": PlainError}, 500: {"model": Health}, 503: {"model": Health}}
 
 
-def router(generation: GenerationService, backend: Backend, about: dict[str, Any]) -> APIRouter:
+def router(
+    generation: GenerationService, store: ClipStore, backend: Backend, about: dict[str, Any]
+) -> APIRouter:
     """`about` is added to every answer."""
     routes = APIRouter()
 
@@ -38,7 +41,10 @@ def router(generation: GenerationService, backend: Backend, about: dict[str, Any
 
     @routes.get("/health", response_model=Health, responses=_ANSWERS)
     async def health(model: str | None = None) -> JSONResponse:
-        """200 when a clip can start, 503 while a stage loads, 500 if one cannot. `model` names one alone."""
+        """200 when a clip can start, 503 while a stage loads, 500 if one cannot or the disk is full.
+
+        `model` names one alone.
+        """
         needed, vlms = scope_of(model)
         states = await backend.states(needed + [vlm.model.deployment for vlm in vlms], MAX_AGE_S)
         for vlm in vlms:
@@ -47,6 +53,10 @@ def router(generation: GenerationService, backend: Backend, about: dict[str, Any
         details = {"stages": states, **about}
         if model is not None:
             details |= _only(about, generation, needed)
+        try:
+            store.check_disks()
+        except ApiError as error:
+            return JSONResponse({"status": "failed", "error": str(error), **details}, 500)
         if errors := [f"{name}: {states[name]['error']}" for name in needed if "error" in states[name]]:
             return JSONResponse({"status": "failed", "error": "; ".join(errors), **details}, 500)
         if all(states[name]["status"] in SERVING for name in needed):

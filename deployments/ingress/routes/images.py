@@ -1,12 +1,10 @@
 """`/v1/images/generations`, as the OpenAI client sends it."""
 
 import asyncio
-import base64
 import time
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
 from deployments.generation.report import stage_seconds
 from deployments.generation.resolve import ResolvedRequest
@@ -14,7 +12,8 @@ from deployments.generation.service import GenerationService
 from deployments.generation.writers import OutputFile
 from deployments.ingress.answers.generation import Images, Validation
 from deployments.ingress.answers.service import OpenAiError
-from deployments.ingress.body import read_json
+from deployments.ingress.body import forget_body, read_json
+from deployments.ingress.inline_files import InlineFile, json_with_files
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.openapi import errors, file_answer, openapi_body
@@ -34,7 +33,7 @@ def router(generation: GenerationService, store: ClipStore, usage: UsageMeter) -
         if effective.get("enhance_prompt"):
             item["revised_prompt"] = effective["prompt"]
         if fields.response_format == "b64_json":
-            item["b64_json"] = base64.b64encode(image.path.read_bytes()).decode()
+            item["b64_json"] = InlineFile(image.path)
         if fields.wants_url() or image.step_dump:
             item["id"] = store.add(image.path, image.step_dump, image.sha256, owner)
         if fields.wants_url():
@@ -45,6 +44,8 @@ def router(generation: GenerationService, store: ClipStore, usage: UsageMeter) -
         """Checks the request, and returns one for each image."""
         tenant = caller_of(request).tenant
         resolved = await generation.resolve(fields.clip_fields(), fields.image_format(), tenant=tenant)
+        fields.image = fields.metadata = None
+        forget_body(request)
         if fields.count() > 1 and resolved.fields.get("best_of", 1) > 1:
             raise Refused("n and best_of would use the same seeds; send only one of them", "best_of")
         return resolved.with_consecutive_seeds(fields.count())
@@ -56,7 +57,7 @@ def router(generation: GenerationService, store: ClipStore, usage: UsageMeter) -
         return Validation(warnings=requests[0].warnings)
 
     @routes.post("/v1/images/generations", openapi_extra=openapi_body(ImageFields), response_model=Images)
-    async def create_images(request: Request) -> JSONResponse:
+    async def create_images(request: Request) -> Response:
         """Generate `n` images and wait for them. A video model answers with one frame."""
         fields = await read_json(request, ImageFields)
         requests = await accept(request, fields)
@@ -81,7 +82,7 @@ def router(generation: GenerationService, store: ClipStore, usage: UsageMeter) -
         )
         size = "{}x{}".format(*requests[0].output_size)
         head = {"created": int(received), "data": data, "output_format": fields.output_format, "size": size}
-        return JSONResponse(head | report.body(received))
+        return json_with_files(head | report.body(received))
 
     @routes.get(
         "/v1/images/{image_id}/content.{extension}",

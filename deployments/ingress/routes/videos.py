@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
@@ -26,7 +27,9 @@ from deployments.jobs.results import JobFiles
 from deployments.jobs.runner import JobRunner
 from deployments.jobs.signed_urls import ROUTE, SignedUrls
 from deployments.media import thumbnails
+from deployments.media.costs import VIDEO_BYTES_PER_PIXEL
 from deployments.runtime import metrics
+from deployments.runtime.budgets import CODECS
 from deployments.runtime.errors import ApiError
 from deployments.settings.validation import otherwise
 from deployments.storage.clips import MEDIA_TYPES, STEPS, VIDEO
@@ -132,7 +135,10 @@ def router(runner: JobRunner, record: metrics.Record, links: SignedUrls) -> APIR
             raise ApiError(
                 409, f"the job has no content, because {why}", code="not_completed", headers=_NO_RETRY
             )
-        return await asyncio.to_thread(_content, executor.files, job, index, variant, request)
+        content = partial(_content, executor.files, job, index, variant, request)
+        if variant in ("video", "steps"):
+            return await asyncio.to_thread(content)
+        return await CODECS.run(_decoder_bytes(job), content)
 
     @routes.get(ROUTE, response_class=Response, responses=file_answer(MEDIA_TYPES[VIDEO]))
     @routes.head(ROUTE, include_in_schema=False)
@@ -209,6 +215,11 @@ def _content(results: JobFiles, job: Job, index: int, variant: Variant, request:
             return Response(thumbnails.spritesheet(video, frames), media_type="image/jpeg")
     except FileNotFoundError:
         raise results.missing_error(job) from None
+
+
+def _decoder_bytes(job: Job) -> int:
+    effective = job.result["clips"][0]["report"]["effective"]
+    return VIDEO_BYTES_PER_PIXEL * effective["width"] * effective["height"]
 
 
 def _digest(fields: VideoFields, picture: bytes | None) -> str:
