@@ -14,10 +14,10 @@ from deployments.generation.loras import lora_names, merged_loras
 from deployments.generation.service import with_source
 from deployments.ingress import chat_media
 from deployments.ingress.answers.service import Model, ModelList, OpenAiError
-from deployments.ingress.body import MAX_BODY_BYTES
 from deployments.ingress.openapi import errors
 from deployments.ingress.schemas import chat
 from deployments.ingress.schemas.clips import MAX_BEST_OF, MAX_PROMPT_CHARACTERS, MAX_STEPS
+from deployments.ingress.uploads import MAX_BODY_BYTES
 from deployments.media import pictures, timeline
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
