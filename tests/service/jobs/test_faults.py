@@ -7,10 +7,13 @@ import os
 import signal
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
+import pytest
 
 from deployments.runtime import metrics
+from reelserve.launch import StartupError
 from tests.http.calls import (
     PROMPT,
     SMALL,
@@ -105,17 +108,27 @@ def test_the_text_encoder_and_then_the_vae(stunts):
         assert_completes_as(stunts, job, expected)
 
 
-def test_an_ingress_replica(stunts):
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_an_ingress_replica(stunts, fault):
     expected = undisturbed(stunts, steps=STEPS, image=PICTURE)
     until(lambda: not clips_in_progress(stunts))
     with mid_denoising(stunts, image=PICTURE) as (job, _):
         (run,) = clips_in_progress(stunts)
         (holder,) = [process for process, folder in scratch_folders(stunts).items() if folder == run.parent]
-        holder.kill()
+        holder.send_signal(fault)
+        until(lambda: gone(holder.pid))
     assert_completes_as(stunts, job, expected)
     assert len(files_under(stunts.notes / "data/videos" / job["id"])) == 1
     until(lambda: len(scratch_folders(stunts).keys() - {holder}) == 2)
     health_when(stunts, 200)
+
+
+def test_a_stalled_download_holds_up_no_other(stunts):
+    clip = make_clip(stunts, **SMALL)
+    Path(clip["video_path"]).write_bytes(data := os.urandom(24 * 2**20))  # more than the sockets buffer
+    with stunts.http.stream("GET", clip["video_url"]) as stalled:
+        assert stunts.http.get(clip["video_url"]).content == data
+        assert stalled.read() == data
 
 
 def test_a_job_that_always_crashes_fails_alone(stunts):
@@ -155,7 +168,15 @@ def test_everything_at_once_and_a_restart_with_other_defaults(stunts, shared):
     done = completed(stunts, submit(stunts))
     with mid_denoising(stunts) as (running, _):
         queued = submit(stunts, image=PICTURE, headers={"Idempotency-Key": "once"})
-        kill([*stunts.processes(), stunts.process])
+        processes = stunts.processes()
+        (raylet,) = [
+            child for child in psutil.Process(stunts.process.pid).children() if child.name() == "raylet"
+        ]
+        raylet.kill()
+        until(lambda: gone(raylet.pid))
+        with pytest.raises(StartupError, match="raylet died"):  # which is how `reelserve up` learns of it
+            stunts.check_running()
+        kill([*processes, stunts.process])
         shared.stop()
 
     restarted = shared.get(defaults={"guidance_scale": 6, "fps": 24})
