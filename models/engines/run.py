@@ -83,7 +83,7 @@ class Run:
             if changed := [name for name, digest in self.identity.items() if identity[name] != digest]:
                 raise UnusableState(f"differs in its {', '.join(changed)}")
             self._load(saved, device)
-        except (LookupError, TypeError, ValueError, AttributeError, NotImplementedError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise UnusableState("does not fit this model's sampler") from error
 
     def _load(self, saved: SavedRun, device: torch.device) -> None:

@@ -193,11 +193,11 @@ class Sampler(Protocol):
         Values are tensors, numpy arrays and plain values, or dicts, lists and tuples of them. The engine
         copies them.
         """
-        raise NotImplementedError("a pausable family's sampler needs save_state and load_state")
+        raise TypeError("a pausable family's sampler needs save_state and load_state")
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         """Moves a sampler that has just started on the same batch to where `save_state` was called."""
-        raise NotImplementedError("a pausable family's sampler needs save_state and load_state")
+        raise TypeError("a pausable family's sampler needs save_state and load_state")
 
 
 class DenoiseStage(Protocol):
