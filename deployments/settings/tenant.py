@@ -24,7 +24,7 @@ class TenantSettings(Section):
     )
 
     keys_env: str
-    weight: float = Field(default=1, gt=0, le=1e6)
+    weight: float = Field(default=1, ge=0.001, le=1e6)
     max_queued: int | None = Field(default=None, ge=1)
     max_priority: Priority = "normal"
 

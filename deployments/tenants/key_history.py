@@ -15,6 +15,6 @@ def remember_keys(engine: sa.Engine, tenants: Tenants) -> None:
     with engine.begin() as connection:
         for owner, tenant in sorted(today.items()):  # sorted, so that two replicas cannot deadlock
             row = insert_into(key_owners, connection).values(owner=owner, tenant=tenant)
-            connection.execute(row.on_conflict_do_update(["owner"], set_={"tenant": tenant}))
+            connection.execute(row.on_conflict_do_update(index_elements=["owner"], set_={"tenant": tenant}))
         connection.execute(key_owners.delete().where(key_owners.c.owner.in_(plain)))
         tenants.adopt({row.owner: row.tenant for row in connection.execute(key_owners.select())})
