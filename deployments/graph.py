@@ -25,14 +25,15 @@ logger = logging.getLogger("ray.serve")
 
 
 STAGE_OPTIONS: dict[str, Any] = {
-    # One call runs and one is ready. The rest wait in the caller, so they can still go to a new replica.
-    "max_ongoing_requests": 2,
+    # A replica orders its calls itself, so none may wait in Serve's queue, which is first come, first served.
+    "max_ongoing_requests": 4096,
     "max_constructor_retry_count": 2,
     "health_check_period_s": 0.5,  # how soon /health learns that a replica has died
-    # A replica that is scaled down first finishes its calls, which may be two long decodes.
+    "health_check_timeout_s": 10,  # Serve replaces a frozen replica after three of these
+    # A replica that is scaled down first finishes its calls, which may be several long decodes.
     "graceful_shutdown_timeout_s": 600,
 }
-# A denoiser may hold two clips, of up to an hour each.
+# A clip may take an hour. The runs that a denoiser still holds after this go on in another replica.
 DENOISER_OPTIONS = STAGE_OPTIONS | {"graceful_shutdown_timeout_s": 2 * 3600}
 VLM_OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": 64,  # the engine does its own batching and queueing

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.stage_device import StageDevice
 from deployments.runtime.worker import Worker
+from deployments.scheduling.policy import Run
+from deployments.scheduling.scheduler import Scheduler
+from deployments.scheduling.ticket import Ticket, batch_volume
 from models.families.protocol import Family
 from models.loading.options import LoadOptions
 from models.spec import Spec
@@ -25,11 +28,15 @@ class TextEncoder:
     def __init__(self, family: Family, setup: StageSetup, worker: Worker) -> None:
         self._worker = worker
         self._device = StageDevice(setup, worker)
+        self._scheduler: Scheduler[Run] = Scheduler()
         with worker.loading(), self._device.warm_up_turn() if setup.options.cache_negative else nullcontext():
             self._engine = _load(family, self._device.options)
 
-    async def encode(self, specs: list[Spec]) -> EncodedText:
-        return await self._worker.run(self._encode, specs)
+    async def encode(self, specs: list[Spec], ticket: Ticket) -> EncodedText:
+        # A prompt costs the same whatever it is for, so the work that it holds up decides what is short.
+        with self._scheduler.queued(run := Run(ticket, 1, specs[0].steps * batch_volume(specs))):
+            await self._scheduler.acquire(run)
+            return await self._worker.run(self._encode, specs)
 
     def _encode(self, specs: list[Spec]) -> EncodedText:
         with self._device.turn(specs):

@@ -116,7 +116,7 @@ class LocalBackend:
         if stage == "denoiser":
             rank = SingleRank(worker)
             await rank.load(model.family, setup)
-            return Coordinator(rank, self.detached_context)
+            return Coordinator(rank, self.detached_context, setup.paused_bytes)
         deployment = TextEncoder if stage == "text_encoder" else VaeDecoder
         return await worker.load(deployment, model.family, setup, worker)
 

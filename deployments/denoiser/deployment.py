@@ -15,7 +15,7 @@ class Denoiser(Coordinator):
         self, family: Family, setup: StageSetup, cfg_parallel: int, sequence_parallel: int
     ) -> None:
         self._group = RankGroup()
-        super().__init__(self._group, detached_context)
+        super().__init__(self._group, detached_context, setup.paused_bytes)
         await self._group.load(family, setup, cfg_parallel, sequence_parallel)
         gc.freeze()  # keeps collections short, so that none delays a step
 

@@ -11,7 +11,7 @@ from models.errors import Refused
 from models.families.protocol import Family
 from models.loading.options import LoadOptions
 from models.spec import Spec
-from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Step
+from models.wire import Denoised, EncodedPictures, EncodedText, Latents, SavedRun, Step
 
 if TYPE_CHECKING:
     from models.parallel.mesh import Mesh
@@ -23,8 +23,9 @@ class Rank:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
-    async def load_engine(self, family: Family, setup: StageSetup, join_mesh: JoinMesh) -> None:
+    async def load_engine(self, family: Family, setup: StageSetup, index: int, join_mesh: JoinMesh) -> None:
         """`join_mesh` runs on the worker's thread before CUDA starts. It returns None for a lone rank."""
+        self._is_first = index == 0
         self._device = StageDevice(setup, self._worker, is_rank=True)
         await self._worker.load(self._load, family, join_mesh)
 
@@ -36,14 +37,25 @@ class Rank:
             return refusal.with_traceback(None)
         return None
 
-    async def start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
-        """Returns the number of steps to take."""
-        return await self._worker.run(self._start, specs, text, pictures)
+    async def start(
+        self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None, saved: SavedRun | None
+    ) -> tuple[int, int]:
+        """Returns the number of steps that are done already, and the total."""
+        return await self._worker.run(self._start, specs, text, pictures, saved)
 
     async def step(self, preview: bool) -> Step:
         return await self._worker.run(self._step, preview)
 
-    async def finish(self) -> tuple[Latents, Denoised]:
+    async def save(self) -> SavedRun | None:
+        """All ranks have the same state, so only the first returns it."""
+        return await self._worker.run(self._save)
+
+    async def pause(self) -> SavedRun | None:
+        """Like `save`, and frees the run's memory."""
+        return await self._worker.run(self._pause)
+
+    async def finish(self) -> tuple[Latents | None, Denoised]:
+        """Only the first rank returns the latents."""
         return await self._worker.run(self._finish)
 
     async def abandon(self) -> None:
@@ -60,18 +72,29 @@ class Rank:
             with contextlib.nullcontext() if options.compile is False else self._device.warm_up_turn():
                 self._engine = DenoiseEngine(family, options, mesh or Mesh())
 
-    def _start(self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None) -> int:
-        self._device.take_turn(specs)  # `_finish` ends the turn, or `_abandon` after a failure
-        return self._engine.start(specs, text, pictures)
+    def _start(
+        self, specs: list[Spec], text: EncodedText, pictures: EncodedPictures | None, saved: SavedRun | None
+    ) -> tuple[int, int]:
+        self._device.take_turn(specs)  # `_finish` or `_abandon` ends the turn
+        steps = self._engine.start(specs, text, pictures, saved)
+        return self._engine.steps_done, steps
 
     def _step(self, preview: bool) -> Step:
         self._device.yield_turn(self._engine.release)
         return self._engine.step_and_preview() if preview else self._engine.step()
 
-    def _finish(self) -> tuple[Latents, Denoised]:
-        result = self._engine.finish()
+    def _save(self) -> SavedRun | None:
+        return self._engine.save() if self._is_first else None
+
+    def _pause(self) -> SavedRun | None:
+        saved = self._save()
+        self._abandon()
+        return saved
+
+    def _finish(self) -> tuple[Latents | None, Denoised]:
+        latents, report = self._engine.finish()
         self._device.end_turn()
-        return result
+        return latents if self._is_first else None, report
 
     def _abandon(self) -> None:
         try:
@@ -89,11 +112,7 @@ class SingleRank:
         self._rank = Rank(worker)
 
     async def load(self, family: Family, setup: StageSetup) -> None:
-        await self._rank.load_engine(family, setup, lambda _: None)
+        await self._rank.load_engine(family, setup, 0, lambda _: None)
 
     async def call(self, method: str, *arguments: Any) -> list[Any]:
         return [await getattr(self._rank, method)(*arguments)]
-
-    async def finish(self) -> tuple[Latents, list[Denoised]]:
-        latents, report = await self._rank.finish()
-        return latents, [report]

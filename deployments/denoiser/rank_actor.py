@@ -15,7 +15,6 @@ from deployments.runtime.ray_worker import RayWorker
 from models.families.protocol import Family
 from models.loading.options import LoadOptions
 from models.out_of_memory import use_expandable_segments
-from models.wire import Denoised, Latents
 
 if TYPE_CHECKING:
     from models.parallel.mesh import Mesh
@@ -63,11 +62,8 @@ class RankActor(Rank):
         return host, self._listener.getsockname()[1]
 
     async def load(self, family: Family, setup: StageSetup, config: RankConfig) -> None:
-        await self.load_engine(family, setup, partial(_join_mesh, config, self._location.gpu, self._listener))
-
-    @ray.method(num_returns=2)  # two references, so that the latents can be passed on without being fetched
-    async def finish(self) -> tuple[Latents, Denoised]:
-        return await self._worker.run(self._finish)
+        join_mesh = partial(_join_mesh, config, self._location.gpu, self._listener)
+        await self.load_engine(family, setup, config.rank, join_mesh)
 
 
 def _join_mesh(

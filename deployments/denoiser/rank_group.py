@@ -15,7 +15,6 @@ from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.errors import RankGroupLost
 from models.errors import GenerationError, Refused
 from models.families.protocol import Family
-from models.wire import Denoised
 
 logger = logging.getLogger("ray.serve")
 
@@ -60,10 +59,6 @@ class RankGroup:
                 ray.kill(rank)
             raise error.cause from None
         self._watcher = asyncio.create_task(self._watch())
-
-    async def finish(self) -> tuple[Any, list[Denoised]]:
-        calls = [rank.finish.remote() for rank in self.ranks]
-        return calls[0][0], await self._results(report for _, report in calls)
 
     async def call(self, method: str, *arguments: Any) -> list[Any]:
         return await self._results(getattr(rank, method).remote(*arguments) for rank in self.ranks)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from deployments.generation.defaults import with_card_defaults, with_configured_defaults
 from deployments.generation.exact_size import Box, centre_box, parse_size, with_size_on_grid
 from deployments.generation.loras import check_lora_names
+from deployments.generation.progress import Checkpoints
 from deployments.generation.prompt_syntax import markup_warnings
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.media.mp4 import check_even, frame_rate
@@ -46,6 +47,7 @@ class ResolvedRequest:
     previews: bool = False  # whether steps come with a small preview
     keep_frames: bool = False  # whether the output also has its frames as an array
     ticket: Ticket = field(default_factory=Ticket)
+    checkpoints: Checkpoints | None = None  # only a job has them
 
     @property
     def output_size(self) -> tuple[int, int]:

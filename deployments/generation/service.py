@@ -1,7 +1,6 @@
 """The one path that every clip, image and job takes: `resolve` a request, then `generate` its file."""
 
 import asyncio
-import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,22 +15,24 @@ from deployments.generation.batching import Batcher
 from deployments.generation.exact_size import place_picture
 from deployments.generation.loras import with_lora_files
 from deployments.generation.memory_check import GpuWatcher, check_memory
+from deployments.generation.progress import OnProgress, Progress
 from deployments.generation.resolve import ImageFormat, ResolvedRequest, resolve
-from deployments.generation.retries import Retrier
-from deployments.generation.stage_runner import OnProgress, Progress, StageRunner
+from deployments.generation.retries import Crashes, Retrier
+from deployments.generation.stage_runner import Batch, StageRunner
 from deployments.generation.vlm_assist import VlmAssistant
 from deployments.generation.vlm_client import VlmClients
-from deployments.generation.writers import OutputFile, Writer, open_writer
+from deployments.generation.writers import OutputFile, decoding, open_writer
 from deployments.media.inline import decode_inline
 from deployments.media.mp4 import check_even
 from deployments.media.pictures import load_picture
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.runtime.errors import ApiError
+from deployments.scheduling.ticket import Ticket
 from deployments.tenants.tenant import EVERYONE, Tenant
 from models.errors import LoraChanged, Refused
 from models.spec import Spec
-from models.wire import Denoised, Frames, Sound, Step
+from models.wire import Frames, Sound, Step
 
 MAX_PICTURE_SIDE = 4096  # an input picture waits in memory with its request, and no model needs more
 LORA_CHANGES = 2  # how often a request starts again because a file of `lora_dir` was replaced meanwhile
@@ -50,6 +51,10 @@ class _BatchItem:
     @property
     def spec(self) -> Spec:
         return self.request.spec
+
+    @property
+    def ticket(self) -> Ticket:
+        return self.request.ticket
 
 
 class GenerationService:
@@ -139,36 +144,42 @@ class GenerationService:
         return await self._generate_item(_BatchItem(request, scratch, on_progress))
 
     async def _generate_item(self, item: _BatchItem) -> OutputFile:
-        request = item.request
-        if request.image_format:
-            writer, result = await self._batchers[request.model.name].submit(item)
+        if item.request.image_format:
+            result = await self._batchers[item.model.name].submit(item)
         else:  # a clip is a batch of one. It goes to its stages at once, so autoscaling sees the backlog
-            ((writer, result),) = await self._run_batch([item])
-        with contextlib.closing(writer):
-            return await writer.finish(result)
+            (result,) = await self._run_batch([item], Crashes())
+        if isinstance(result, BaseException):
+            raise result
+        return result
 
-    async def _run_batch(self, batch: Sequence[_BatchItem]) -> list[tuple[Writer, Denoised]]:
-        return await self._retrier.run(partial(self._attempt, batch), can_shrink=len(batch) > 1)
-
-    async def _attempt(self, batch: Sequence[_BatchItem]) -> list[tuple[Writer, Denoised]]:
-        writers = [open_writer(item.request, item.scratch, index) for index, item in enumerate(batch)]
+    async def _run_batch(
+        self, items: Sequence[_BatchItem], crashes: Crashes
+    ) -> list[OutputFile | BaseException]:
+        """An error in the list is that item's own, such as a file that could not be written."""
+        writers = [open_writer(item.request, item.scratch, index) for index, item in enumerate(items)]
 
         async def on_output(output: Step | Sound | Frames) -> None:
             for writer in writers:
                 await writer.add(output)
 
         def on_progress(progress: Progress) -> None:
-            for item in batch:
+            for item in items:
                 item.on_progress(replace(progress, seed=item.spec.seed))
 
-        try:
-            runner = self.runners[batch[0].model.name]
-            result = await runner.run([item.request for item in batch], on_output, on_progress)
-        except BaseException:
-            for writer in writers:
-                writer.close()
-            raise
-        return [(writer, result) for writer in writers]
+        async def decode() -> list[OutputFile | BaseException]:
+            batch.report("vae_decode", running=False)
+            async with decoding(writers):
+                result = await runner.decode(batch, finished)
+                return await asyncio.gather(
+                    *(writer.finish(result) for writer in writers), return_exceptions=True
+                )
+
+        runner = self.runners[items[0].model.name]
+        batch = Batch([item.request for item in items], on_output, on_progress, crashes)
+        with_retries = partial(self._retrier.run, crashes=crashes, is_batch=len(items) > 1)
+        # The two halves are retried apart, so a VAE's death repeats only the decode.
+        finished = await with_retries(partial(runner.denoise, batch))
+        return await with_retries(decode)
 
 
 def with_source(models: Iterable[ServedModel], source: str) -> ServedModel | None:

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from deployments.generation.stage_runner import Progress
+from deployments.generation.progress import Progress
+from deployments.jobs.deadline import RunningTime
 from deployments.jobs.job import Job
 
 _BACKLOG = 64  # events kept for a watcher who reads slowly
+_REPEAT_S = 1  # a job that only waits still moves up the queue
 
 
 class ActiveJob:
@@ -23,25 +25,36 @@ class ActiveJob:
         self.began = asyncio.Event()
         self.task: asyncio.Task[None]
         self.finishing = False  # true while its result is being stored, which must not be cancelled
-        self._runs = job.request["n"] * job.request["fields"].get("best_of", 1)
+        self.running_time = RunningTime()
         self._done: dict[int, float] = {}  # by seed, the fraction of steps done
         self._watchers: set[asyncio.Queue[Job | None]] = set()
 
     def on_progress(self, index: int, update: Progress) -> None:
         """Records the progress of clip `index`."""
+        self.running_time.update(update)
+        if not update.running:
+            if self.began.is_set() and not self.running_time.running:
+                stage = "queue" if update.stage == "denoise" else update.stage
+                self._publish(replace(self.job, state=self.job.state | {"stage": stage}))
+            return
         state: dict[str, Any] = self.job.state | {"stage": update.stage, "index": index, "waiting_for": None}
         if step := update.step:
             self._done[update.seed] = (step.index + 1) / step.total
             # Progress stays below 100 until the job completes, and never goes back during a retry.
-            progress = max(self.job.state["progress"], int(99 * sum(self._done.values()) / self._runs))
+            progress = max(self.job.state["progress"], int(99 * sum(self._done.values()) / self.job.runs))
             state |= {"step": step.index + 1, "steps": step.total, "progress": progress}
+            state["step_s"] = step.ms / 1000
             if step.preview is not None:
                 state["preview"] = _data_url(step.preview)
         elif update.stage == "denoise":
-            state["step"] = 0
+            state["step"] = round(self._done.get(update.seed, 0) * state.get("steps", 0))
         starts = self.job.starts + (not self.began.is_set())
         self.began.set()
         self._publish(replace(self.job, status="in_progress", state=state, starts=starts))
+
+    def on_checkpoint(self) -> None:
+        """The job is getting somewhere, so the earlier deaths of its ingress were not its doing."""
+        self._publish(replace(self.job, starts=1))
 
     def wait_for(self, reason: str) -> None:
         self._publish(replace(self.job, state=self.job.state | {"waiting_for": reason}))
@@ -59,7 +72,10 @@ class ActiveJob:
             job = None if self.task.done() else self.job
             while job:
                 yield job
-                job = await queue.get()
+                try:
+                    job = await asyncio.wait_for(queue.get(), _REPEAT_S)
+                except TimeoutError:
+                    job = self.job
         finally:
             self._watchers.discard(queue)
 

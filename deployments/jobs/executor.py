@@ -15,16 +15,18 @@ from deployments.generation.service import GenerationService
 from deployments.generation.writers import OutputFile
 from deployments.ingress.middleware.errors import as_api_error, printable
 from deployments.jobs.active import ActiveJob
+from deployments.jobs.checkpoints import JobCheckpoints
 from deployments.jobs.job import Job
 from deployments.jobs.results import JobFiles
 from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.planning.served_models import ServedModel
 from deployments.runtime import metrics
-from deployments.runtime.errors import ApiError, StageFailed, deadline_error
+from deployments.runtime.errors import ApiError, StageFailed
 from deployments.scheduling.ticket import Ticket
 from deployments.storage.clips import ClipStore
 from deployments.tenants.tenant import Tenants
 from models.errors import Refused
+from models.families.protocol import can_pause
 
 logger = logging.getLogger("ray.serve")
 
@@ -63,6 +65,7 @@ class JobExecutor:
     files: JobFiles
     expire_after_s: float | None
     record: metrics.Record
+    checkpoint_every_s: float | None
     tenants: Tenants
 
     def ticket(self, job: Job) -> Ticket:
@@ -117,15 +120,16 @@ class JobExecutor:
         async def clip(index: int, item: ResolvedRequest) -> OutputFile:
             return await self.generation.generate(item, scratch, functools.partial(active.on_progress, index))
 
-        async def deadline(seconds: float) -> None:
-            await active.began.wait()  # the deadline does not count time in the queue
-            await asyncio.sleep(seconds)
-            raise deadline_error(seconds)
-
+        checkpoints = None
+        if self.checkpoint_every_s is not None and can_pause(resolved.model.family):
+            checkpoints = JobCheckpoints(
+                active.job, self.store.files, scratch, self.checkpoint_every_s, active.on_checkpoint
+            )
+        resolved = replace(resolved, checkpoints=checkpoints)
         request = active.job.request
         try:
             async with asyncio.TaskGroup() as group:
-                timer = group.create_task(deadline(request["deadline_s"]))
+                timer = group.create_task(active.running_time.expire_after(request["deadline_s"]))
                 tasks = [
                     group.create_task(clip(*each))
                     for each in enumerate(split_into_clips(resolved, request["n"]))
@@ -134,7 +138,10 @@ class JobExecutor:
                 timer.cancel()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        return [task.result() for task in tasks]
+        clips = [task.result() for task in tasks]
+        for each in clips:
+            each.report.warnings += checkpoints.warnings.values() if checkpoints else ()
+        return clips
 
     async def _store_result(self, job: Job, result: dict[str, Any]) -> None:
         now, failed = time.time(), "error" in result

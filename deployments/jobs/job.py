@@ -55,6 +55,11 @@ class Job:
     def priority(self) -> Priority:
         return self.request["fields"].get("priority", "normal")
 
+    @property
+    def runs(self) -> int:
+        """How many clips it denoises, counting the candidates of `best_of`."""
+        return self.request["n"] * self.request["fields"].get("best_of", 1)
+
     def view(self, root: str = "") -> dict[str, Any]:
         """OpenAI's video object, with our additions. `root` is the service's route prefix."""
         fields, state = self.request["fields"], self.state

@@ -150,7 +150,16 @@ def open_runner(
     remember_keys(engine, tenants)
     table = JobTable(engine)
     files = JobFiles(store, table, settings.storage_options)
-    executor = JobExecutor(generation, store, table, files, settings.expire_after_s, backend.record, tenants)
+    executor = JobExecutor(
+        generation,
+        store,
+        table,
+        files,
+        settings.expire_after_s,
+        backend.record,
+        settings.checkpoint_every_s,
+        tenants,
+    )
     return JobRunner(executor, backend, settings.lease_s)
 
 

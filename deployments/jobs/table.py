@@ -111,6 +111,9 @@ class JobTable:
         query = sa.select(jobs.c.id).where(_claimable()).order_by(jobs.c.id)
         return await self._run(lambda connection: list(connection.scalars(query)))
 
+    async def unfinished(self) -> list[Job]:
+        return await self._jobs(jobs.select().where(_unfinished, jobs.c.format <= FORMAT))
+
     async def unfinished_owners(self) -> dict[str, str]:
         """By job id."""
         query = sa.select(jobs.c.id, jobs.c.owner).where(_unfinished)

@@ -7,11 +7,12 @@ from typing import Any
 from deployments.generation.resolve import resolve
 from deployments.planning.gpu_sharing import StageOnGpu, memory_plan, spread
 from deployments.planning.hardware import Node, smallest_gpu_bytes
-from deployments.planning.host_memory import HostTooSmall, held_on_host, spare_host_bytes
+from deployments.planning.host_memory import HostTooSmall, held_on_host, paused_bytes, spare_host_bytes
 from deployments.planning.placement import Placement
 from deployments.planning.served_models import ServedModel, deployment_names
 from deployments.planning.served_vlms import ANY_REQUEST, ServedVlm
 from deployments.planning.stage_setup import StageSetup
+from models.families.protocol import can_pause
 from models.memory.plan import STAGES, MemoryDemand, MemoryPlan, demand_of, unknown_demand
 from models.memory.stage import GIB, Budget
 from models.spec import Spec
@@ -74,6 +75,8 @@ def _with_stages(
         sum(s.memory.weights if s.memory else MINIATURE_BYTES for s in stages.values()) < MINIATURE_BYTES
     )
     stages = {stage: replace(setup, may_use_cpu=miniature) for stage, setup in stages.items()}
+    if can_pause(model.family):
+        stages["denoiser"] = replace(stages["denoiser"], paused_bytes=paused_bytes(default_spec(model)))
     return replace(model, stages=stages, stage_options={})
 
 
@@ -114,9 +117,9 @@ def _budget_host(
         for stage, setup in model.stages.items():
             count, each = model.processes(stage), held_on_host(setup.memory, setup.load_options())
             if setup.options.device == "cuda":
-                offloaded[setup.name] = min(count, most_gpus or count) * each
+                offloaded[setup.name] = min(count, most_gpus or count) * each + setup.paused_bytes
             else:
-                held[setup.name] = count * each
+                held[setup.name] = count * each + setup.paused_bytes
     spare_host_bytes(offloaded, [node for node in nodes or () if node.gpus])
     if (spare := spare_host_bytes(held | offloaded, nodes)) is None:
         return

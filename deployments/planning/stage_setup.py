@@ -21,6 +21,7 @@ class StageSetup:
     # The offsets need a node with this many GPUs. On a smaller one nothing moves, and `packed_plan` holds.
     spread_over: int = 1
     packed_plan: MemoryPlan = field(default_factory=MemoryPlan)
+    paused_bytes: int = 0  # host memory for a denoiser replica's paused runs; 0 if its family cannot pause
 
     def on_node_with(self, gpus: int) -> "StageSetup":
         """This setup, without its offsets if the node has too few GPUs for them."""

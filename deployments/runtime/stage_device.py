@@ -27,6 +27,7 @@ class StageDevice:
     def __init__(self, setup: StageSetup, worker: Worker, *, is_rank: bool = False) -> None:
         self._semaphore: GpuMemorySemaphore | None = None
         self._idle_bytes = self._claimed_bytes = self._index = 0
+        self._turns: list[int] = []  # the claims of the `turn` blocks that are open
         if setup.options.device == "cuda":
             setup = setup.on_node_with(worker.gpu_count()).with_share(worker.gpu_share(setup.share))
         self._setup, self._worker, self.options = setup, worker, auto_offload_to_none(setup.options)
@@ -71,11 +72,18 @@ class StageDevice:
 
     def take_turn(self, specs: Sequence[Spec]) -> None:
         """Waits until the GPU has room for this batch."""
-        options = self.options
-        if self._semaphore and options.budget:
-            peak = options.budget.peak(specs[0], options.offload, options.vae_tiling, len(specs))
-            self._claimed_bytes = peak - self._idle_bytes
+        if self._semaphore:
+            self._claimed_bytes = self._bytes_for(specs)
             self._semaphore.acquire(self._claimed_bytes)
+
+    def fit_together(self, batches: Sequence[Sequence[Spec]]) -> bool:
+        """Whether the stage could hold all of these at once, right now. It does not block."""
+        if not (budget := self.options.budget):
+            return True
+        needed = sum(map(self._bytes_for, batches))
+        if self._semaphore:
+            return self._semaphore.has_room_for(needed)
+        return needed - (len(batches) - 1) * budget.memory.weights <= budget.bytes
 
     def yield_turn(self, release_memory: Callable[[], None]) -> None:
         """Lets a waiting stage run between two steps, so that a decode never waits for a whole denoise."""
@@ -93,8 +101,26 @@ class StageDevice:
 
     @contextlib.contextmanager
     def turn(self, specs: Sequence[Spec]) -> Iterator[None]:
-        self.take_turn(specs)
+        """A turn may begin while another is paused. Ask `fit_together` first, since it then cannot wait."""
+        self._turns.append(claim := self._bytes_for(specs))
         try:
+            if len(self._turns) == 1:
+                self.take_turn(specs)
+            else:
+                self._claim_turns()
             yield
         finally:
-            self.end_turn()
+            self._turns.remove(claim)
+            self._claim_turns()
+
+    def _claim_turns(self) -> None:
+        if self._semaphore:
+            self._semaphore.resize(sum(self._turns))
+
+    def _bytes_for(self, specs: Sequence[Spec]) -> int:
+        """What the batch adds to the memory of the idle stage."""
+        options = self.options
+        if not options.budget:
+            return 0
+        peak = options.budget.peak(specs[0], options.offload, options.vae_tiling, len(specs))
+        return max(1, peak - self._idle_bytes)

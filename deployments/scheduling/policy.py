@@ -9,6 +9,7 @@ Ageing overrides all three: the oldest run gets at least `AGEING_SHARE` of the t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from deployments.scheduling.ticket import PRIORITIES, Priority, Ticket
 
@@ -26,7 +27,7 @@ class Run:
     steps: int
     step_cost: float  # comparable with that of the stage's other runs
     steps_done: int = 0
-    step_s: float = 0  # how long its last step took
+    step_s: float = 0  # how long its last step took; 0 before the first
 
     @property
     def work_left(self) -> float:
@@ -37,14 +38,17 @@ class Run:
         return self.ticket.priority, self.ticket.tenant
 
 
-class Policy:
+AnyRun = TypeVar("AnyRun", bound=Run)
+
+
+class Policy(Generic[AnyRun]):
     def __init__(self) -> None:
-        self.runs: list[Run] = []  # oldest first
+        self.runs: list[AnyRun] = []  # oldest first
         self._used: dict[Flow, float] = {}  # seconds of the stage, divided by the tenant's weight
         self._owed_s = 0.0  # to the oldest run, for being passed over
         self._repaying = False
 
-    def add(self, run: Run) -> None:
+    def add(self, run: AnyRun) -> None:
         """A tenant that was idle starts level with the others: it cannot save up time."""
         rivals = {other.flow for other in self.runs if other.ticket.priority == run.ticket.priority}
         level = min((self._used[flow] for flow in rivals), default=0)
@@ -54,12 +58,11 @@ class Policy:
         self._used.setdefault(run.flow, level)
         self._set_runs(sorted([*self.runs, run], key=lambda each: each.ticket.arrived))
 
-    def remove(self, run: Run) -> None:
+    def remove(self, run: AnyRun) -> None:
         self._set_runs([other for other in self.runs if other is not run])
 
-    def charge(self, run: Run, seconds: float) -> None:
+    def charge(self, run: AnyRun, seconds: float) -> None:
         """Records that `run` has had the stage for this long."""
-        run.step_s = seconds
         self._used[run.flow] += seconds / run.ticket.weight
         oldest = self.runs[0]
         if run is not oldest:
@@ -72,7 +75,7 @@ class Policy:
         else:
             self._owed_s = max(0, self._owed_s - seconds)
 
-    def pick(self, candidates: Sequence[Run] | None = None) -> Run:
+    def pick(self, candidates: Sequence[AnyRun] | None = None) -> AnyRun:
         """`candidates` are those of `runs` that may go next, in the same order; by default all."""
         runs = self.runs if candidates is None else candidates
         if self._repaying and runs[0] is self.runs[0]:
@@ -80,13 +83,13 @@ class Policy:
         priority = max((run.ticket.priority for run in runs), key=PRIORITIES.index)
         runs = [run for run in runs if run.ticket.priority == priority]
         level = min(self._used[run.flow] for run in runs)
-        oldest_of_equals: dict[tuple[str, int, float], Run] = {}
+        oldest_of_equals: dict[tuple[str, int, float], AnyRun] = {}
         for run in runs:
             if (self._used[run.flow] - level) * run.ticket.weight <= QUANTUM_S:
                 oldest_of_equals.setdefault((run.ticket.tenant, run.steps, run.step_cost), run)
         return min(oldest_of_equals.values(), key=lambda run: run.work_left)
 
-    def _set_runs(self, runs: list[Run]) -> None:
+    def _set_runs(self, runs: list[AnyRun]) -> None:
         if runs[:1] != self.runs[:1]:
             self._owed_s, self._repaying = 0, False
         self.runs = runs

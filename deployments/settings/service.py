@@ -33,6 +33,7 @@ class Settings(Section):
     storage_options: dict[str, Any] = Field(default={})
     expire_after_s: float | None = Field(default=None, gt=0, le=1e10)
     signed_url_s: int = Field(default=3600, ge=2, le=365 * 24 * 3600)
+    checkpoint_every_s: float | None = Field(default=30, gt=0, le=1e10)
     lease_s: float = Field(default=10, ge=2, le=3600)
 
     @field_validator("vlm", mode="before")

@@ -40,6 +40,14 @@ class GpuMemorySemaphore:
                 time.sleep(POLL_S)
             self._write(max(1, size), waiting=False)
 
+    def has_room_for(self, size: int) -> bool:
+        """Whether this process's claim could be `size` bytes now. Any thread may ask."""
+        return size + sum(claim for claim, _ in self._others()) <= self.pool
+
+    def resize(self, size: int) -> None:
+        """Changes the claim without waiting."""
+        self._write(size, waiting=False)
+
     def release(self) -> None:
         self._write(0, waiting=False)
 

@@ -14,8 +14,8 @@ from typing import Any, Self
 from tqdm.auto import tqdm
 
 from deployments.backends.local import LocalBackend
+from deployments.generation.progress import OnProgress, Progress
 from deployments.generation.service import GenerationService
-from deployments.generation.stage_runner import OnProgress, Progress
 from deployments.ingress.routes.models import describe
 from deployments.runtime.errors import ApiError
 from models.errors import GenerationError, Refused

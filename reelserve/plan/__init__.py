@@ -159,7 +159,7 @@ def _check_gpu_memory(layout: Layout) -> None:
                 f"The stages on {gpu.name} take turns, because their peaks do not fit together"
             )
     if host := sum(process.host_gib or 0 for process in layout.processes):
-        layout.notes.append(f"Weights take {host:.1f} GiB of host memory")
+        layout.notes.append(f"Weights and paused runs take {host:.1f} GiB of host memory")
     if unknown := [process.name for process in layout.processes if process.peak_gib is None]:
         layout.notes.append(f"The files do not tell the memory of {', '.join(unknown)}, so it is left out")
 

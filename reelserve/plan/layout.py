@@ -33,7 +33,7 @@ class Process:
     vae_tiling: bool = False
     peak_gib: float | None = None  # weights and activations on its device, at the default request
     idle_gib: float | None = None  # what it keeps there while another stage has its turn
-    host_gib: float | None = None  # weights in host memory
+    host_gib: float | None = None  # weights, and its share of the paused runs, in host memory
 
 
 @dataclass

@@ -42,7 +42,7 @@ def size_stage(layout: Layout, model: ServedModel, stage: str, hardware: Sequenc
         else:
             process.peak_gib = _gib(memory.peak(spec, options.offload, tiled=process.vae_tiling))
         process.idle_gib = _gib(demand_of(setup.name, stage, memory, spec, options).idle(options.offload))
-        process.host_gib = _gib(held_on_host(memory, options))
+        process.host_gib = _gib(held_on_host(memory, options) + setup.paused_bytes // model.processes(stage))
 
 
 def size_vlm(layout: Layout, vlm: ServedVlm) -> None:

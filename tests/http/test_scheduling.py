@@ -21,11 +21,11 @@ ENDLESS = {**SMALL, "prompt": "slowstep", "steps": 1000}
 
 
 def assert_denoiser_is_free(service):
-    """A denoiser takes requests in turn, so a clip waits for any that is still running or queued."""
+    """A clip of low priority waits for any run that is left, so that run would take more steps."""
     until(lambda: not clips_in_progress(service))
-    make_clip(service, **SMALL)
+    make_clip(service, **SMALL, priority="low")
     steps = len(notes(service, "step"))
-    make_clip(service, **SMALL)
+    make_clip(service, **SMALL, priority="low")
     assert len(notes(service, "step")) == steps < ENDLESS["steps"]
 
 

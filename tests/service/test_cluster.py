@@ -13,12 +13,13 @@ from tests.http.calls import (
     completed,
     connected,
     health_when,
+    job_when,
     make_clip,
     make_idle,
     submit,
     until,
 )
-from tests.service.jobs.helpers import STUNTS_ENV, clear_notes, holding, notes, stunt_config
+from tests.service.jobs.helpers import EVERY_STEP_S, STUNTS_ENV, clear_notes, holding, notes, stunt_config
 from tests.service.nodes import cluster_of
 from tests.service.support import RAY_TEST_ENV, kill
 
@@ -34,7 +35,9 @@ def shared(tmp_path_factory):
     remote |= servers.new_storage() if servers.S3 else {}
     model = {"gpus": {"text_encoder": 0, "denoiser": 1, "vae_decoder": 0}, "dtype": "fp32", "compile": False}
     blocks = [{"name": "Denoiser", "autoscaling_config": SCALING | QUICKLY}]
-    config = stunt_config(folder, blocks, model, wait_for_resources=True, **remote)
+    config = stunt_config(
+        folder, blocks, model, wait_for_resources=True, checkpoint_every_s=EVERY_STEP_S, **remote
+    )
     config["proxy_location"] = "HeadOnly"  # the nodes share one address
 
     with contextlib.ExitStack() as cleanup:
@@ -68,7 +71,7 @@ def denoisers(service):
 
 def test_queued_jobs_bring_a_second_denoiser_which_leaves_after_them(cluster):
     with holding(cluster, "step-0"):
-        jobs = [submit(cluster) for _ in range(6)]  # more than a replica takes, so most wait in the queue
+        jobs = [submit(cluster) for _ in range(6)]  # all go to the first replica, and have to be moved
         until(lambda: len(set(notes(cluster, "step-0"))) == 2)
         until(lambda: denoisers(cluster) == 2)
     assert len({completed(cluster, job)["video_sha256"] for job in jobs}) == 1
@@ -79,9 +82,11 @@ def test_a_worker_node_dies(cluster):
     expected = make_clip(cluster, **SMALL | {"steps": 4})["video_sha256"]
     with holding(cluster, "step-2"), holding(cluster, "load"):
         job = submit(cluster, steps=4)
+        job_when(cluster, job, lambda now: now["step"] == 2)  # so the checkpoint before it is stored
         rank = psutil.Process(until(lambda: notes(cluster, "step-2"))[0])
         node = next(parent for parent in rank.parents() if parent.name() == "raylet")
         kill([node, *node.children(recursive=True)])
         cluster.workers -= 1
         health_when(cluster, 503)
-    assert completed(cluster, job)["video_sha256"] == expected
+    job = completed(cluster, job)
+    assert (job["video_sha256"], job["effective"]["resumed_from_step"]) in [(expected, 1), (expected, 2)]

@@ -125,6 +125,10 @@ class Video(BaseModel):
     step: int
     steps: int
     waiting_for: str | None
+    queue_position: int | None = Field(
+        description="From 1 while it waits, 0 while it runs, and null once it ends"
+    )
+    eta_s: float | None = Field(description="Null until the model has taken a step")
     warnings: list[str]
     clips: list[VideoClip]
     signed_url: str | None = Field(description="Once completed. It expires, and needs no API key")

@@ -23,6 +23,7 @@ from deployments.ingress.video_form import read_video
 from deployments.jobs.events import job_events
 from deployments.jobs.executor import JobExecutor, checkpoint_name, split_into_clips
 from deployments.jobs.job import ID, UNFINISHED, Job, fields_to_store
+from deployments.jobs.queue import JobQueue
 from deployments.jobs.results import JobFiles
 from deployments.jobs.runner import JobRunner
 from deployments.jobs.signed_urls import ROUTE, SignedUrls
@@ -46,15 +47,19 @@ _VideoId = Annotated[str, Field(pattern=f"^{ID.pattern}$"), otherwise("send the 
 def router(runner: JobRunner, record: metrics.Record, links: SignedUrls) -> APIRouter:
     routes = APIRouter(lifespan=runner.running, responses=errors(OpenAiError))
     executor, table = runner.executor, runner.executor.table
+    queue = JobQueue(executor, runner.active)
 
     def current(job: Job) -> Job:
         """Prefers this replica's copy of a job that it is running, which is newer than the database's."""
         active = runner.active.get(job.id)
         return active.job if active and job.status in UNFINISHED else job
 
-    def shown(request: Request, job: Job) -> dict[str, Any]:
-        root = route_prefix(request.scope)
-        return links.add_to(job.view(root), root)
+    async def shown_all(request: Request, jobs: list[Job]) -> list[dict[str, Any]]:
+        root, places = route_prefix(request.scope), await queue.places(jobs)
+        return [links.add_to(job.view(root) | place, root) for job, place in zip(jobs, places, strict=True)]
+
+    async def shown(request: Request, job: Job) -> dict[str, Any]:
+        return (await shown_all(request, [job]))[0]
 
     async def find(request: Request, video_id: str) -> Job:
         if job := await table.get(caller_of(request).owners, video_id):
@@ -74,11 +79,11 @@ def router(runner: JobRunner, record: metrics.Record, links: SignedUrls) -> APIR
                 caller.owner, await _accept(executor, request, fields, picture) | {"digest": digest}, key
             )
             if await runner.submit(job, picture):
-                return JSONResponse(shown(request, job))
+                return JSONResponse(await shown(request, job))
         if job.request["digest"] != digest:
             message = "this Idempotency-Key was used for a different request; send a new key"
             raise ApiError(409, message, code="idempotency_conflict", headers=_NO_RETRY)
-        return JSONResponse(shown(request, current(job)))
+        return JSONResponse(await shown(request, current(job)))
 
     @routes.post("/v1/videos/validate", openapi_extra=_BODY)
     async def validate_video(request: Request) -> Validation:
@@ -100,13 +105,13 @@ def router(runner: JobRunner, record: metrics.Record, links: SignedUrls) -> APIR
         owners, newest_first = caller_of(request).owners, order == "desc"
         jobs = await table.page(owners, after, limit + 1, newest_first, status, running.values())
         jobs = [running.get(job.id, job) if job.status in UNFINISHED else job for job in jobs]
-        data = [shown(request, job) for job in jobs[:limit]]
+        data = await shown_all(request, jobs[:limit])
         ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
         return JSONResponse({"object": "list", "data": data, **ends, "has_more": len(jobs) > limit})
 
     @routes.get("/v1/videos/{video_id}", response_model=Video)
     async def get_video(request: Request, video_id: str) -> JSONResponse:
-        view = shown(request, await find(request, video_id))
+        view = await shown(request, await find(request, video_id))
         return JSONResponse(view, headers={"OpenAI-Poll-After-Ms": "250"})
 
     @routes.delete("/v1/videos/{video_id}")
@@ -168,7 +173,7 @@ def router(runner: JobRunner, record: metrics.Record, links: SignedUrls) -> APIR
         request: Request, job: Annotated[Job, Depends(find)]
     ) -> AsyncIterator[ServerSentEvent]:
         """Server-sent events with the stage, the step and a small preview, until the job ends."""
-        async for event in job_events(job, table, runner.active, route_prefix(request.scope)):
+        async for event in job_events(job, table, runner.active, queue, route_prefix(request.scope)):
             yield ServerSentEvent(raw_data=json.dumps(links.add_to(event, route_prefix(request.scope))))
 
     return routes

@@ -7,9 +7,11 @@ import pickle
 import pytest
 
 from deployments.denoiser.coordinator import Coordinator
+from deployments.denoiser.run import RunOptions
 from models.errors import LoraChanged
 from models.spec import Spec
 from models.spec.lora_file import LoraFile
+from models.wire import EncodedText, Trace
 
 
 class SecondRankSeesOtherBytes:
@@ -30,9 +32,14 @@ def test_no_rank_starts_unless_all_hold_the_file():
     )
 
     async def run():
-        coordinator = Coordinator(ranks, contextvars.Context)
+        coordinator = Coordinator(ranks, contextvars.Context, paused_bytes=0)
         with pytest.raises(LoraChanged) as refusal:
-            _ = [event async for event in coordinator.denoise([spec], None, None)]
+            _ = [
+                event
+                async for event in coordinator.denoise(
+                    [spec], EncodedText([], [], [], Trace()), None, RunOptions()
+                )
+            ]
         await coordinator.close()
         return refusal.value.param
 

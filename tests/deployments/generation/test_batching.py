@@ -1,11 +1,15 @@
 import asyncio
 import contextvars
+from dataclasses import replace
 
 from ray.serve.context import _get_serve_request_context, _set_request_context
 
+from deployments.generation import retries
 from deployments.generation.batching import Batcher
 from deployments.generation.resolve import resolve
+from deployments.runtime.errors import RankGroupLost
 from deployments.runtime.ray_private import detached_context
+from deployments.scheduling.ticket import Ticket
 from models import out_of_memory
 from models.errors import GenerationError, OutOfMemory
 from tests.deployments.served import model
@@ -21,12 +25,12 @@ def run(rounds, fault=lambda seeds: None, max_batch=16):
     """Each round's results, and the batches that were tried."""
     tried = []
 
-    async def generate(batch):
-        tried.append([request.spec.seed for request in batch])
+    async def generate(batch, crashes):
+        tried.append(seeds := [request.spec.seed for request in batch])
         await asyncio.sleep(0)
-        if error := fault(tried[-1]):
+        if error := fault(seeds):
             raise error
-        return tried[-1]
+        return seeds
 
     async def main():
         batcher = Batcher(generate, lambda: 1, max_batch, contextvars.Context)
@@ -71,11 +75,41 @@ def test_a_bad_item_fails_alone():
     assert run([requests(0, 1, 2)], lambda seeds: 1 in seeds and error)[0] == [[0, error, 2]]
 
 
+def test_an_item_that_crashes_its_stage_does_so_three_times_in_all(monkeypatch):
+    monkeypatch.setattr(retries, "PAUSE_S", 0)
+    retrier, crashed = retries.Retrier(lambda *_, **__: None), []
+
+    async def generate(batch, crashes):
+        async def attempt():
+            if 5 in (seeds := [request.spec.seed for request in batch]):
+                crashed.append(len(seeds))
+                raise RankGroupLost("a rank died")
+            return seeds
+
+        return await retrier.run(attempt, crashes, is_batch=len(batch) > 1)
+
+    async def main():
+        batcher = Batcher(generate, lambda: 1, 16, contextvars.Context)
+        return await asyncio.gather(*map(batcher.submit, requests(*range(16))), return_exceptions=True)
+
+    results = asyncio.run(main())
+    assert results.pop(5).code == "crashed" and results == [*range(5), *range(6, 16)]
+    assert crashed == [16, 1, 1]
+
+
+def test_a_tenants_one_image_joins_the_next_batch_and_an_urgent_one_needs_none():
+    def of(tenant, *seeds, **ticket):
+        return [replace(request, ticket=Ticket(tenant, **ticket)) for request in requests(*seeds)]
+
+    _, tried = run([of("ann", *range(7)) + of("bob", 10) + of("ann", 20, priority="high")], max_batch=4)
+    assert tried == [[10, 0, 1, 2], [20], [3, 4, 5, 6]]
+
+
 def test_a_batch_stops_only_when_all_its_callers_have_gone():
     async def main():
         started, stopped = asyncio.Event(), asyncio.Event()
 
-        async def generate(_):
+        async def generate(*_):
             started.set()
             try:
                 await asyncio.Event().wait()
@@ -96,7 +130,7 @@ def test_a_batch_stops_only_when_all_its_callers_have_gone():
 
 
 def test_a_batch_logs_as_its_first_request_but_is_not_cancelled_with_it():
-    async def generate(batch):
+    async def generate(batch, crashes):
         return [_get_serve_request_context()]
 
     async def main():

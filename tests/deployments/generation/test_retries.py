@@ -53,4 +53,37 @@ def test_a_passing_shortage_of_memory_is_waited_out_and_a_lasting_one_is_not():
     with pytest.raises(OutOfMemory):
         after(*[OutOfMemory()] * 3)
     with pytest.raises(OutOfMemory):
-        after(OutOfMemory(), can_shrink=True)
+        after(OutOfMemory(), is_batch=True)
+
+
+def crashing_at(points):
+    """Attempt k starts over, and crashes at `points[k]`. Returns how many attempts were made."""
+    crashes, left = retries.Crashes(), list(points)
+
+    async def attempt():
+        for point in range(left[0] + 1 if left else 100):
+            crashes.reach(point)
+        if left:
+            left.pop(0)
+            raise RankGroupLost("a rank died")
+
+    try:
+        asyncio.run(retries.Retrier(lambda *_, **__: None).run(attempt, crashes))
+    except ApiError as error:
+        return error.code, len(points) - len(left)
+    return "done", len(points) + 1
+
+
+@pytest.mark.parametrize(
+    ("points", "outcome"),
+    [
+        ([30, 60, 90], ("done", 4)),
+        ([30, 30, 31, 31, 30, 29], ("done", 7)),
+        (range(1, 40), ("done", 40)),
+        ([30, 30, 30], ("crashed", 3)),
+        ([30, 0, 30, 30], ("crashed", 4)),
+        (range(50, 20, -1), ("crashed", 10)),
+    ],
+)
+def test_progress_forgives_crashes_but_the_same_step_may_crash_only_three_times(points, outcome):
+    assert crashing_at(points) == outcome

@@ -5,7 +5,7 @@ import pytest
 
 from reelserve.ports import free_port
 from tests.http.calls import SMALL, health_when, make_idle, until
-from tests.service.jobs.helpers import MAX_QUEUE, STUNTS_ENV, clear_notes, stunt_config
+from tests.service.jobs.helpers import EVERY_STEP_S, MAX_QUEUE, STUNTS_ENV, clear_notes, stunt_config
 from tests.service.jobs.probes import scratch_folders
 from tests.service.support import OnDemand, processes_named, running
 
@@ -25,7 +25,12 @@ def shared(tmp_path_factory):
     @contextlib.contextmanager
     def start(**model):
         config = stunt_config(
-            folder, DEPLOYMENTS, {"cfg_parallel": 2, **model}, max_queue=MAX_QUEUE, lease_s=5
+            folder,
+            DEPLOYMENTS,
+            {"cfg_parallel": 2, **model},
+            max_queue=MAX_QUEUE,
+            lease_s=5,
+            checkpoint_every_s=EVERY_STEP_S,
         )
         port = free_port()
         with running(config, env, "ann", _metrics_export_port=port) as service:

@@ -86,7 +86,16 @@ class Stunts(demo.Demo):
     def load_vae(self, loader):
         stage = super().load_vae(loader)
         self.note_modules(loader)
-        return before(stage, "decode_part", lambda *_: self.hold_point("decode"))
+        decode_part = stage.decode_part
+
+        def chunks(*arguments):
+            self.hold_point("decode")
+            for index, chunk in enumerate(decode_part(*arguments)):
+                self.hold_point(f"chunk-{index}")
+                yield chunk
+
+        stage.decode_part = chunks
+        return stage
 
 
 def open_family(checkpoint, options):

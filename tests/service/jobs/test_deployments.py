@@ -5,6 +5,7 @@ import time
 
 from deployments.runtime import metrics
 from tests.http import test_keys as keys
+from tests.http import test_preemption as preemption
 from tests.http import test_scheduling as scheduling
 from tests.http.calls import SMALL, clips_in_progress, completed, make_clip, submit, until
 from tests.service.jobs.helpers import METRICS_EVERY_S, notes
@@ -18,6 +19,7 @@ test_a_large_body_is_refused_before_it_is_sent = scheduling.test_a_large_body_is
 test_a_deadline_ends_a_request_and_a_job = scheduling.test_a_deadline_ends_a_request_and_a_job
 test_a_request_decodes_while_another_denoises = scheduling.test_a_request_decodes_while_another_denoises
 test_either_replica_streams_a_jobs_events = scheduling.test_either_replica_streams_a_jobs_events
+test_an_interrupted_clip_on_two_ranks = preemption.test_an_interrupted_clip_is_the_undisturbed_one
 
 
 def test_a_cancel_at_any_moment_leaves_the_ranks_in_step(stunts):

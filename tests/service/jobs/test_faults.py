@@ -27,7 +27,7 @@ from tests.http.calls import (
     submit,
     until,
 )
-from tests.service.jobs.helpers import ROOT, holding, notes
+from tests.service.jobs.helpers import ROOT, holding, notes, stored_steps
 from tests.service.jobs.probes import metric, scratch_folders
 from tests.service.support import kill, processes_named
 
@@ -55,7 +55,7 @@ def mid_denoising(service, **fields):
     """Gives a job, and the process ids of the two ranks that stay in its third step until the block ends."""
     with holding(service, "step-2"):
         job = job_when(service, submit(service, steps=STEPS, **fields), lambda now: now["step"] == 2)
-        until(lambda: len(set(notes(service, "step-2"))) == 2)
+        until(lambda: len(set(notes(service, "step-2"))) == 2 and stored_steps(service, job) == [2])
         yield job, sorted(set(notes(service, "step-2")))
 
 
@@ -65,6 +65,7 @@ def test_a_rank(stunts):
         os.kill(ranks[1], signal.SIGKILL)
         assert health_when(stunts, 503)["stages"]["Denoiser"]["status"] == "loading"
     assert_completes_as(stunts, job, expected)
+    assert completed(stunts, job)["effective"]["resumed_from_step"] == 2
     assert all(map(gone, ranks))
     assert until(lambda: metric(stunts, *metrics.RETRIES.series, 'cause="rank"')) >= 1
 
@@ -81,11 +82,12 @@ def test_a_frozen_rank(stunts):
 
 def test_the_text_encoder_and_then_the_vae(stunts):
     """At once, so that they restart side by side. The text encoder first fails to load again."""
-    expected = undisturbed(stunts)
+    expected = undisturbed(stunts, prompt="quickstep"), undisturbed(stunts)
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(holding(stunts, "decode"))
-        decoding = submit(stunts)
+        decoding = submit(stunts, "quickstep")
         vae = until(lambda: notes(stunts, "decode"))[0]
+        steps = notes(stunts, "step")
         cleanup.enter_context(holding(stunts, "text"))
         encoding = submit(stunts)
         text_encoder = until(lambda: notes(stunts, "text"))[0]
@@ -104,8 +106,9 @@ def test_the_text_encoder_and_then_the_vae(stunts):
         assert "weights are broken" in reason
         refused = stunts.http.post("/v1/videos", json={"prompt": PROMPT})
         assert refused.status_code == 503 and refused.headers["Retry-After"]
-    for job in (decoding, encoding):
-        assert_completes_as(stunts, job, expected)
+    for job, sha256 in zip((decoding, encoding), expected, strict=True):
+        assert_completes_as(stunts, job, sha256)
+    assert notes(stunts, "step") == steps, "only the decode is done again"
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -118,7 +121,8 @@ def test_an_ingress_replica(stunts, fault):
         holder.send_signal(fault)
         until(lambda: gone(holder.pid))
     assert_completes_as(stunts, job, expected)
-    assert len(files_under(stunts.notes / "data/videos" / job["id"])) == 1
+    assert completed(stunts, job)["effective"]["resumed_from_step"] == 2
+    until(lambda: len(files_under(stunts.notes / "data/videos" / job["id"])) == 1)
     until(lambda: len(scratch_folders(stunts).keys() - {holder}) == 2)
     health_when(stunts, 200)
 
@@ -182,6 +186,7 @@ def test_everything_at_once_and_a_restart_with_other_defaults(stunts, shared):
     restarted = shared.get(defaults={"guidance_scale": 6, "fps": 24})
     for job, sha256 in zip((running, queued, done), (*expected, done["video_sha256"]), strict=True):
         assert_completes_as(restarted, job, sha256)
+    assert completed(restarted, running)["effective"]["resumed_from_step"] == 2
     assert submit(restarted, image=PICTURE, headers={"Idempotency-Key": "once"})["id"] == queued["id"]
     assert not files_under(restarted.notes / "data/scratch")
     assert undisturbed(restarted, steps=STEPS) != expected[0], "the new defaults change a new request"
