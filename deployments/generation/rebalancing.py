@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 
 from deployments.scheduling.ticket import PRIORITIES, Ticket
 
-# A move can miss: Serve compares only two replicas, and another ingress may be keeping the idle one busy.
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.05, 2
+# A move can miss, because Serve compares only two replicas. If many do, the replica is busy with another
+# ingress's runs, so we then try only now and then.
+QUICK_TRIES_PER_REPLICA, PAUSE_S = 2, 2
 
 
 @dataclass(eq=False)
@@ -34,7 +35,7 @@ class Rebalancer:
         self._replicas = replicas
         self._placed: list[Placed] = []
         self._moving: Placed | None = None
-        self._pause_s, self._next_move_at = FIRST_PAUSE_S, -math.inf
+        self._misses, self._next_move_at = 0, -math.inf
 
     @contextlib.contextmanager
     def tracking(self, ticket: Ticket) -> Iterator[Placed]:
@@ -45,6 +46,7 @@ class Rebalancer:
             self._placed.remove(placed)
             if self._moving is placed:
                 self._moving = None
+            self._misses, self._next_move_at = 0, -math.inf
             self.check()
 
     def arrived(self, placed: Placed, replica: str, running: bool) -> None:
@@ -52,10 +54,9 @@ class Rebalancer:
         if self._moving is placed and (running or not placed.move.is_set()):
             placed.move.clear()
             self._moving = None
-            self._pause_s = FIRST_PAUSE_S if running else min(2 * self._pause_s, LONGEST_PAUSE_S)
-            if not running:
-                self._next_move_at = time.monotonic() + self._pause_s
-                asyncio.get_running_loop().call_later(self._pause_s + 0.01, self.check)
+            self._misses = 0 if running else self._misses + 1
+            if self._misses >= QUICK_TRIES_PER_REPLICA * self._replicas():
+                self._next_move_at = time.monotonic() + PAUSE_S
         self.check()
 
     def check(self) -> None:

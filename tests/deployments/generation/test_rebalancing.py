@@ -23,11 +23,10 @@ def test_the_most_urgent_waiting_run_moves_whenever_a_replica_is_idle():
         replicas[0] = 2
         rebalancer.check()
         assert asked() == [3]
-        runs[3].move.clear()
-        rebalancer.arrived(runs[3], "a", running=False)  # it missed, so it is asked again after a pause
-        assert asked() == []
-        await runs[3].move.wait()
-        runs[3].move.clear()
+        for again in ([3], [3], [3], []):  # it misses, and after four tries they become rare
+            runs[3].move.clear()
+            rebalancer.arrived(runs[3], "a", running=False)
+            assert asked() == again
         rebalancer.arrived(runs[3], "b", running=True)
         assert asked() == []
         calls[3].close()
