@@ -9,7 +9,17 @@ PAGES = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("getting-started", "api", "jobs", "clients", "vlm", "cli", "batches", "bench")
+        for name in (
+            "getting-started",
+            "api",
+            "jobs",
+            "clients",
+            "vlm",
+            "cli",
+            "batches",
+            "bench",
+            "scheduling",
+        )
     ),
 ]
 
