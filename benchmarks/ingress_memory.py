@@ -30,6 +30,7 @@ from reelserve.launch import Service, serve_config
 MIB = 2**20
 MAX_GROWTH_MIB, MAX_HEALTH_S = 1536, 1
 SETTLE_S, STALL_S = 5, 8
+LOGGED_ERROR = re.compile(r"^.*(?: ERROR |/v1/\S+ 500 |\w(?:Error|Exception)(?::|$)).*", re.MULTILINE)
 SMALL = {"prompt": "a red circle moving left", "width": 32, "height": 32, "num_frames": 5, "steps": 1}
 HUGE = {"output_width": 4096, "output_height": 4096}
 DUMP = {"width": 192, "height": 160, "num_frames": 17, "steps": 150, "step_dump": True}
@@ -204,7 +205,8 @@ def main() -> None:
         config = serve_config({"models": [{"source": "demo"}], "vlm": None, "data_dir": data_dir})
         with Service(config, {"REELSERVE_API_KEYS": ""}, num_gpus=0) as service:
             faults = asyncio.run(run(service, names))
-            faults += re.findall(r".*(?: ERROR |/v1/\S+ 500 ).*", service.log())
+            faults += LOGGED_ERROR.findall(service.log())
+            Path("/tmp/b_service.log").write_text(service.log())
     print(*faults, sep="\n")
     sys.exit(bool(faults))
 

@@ -3,8 +3,7 @@
 from collections.abc import AsyncIterator, Generator, Sequence
 from typing import TYPE_CHECKING
 
-from PIL.Image import Image
-
+from deployments.media.stored_picture import StoredPicture
 from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.stage_device import StageDevice
 from deployments.runtime.worker import Worker
@@ -51,7 +50,9 @@ class VaeDecoder:
         self._pauses = can_pause_decode(family)
         self._scheduler = Scheduler(self._admit)
 
-    async def encode(self, specs: list[Spec], pictures: list[Image], ticket: Ticket) -> EncodedPictures:
+    async def encode(
+        self, specs: list[Spec], pictures: list[StoredPicture], ticket: Ticket
+    ) -> EncodedPictures:
         with self._scheduler.queued(run := VaeRun(ticket, specs, frames=1)):
             await self._scheduler.acquire(run)
             return await self._worker.run(self._encode, specs, pictures)
@@ -92,9 +93,9 @@ class VaeDecoder:
 
         return [run for run in runs if run.begun or not begun or may_begin(run)]
 
-    def _encode(self, specs: list[Spec], pictures: list[Image]) -> EncodedPictures:
+    def _encode(self, specs: list[Spec], pictures: list[StoredPicture]) -> EncodedPictures:
         with self._device.turn(specs):
-            return self._engine.encode(specs, pictures)
+            return self._engine.encode(specs, [picture.load() for picture in pictures])
 
     def _decode(
         self, specs: list[Spec], latents: Latents, part: int, parts: int

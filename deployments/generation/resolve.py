@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from PIL.Image import Image
 from pydantic import ValidationError
 
 from deployments.generation.defaults import with_card_defaults, with_configured_defaults
@@ -15,6 +14,7 @@ from deployments.generation.progress import Checkpoints
 from deployments.generation.prompt_syntax import markup_warnings
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.media.mp4 import check_even, frame_rate
+from deployments.media.stored_picture import StoredPicture
 from deployments.planning.served_models import ServedModel
 from deployments.scheduling.ticket import Ticket
 from deployments.settings.validation import explain
@@ -42,7 +42,7 @@ class ResolvedRequest:
     spec: Spec  # what the stages receive
     fields: Mapping[str, Any]  # what was sent, over the configured defaults
     warnings: list[str] = field(default_factory=list)
-    picture: Image | None = None  # the decoded input image
+    picture: StoredPicture | None = None  # the decoded input image
     image_format: ImageFormat | None = None  # None makes an MP4
     previews: bool = False  # whether steps come with a small preview
     keep_frames: bool = False  # whether the output also has its frames as an array

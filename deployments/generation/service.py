@@ -1,18 +1,17 @@
 """The one path that every clip, image and job takes: `resolve` a request, then `generate` its file."""
 
 import asyncio
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from deployments.backends.protocol import Backend
 from deployments.generation.admission import Admission
 from deployments.generation.batching import Batcher
-from deployments.generation.exact_size import place_picture
+from deployments.generation.input_picture import read_picture
 from deployments.generation.loras import with_lora_files
 from deployments.generation.memory_check import GpuWatcher, check_memory
 from deployments.generation.progress import OnProgress, Progress
@@ -22,9 +21,8 @@ from deployments.generation.stage_runner import Batch, StageRunner
 from deployments.generation.vlm_assist import VlmAssistant
 from deployments.generation.vlm_client import VlmClients
 from deployments.generation.writers import OutputFile, decoding, open_writer
-from deployments.media.inline import decode_inline
 from deployments.media.mp4 import check_even
-from deployments.media.pictures import load_picture
+from deployments.media.stored_picture import OpenSpool
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.runtime.errors import ApiError
@@ -34,7 +32,6 @@ from models.errors import LoraChanged, Refused
 from models.spec import Spec
 from models.wire import Frames, Sound, Step
 
-MAX_PICTURE_SIDE = 4096  # an input picture waits in memory with its request, and no model needs more
 LORA_CHANGES = 2  # how often a request starts again because a file of `lora_dir` was replaced meanwhile
 
 
@@ -64,6 +61,7 @@ class GenerationService:
         self.models = {model.name: model for model in models}
         self.runners = {model.name: StageRunner(model, backend) for model in models}
         self.admission = Admission(max_queue)
+        self.open_spool: OpenSpool = tempfile.TemporaryFile  # for pictures that wait
         self._retrier = Retrier(backend.record)
         self.vlms = VlmClients(vlms, backend, self._retrier)
         self._assistant = VlmAssistant(self.vlms)
@@ -111,12 +109,7 @@ class GenerationService:
         if "image" in sent:
             if not stored_job_model:  # a stored job has been admitted already
                 self.admission.check(tenant)  # refuse now, before decoding the picture costs time and memory
-            picture = await asyncio.to_thread(_decode_picture, sent["image"])
-            request.model.family.check_picture(request.spec, picture.size)
-            if request.crop:
-                frame = request.spec.width, request.spec.height
-                picture = await asyncio.to_thread(place_picture, picture, frame, request.crop)
-            request = replace(request, picture=picture)
+            request = replace(request, picture=await read_picture(sent["image"], request, self.open_spool))
             if image_format and request.model.card.grid.num_frames.values[-1] > 1:
                 request.warnings.append(
                     f"{request.model.name} is a video model and takes image as its first frame, so the "
@@ -193,12 +186,3 @@ def _check_even_size(request: ResolvedRequest) -> None:
         side = "width" if width % 2 else "height"
         raise Refused(f"the {side} in size must be even for H.264, but size is {width}x{height}", side)
     check_even(width, height)
-
-
-def _decode_picture(image: str | bytes) -> Image.Image:
-    try:
-        picture = load_picture(decode_inline(image) if isinstance(image, str) else image)
-    except Refused as error:
-        raise Refused(f"image: {error}", "image") from None
-    picture.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE), Image.Resampling.LANCZOS)
-    return picture

@@ -11,13 +11,13 @@ from typing import Any
 from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.vlm_client import VlmClient, VlmClients
 from deployments.generation.writers import OutputFile
-from deployments.media.costs import VIDEO_BYTES_PER_PIXEL
+from deployments.media.costs import PICTURE_BYTES_PER_PIXEL, VIDEO_BYTES_PER_PIXEL
 from deployments.media.pictures import load_picture
 from deployments.media.videos import sample_video
 from deployments.runtime.budgets import CODECS
 from models.errors import Refused
 from models.vlm import assist_prompts
-from models.vlm.chat import FRAME_SIDE, VideoPart, downscale
+from models.vlm.chat import FRAME_SIDE, ChatRequest, VideoPart, downscale
 from models.wire import Span
 
 Generate = Callable[[ResolvedRequest], Awaitable[OutputFile]]
@@ -58,9 +58,14 @@ class VlmAssistant:
 
 
 async def _enhance_prompt(vlm: VlmClient, request: ResolvedRequest) -> ResolvedRequest:
-    chat = assist_prompts.rewrite_request(
-        request.spec.prompt, request.picture, still=request.spec.num_frames == 1
-    )
+    def question() -> ChatRequest:
+        picture = request.picture.load() if request.picture else None
+        return assist_prompts.rewrite_request(
+            request.spec.prompt, picture, still=request.spec.num_frames == 1
+        )
+
+    pixels = math.prod(request.picture.size) if request.picture else 0
+    chat = await CODECS.run(PICTURE_BYTES_PER_PIXEL * pixels, question)
     prompt = assist_prompts.rewritten_prompt(await _ask(vlm, "enhance_prompt", "complete", chat))
     if not prompt:
         warning = "the VLM's rewrite was blank, so the prompt is as sent"

@@ -51,7 +51,7 @@ def create_app(
 
     # The interactive docs load scripts from other sites, so only the OpenAPI schema is served.
     app = FastAPI(title="reelserve", docs_url=None, redoc_url=None, lifespan=lifespan)
-    app.state.uploads = Uploads(store.spool)
+    app.state.uploads, generation.open_spool = Uploads(store.spool), store.spool
 
     async def check_disks(request: Request) -> None:
         if request.method == "POST":  # results can still be downloaded and deleted, which makes room

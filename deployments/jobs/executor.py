@@ -21,6 +21,7 @@ from deployments.jobs.results import JobFiles
 from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.planning.served_models import ServedModel
 from deployments.runtime import metrics
+from deployments.runtime.budgets import BODIES
 from deployments.runtime.errors import ApiError, StageFailed
 from deployments.scheduling.ticket import Ticket
 from deployments.storage.clips import ClipStore
@@ -79,7 +80,7 @@ class JobExecutor:
         try:
             if job.starts >= MAX_STARTS:
                 raise ApiError(500, f"the ingress died {MAX_STARTS} times during this job", code="crashed")
-            result = await self._generate(active, await self._resolve(job))
+            result = await self._generate(active, await self._resolve_in_budget(job))
         except (CannotRunHere, DatabaseDown):
             raise
         except Exception as raised:
@@ -88,6 +89,12 @@ class JobExecutor:
             result = {"error": {"code": code, "message": printable(error)}}
         active.finishing = True
         await self._store_result(active.job, result)
+
+    async def _resolve_in_budget(self, job: Job) -> ResolvedRequest:
+        """After a restart, all queued jobs would otherwise read their pictures at once."""
+        size = await self.table.picture_bytes(job.id) if job.request["fields"]["task"] == "i2v" else 0
+        async with BODIES.hold(2 * size):  # the database's driver has a copy
+            return await self._resolve(job)
 
     async def _resolve(self, job: Job) -> ResolvedRequest:
         image = {}

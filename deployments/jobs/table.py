@@ -103,6 +103,10 @@ class JobTable:
             query = query.where(jobs.c.id < after if newest_first else jobs.c.id > after)
         return await self._jobs(query)
 
+    async def picture_bytes(self, job_id: str) -> int:
+        query = sa.select(sa.func.length(pictures.c.data)).where(pictures.c.job == job_id)
+        return await self._run(lambda c: c.scalar(query)) or 0
+
     async def picture(self, job_id: str) -> bytes | None:
         return await self._run(lambda c: c.scalar(sa.select(pictures.c.data).where(pictures.c.job == job_id)))
 
