@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from deployments.ingress.middleware.disconnects import DisconnectMiddleware
+from deployments.runtime.budgets import unmap_large_blocks
 from deployments.backends.ray_serve import ServeBackend
 from deployments.ingress.app import create_app
 from deployments.ingress.middleware.downloads import DownloadMiddleware
@@ -34,6 +36,8 @@ class Ingress(BuildsItsOwnAsgiApp):
     ) -> None:
         self.asgi_app = create_app(settings, models, vlms, ServeBackend(handles))
         self.asgi_app.add_middleware(DownloadMiddleware)
+        self.asgi_app.add_middleware(DisconnectMiddleware)
+        unmap_large_blocks()
         gc.freeze()  # otherwise each full collection walks the imported libraries and stalls every request
 
     async def check_health(self) -> None:

@@ -19,6 +19,7 @@ from deployments.scheduling.ticket import PRIORITIES, Ticket
 MIB = 2**20
 OVERDUE_S = 30  # after waiting this long, a request is no longer passed over
 _TRIM_AFTER_S = 2
+_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 T = TypeVar("T")
 
@@ -160,6 +161,12 @@ class _Trimmer:
         if gc.get_freeze_count():  # otherwise a collection walks the libraries too, and stalls every request
             gc.collect()  # a traceback can keep a refused body in a cycle
         self._trim(0)
+
+
+def unmap_large_blocks() -> None:
+    """Makes glibc give a large block back as soon as it is freed. Otherwise each thread may keep 64 MiB."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
 
 
 _trimmer = _Trimmer()

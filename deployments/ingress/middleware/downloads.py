@@ -12,8 +12,8 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from deployments.ingress.middleware.disconnects import BEHIND_PROXY
 from deployments.runtime.budgets import DOWNLOADS, MIB, Share
-from deployments.runtime.ray_private import is_behind_serve_proxy
 
 LARGE_BYTES = MIB
 # Nothing can close a stalled client's connection from here. After this long its answer stops counting, so
@@ -38,7 +38,7 @@ class DownloadMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] == "HEAD" or not is_behind_serve_proxy(receive):
+        if scope["type"] != "http" or scope["method"] == "HEAD" or not scope.get(BEHIND_PROXY):
             return await self._app(scope, receive, send)
         share: Share | None = None
 
