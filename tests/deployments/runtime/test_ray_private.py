@@ -129,3 +129,10 @@ print(json.dumps([ray_constants.ENABLE_RAY_CLUSTER, usage_lib._usage_stats_repor
     assert json.loads(printed.splitlines()[-1]) == [False, "off:"]
     assert (tmp_path / ".ray/auth_token").read_text()
     assert ray_private.FORCE_STOP_UNHEALTHY_REPLICAS in vars(deployment_state)
+
+
+def test_the_replica_pickles_what_it_sends_to_the_proxy():
+    """`DownloadMiddleware` waits for that, so a large answer would hang without it."""
+    assert ray_private.is_behind_serve_proxy(replica.ASGIReceiveProxy({"type": "http"}, None, None))
+    assert not ray_private.is_behind_serve_proxy(lambda: None)
+    assert inspect.getsource(replica).count("yield pickle.dumps(msgs)") == 2
