@@ -206,7 +206,6 @@ def main() -> None:
         with Service(config, {"REELSERVE_API_KEYS": ""}, num_gpus=0) as service:
             faults = asyncio.run(run(service, names))
             faults += LOGGED_ERROR.findall(service.log())
-            open("/tmp/b_service.log","w").write(service.log())
     print(*faults, sep="\n")
     sys.exit(bool(faults))
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from deployments.ingress.middleware.disconnects import DisconnectMiddleware
-from deployments.runtime.budgets import unmap_large_blocks
 from deployments.backends.ray_serve import ServeBackend
 from deployments.ingress.app import create_app
+from deployments.ingress.middleware.disconnects import DisconnectMiddleware
 from deployments.ingress.middleware.downloads import DownloadMiddleware
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
+from deployments.runtime.budgets import unmap_large_blocks
 from deployments.runtime.ray_private import BuildsItsOwnAsgiApp
 from deployments.settings.service import Settings
 

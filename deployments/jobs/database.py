@@ -48,9 +48,9 @@ def _sqlite(address: sa.URL) -> sa.Engine:
         raise SetupError("database: jobs in memory would be lost; name a file, as in sqlite:////PATH")
     path = Path(expand_home(str(address.database)))
     path.parent.mkdir(parents=True, exist_ok=True)
-    engine = sa.create_engine(
-        address.set(database=str(path)), connect_args={"timeout": 30}, hide_parameters=True
-    )
+    # A cached statement would keep its last values in memory, and one of them may be a picture of 64 MiB.
+    options = {"timeout": 30, "cached_statements": 0}
+    engine = sa.create_engine(address.set(database=str(path)), connect_args=options, hide_parameters=True)
 
     @sa.event.listens_for(engine, "connect")
     def commit_to_disk(connection: Any, _: object) -> None:

@@ -64,7 +64,7 @@ class JobTable:
                 connection.execute(jobs.update().where(*stale).values(idempotency_key=None))
             connection.execute(jobs.insert().values(vars(job)))
             if picture is not None:
-                connection.execute(pictures.insert().values(job=job.id, data=picture))
+                connection.execute(pictures.insert(), {"job": job.id, "data": picture})
             add_usage(connection, request_amount(job.owner, job.created_at, job.model, "jobs"))
             return True
 

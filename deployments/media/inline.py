@@ -1,6 +1,7 @@
 """Decodes files that are sent inside a JSON string, as base64 or as a data URL."""
 
 import base64
+import contextlib
 import re
 from urllib.parse import unquote_to_bytes
 
@@ -8,7 +9,7 @@ from models.errors import Refused
 
 # Drops the line breaks that `base64` tools add, and reads the URL-safe alphabet as the standard one.
 _TO_STANDARD_BASE64 = bytes.maketrans(b"-_", b"+/"), b" \t\r\n"
-_CHUNK_BYTES = 2**16
+_CHUNK_BYTES = 2**16  # a multiple of 4, the size of a base64 group
 
 
 def decode_inline(text: str) -> bytes:
@@ -45,8 +46,12 @@ def percent_decode(encoded: bytes) -> bytes:
 
 
 def _from_base64(encoded: bytes) -> bytes:
+    """In chunks, because decoding holds the GIL."""
     encoded = encoded.translate(*_TO_STANDARD_BASE64).rstrip(b"=")
-    try:
-        return base64.b64decode(encoded + b"=" * (-len(encoded) % 4), validate=True)
-    except ValueError:
-        raise Refused("the file is not valid base64; send its bytes as base64 or as a data URL") from None
+    chunks = (encoded[start : start + _CHUNK_BYTES] for start in range(0, len(encoded), _CHUNK_BYTES))
+    if b"=" not in encoded:  # it would pass for padding at the end of a chunk
+        with contextlib.suppress(ValueError):
+            return b"".join(
+                base64.b64decode(chunk + b"=" * (-len(chunk) % 4), validate=True) for chunk in chunks
+            )
+    raise Refused("the file is not valid base64; send its bytes as base64 or as a data URL")

@@ -24,8 +24,7 @@ class DisconnectMiddleware:
             try:
                 if not left:
                     return await receive()
-            except RayError as e:
-                print("TEMPLOG", repr(e)[:200], flush=True)
+            except RayError:
                 left = True
             return {"type": "http.disconnect"}
 
