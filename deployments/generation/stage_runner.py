@@ -217,6 +217,7 @@ async def _unless_moved(events: Stream, placed: Placed) -> Any:
         return None
     finally:
         event.cancel()
+        event.add_done_callback(lambda task: task.cancelled() or task.exception())  # or asyncio logs it
         move.cancel()
 
 
