@@ -30,8 +30,9 @@ class SignedUrls:
 
     def add_to(self, view: dict[str, Any], root: str) -> dict[str, Any]:
         """A job's view, with a link for each clip. `root` is the service's route prefix."""
-        clips = [clip | {"signed_url": root + self._url(view, clip["index"])} for clip in view["clips"]]
-        return view | {"signed_url": clips[0]["signed_url"] if clips else None, "clips": clips}
+        # Not inside `clips`, whose entries never change once the job is completed.
+        urls = [root + self._url(view, clip["index"]) for clip in view["clips"]]
+        return view | {"signed_url": urls[0] if urls else None, "signed_urls": urls}
 
     def check(self, job_id: str, index: str, expires: str, signature: str) -> int:
         """Takes the link's parts as they were sent, and returns the clip's index. Raises 403."""

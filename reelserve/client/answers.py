@@ -85,6 +85,7 @@ class Job:
     waiting_for: str | None = None  # why it cannot run now
     priority: str = "normal"
     signed_url: str | None = None  # once completed: a path that needs no API key, and expires
+    signed_urls: list[str] = field(default_factory=list, repr=False)  # one for each clip
 
     @property
     def finished(self) -> bool:
@@ -93,5 +94,5 @@ class Job:
     @classmethod
     def of(cls, body: Mapping[str, Any]) -> Self:
         state = {name: body[name] for name in ("id", "status", "progress", "stage", "step", "steps", "clips")}
-        state |= {name: body[name] for name in ("priority", "signed_url") if name in body}
+        state |= {name: body[name] for name in ("priority", "signed_url", "signed_urls") if name in body}
         return cls(**state, waiting_for=body.get("waiting_for"), error=(body["error"] or {}).get("message"))

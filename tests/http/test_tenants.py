@@ -232,11 +232,11 @@ def test_a_signed_url_gives_one_clip_without_a_key_until_the_job_is_deleted(stun
     assert job["signed_url"] is None
     job, other = completed(stunts, job), completed(stunts, submit(stunts))
     del stunts.http.headers["Authorization"]
-    for clip in job["clips"]:
+    for clip, link in zip(job["clips"], job["signed_urls"], strict=True):
         video = stunts.http.get(clip["video_url"], headers=key("ann")).content
-        assert stunts.http.get(clip["signed_url"]).content == video
-        assert stunts.http.get(clip["signed_url"], headers={"Range": "bytes=4-9"}).content == video[4:10]
-        assert stunts.http.head(clip["signed_url"]).headers["Content-Length"] == str(len(video))
+        assert stunts.http.get(link).content == video
+        assert stunts.http.get(link, headers={"Range": "bytes=4-9"}).content == video[4:10]
+        assert stunts.http.head(link).headers["Content-Length"] == str(len(video))
     url = httpx.URL(job["signed_url"])
     changes = {"index": 1, "expires": int(url.params["expires"]) + 1, "signature": "é"}
     changed = [url.copy_set_param(*change) for change in changes.items()]

@@ -92,7 +92,6 @@ class Validation(BaseModel):
 
 class VideoClip(_VideoFile):
     index: int
-    signed_url: str
 
 
 class VideoError(BaseModel):
@@ -132,6 +131,7 @@ class Video(BaseModel):
     warnings: list[str]
     clips: list[VideoClip]
     signed_url: str | None = Field(description="Once completed. It expires, and needs no API key")
+    signed_urls: list[str] = Field(description="One for each of clips")
     video_url: str | None = None
     video_sha256: str | None = None
     video_bytes: int | None = None
