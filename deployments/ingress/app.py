@@ -10,6 +10,7 @@ from starlette.types import Lifespan
 from deployments.backends.protocol import Backend
 from deployments.generation.service import GenerationService
 from deployments.ingress.middleware.api_keys import ApiKeys
+from deployments.ingress.middleware.browsers import add_browser_rules
 from deployments.ingress.middleware.caller import CallerMiddleware
 from deployments.ingress.middleware.errors import add_error_handlers
 from deployments.ingress.routes import chat, clips, health, images, studio, usage, videos
@@ -59,6 +60,7 @@ def create_app(
 
     needs_disk = [Depends(check_disks)]
     add_error_handlers(app)
+    add_browser_rules(app, settings, keys.required)
     app.add_middleware(CallerMiddleware, keys=keys, deadline_s=settings.deadline_s)
     app.include_router(health.router(generation, store, backend, about))
     app.include_router(model_list.router(models, vlms))

@@ -17,6 +17,7 @@ from deployments.jobs.active import ActiveJob
 from deployments.jobs.database import open_database
 from deployments.jobs.executor import CannotRunHere, JobExecutor
 from deployments.jobs.job import Job, new_holder
+from deployments.jobs.leases import Grace, from_now
 from deployments.jobs.results import JobFiles
 from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.runtime import metrics
@@ -39,6 +40,8 @@ class JobRunner:
         self._backend, self._lease_s = backend, lease_s
         self._admission, self._tenants = executor.generation.admission, executor.tenants
         self._unrunnable: set[str] = set()  # jobs that this config cannot run
+        self._grace = Grace(lease_s, POLL_S)
+        self._renew_at = 0.0
 
     @contextlib.asynccontextmanager
     async def running(self, _: object) -> AsyncIterator[None]:
@@ -59,9 +62,9 @@ class JobRunner:
         """Stores the job and starts it. False if its idempotency key is taken."""
 
         async def store_and_start() -> bool:
-            held = replace(job, holder=new_holder(), lease_until=time.time() + self._lease_s)
+            held = replace(job, holder=new_holder())
             with self._admission.slot(self._tenants.of(job.owner)):
-                added = await self._table.add(held, picture)
+                added = await self._table.add(held, picture, self._lease_s)
             if added:
                 self._start(held)
             return added
@@ -99,24 +102,22 @@ class JobRunner:
 
     async def _save(self) -> None:
         """Stores progress, renews leases, and stops the jobs that are no longer ours."""
-        held, now = [(active, active.job) for active in self.active.values()], time.time()
-        changes = {}
-        for active, job in held:
-            due = active.stored.lease_until - now < self._lease_s * 3 / 4
-            changes[str(job.holder)] = active.unsaved() | (
-                {"lease_until": now + self._lease_s} if due else {}
-            )
+        held, now = [(active, active.job) for active in self.active.values()], time.monotonic()
+        renewal = {"lease_until": from_now(self._lease_s)} if now >= self._renew_at else {}
+        changes = {str(job.holder): active.unsaved() | renewal for active, job in held}
         still_held = await self._table.write(changes) if changes else set()
+        if renewal:
+            self._renew_at = now + self._lease_s / 4
         for active, job in held:
-            lease_until = changes[str(job.holder)].get("lease_until", active.stored.lease_until)
-            active.stored = replace(job, lease_until=lease_until)
+            active.stored = job
             if job.holder not in still_held and not active.finishing:
                 active.task.cancel()
 
     async def _take_over(self) -> None:
         self._backend.record(metrics.QUEUE_DEPTH, self._admission.admitted)
         try:
-            claimable = await self._table.claimable()
+            in_grace = not self._grace.is_over(await self._table.clock())
+            claimable = await self._table.claimable(only_released=in_grace)
         except DatabaseDown as error:
             self.health |= {"status": "failed", "error": str(error)}
             raise
@@ -137,6 +138,7 @@ class JobRunner:
             try:
                 await action()
             except DatabaseDown:
+                self._grace.restart()
                 await asyncio.sleep(POLL_S)
             except Exception:
                 logger.exception("A background task of the job runner failed; it will run again")

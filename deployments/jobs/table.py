@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from deployments.jobs.database import THREADS
 from deployments.jobs.job import DELETED, FORMAT, ID, UNFINISHED, Job, new_holder
+from deployments.jobs.leases import DatabaseTime, from_now
 from deployments.runtime.errors import ApiError
 from deployments.tenants.usage_table import add_usage, request_amount, stage_amounts
 
@@ -26,6 +27,8 @@ jobs = sa.table(
 )
 pictures = sa.table("reelserve_pictures", sa.column("job"), sa.column("data", sa.LargeBinary))
 _unfinished = jobs.c.status.in_(UNFINISHED)
+# A PostgreSQL that is read-only, as during a failover, raises InternalError.
+_OUTAGES = sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError
 
 
 class DatabaseDown(ApiError):
@@ -55,14 +58,15 @@ class JobTable:
         threads.shutdown()
         self._engine.dispose()
 
-    async def add(self, job: Job, picture: bytes | None) -> bool:
+    async def add(self, job: Job, picture: bytes | None, lease_s: float | None = None) -> bool:
         """False if the owner has a job with that idempotency key already."""
+        lease = {"lease_until": from_now(lease_s)} if lease_s else {}
 
         def work(connection: sa.Connection) -> bool:
             if job.idempotency_key:  # free the key of an expired job that is not yet removed
                 stale = jobs.c.idempotency_key == job.idempotency_key, jobs.c.expires_at <= time.time()
                 connection.execute(jobs.update().where(*stale).values(idempotency_key=None))
-            connection.execute(jobs.insert().values(vars(job)))
+            connection.execute(jobs.insert().values(vars(job) | lease))
             if picture is not None:
                 connection.execute(pictures.insert(), {"job": job.id, "data": picture})
             add_usage(connection, request_amount(job.owner, job.created_at, job.model, "jobs"))
@@ -110,9 +114,20 @@ class JobTable:
     async def picture(self, job_id: str) -> bytes | None:
         return await self._run(lambda c: c.scalar(sa.select(pictures.c.data).where(pictures.c.job == job_id)))
 
-    async def claimable(self) -> list[str]:
-        """The unfinished jobs whose lease has run out, oldest first."""
+    async def clock(self) -> float:
+        """The database's time. It answers only when a lease could be renewed, not when it can only read."""
+
+        def work(connection: sa.Connection) -> float:
+            connection.execute(jobs.update().where(sa.false()).values(lease_until=0))
+            return connection.execute(sa.select(DatabaseTime())).scalar_one()
+
+        return await self._run(work)
+
+    async def claimable(self, only_released: bool = False) -> list[str]:
+        """The unfinished jobs whose lease has run out or was given up, oldest first."""
         query = sa.select(jobs.c.id).where(_claimable()).order_by(jobs.c.id)
+        if only_released:
+            query = query.where(jobs.c.holder.is_(None))
         return await self._run(lambda connection: list(connection.scalars(query)))
 
     async def unfinished(self) -> list[Job]:
@@ -126,7 +141,7 @@ class JobTable:
     async def claim(self, job_id: str, lease_s: float) -> Job | None:
         """Of several replicas that try at once, one gets the job."""
         change = jobs.update().where(jobs.c.id == job_id, _claimable()).returning(*jobs.c)
-        claimed = await self._jobs(change.values(holder=new_holder(), lease_until=time.time() + lease_s))
+        claimed = await self._jobs(change.values(holder=new_holder(), lease_until=from_now(lease_s)))
         return next(iter(claimed), None)
 
     async def write(self, changes: Mapping[str, Mapping[str, Any]]) -> set[str]:
@@ -172,7 +187,11 @@ class JobTable:
         return next(iter(await self._jobs(hidden)), None)
 
     async def expired(self, limit: int, but: Collection[str] = ()) -> list[Job]:
-        due = jobs.c.expires_at <= time.time(), jobs.c.format <= FORMAT, jobs.c.id.not_in(but)
+        deleted = jobs.c.status == DELETED  # it expires with its lease, so by the database's clock
+        over = sa.or_(
+            deleted & (jobs.c.expires_at <= DatabaseTime()), ~deleted & (jobs.c.expires_at <= time.time())
+        )
+        due = over, jobs.c.format <= FORMAT, jobs.c.id.not_in(but)
         return await self._jobs(jobs.select().where(*due).limit(limit))
 
     async def delete_rows(self, job_id: str) -> None:
@@ -192,7 +211,7 @@ class JobTable:
 
         try:
             return await asyncio.wrap_future(self._threads.submit(transaction))
-        except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
+        except _OUTAGES as error:
             raise DatabaseDown(error) from None
 
 
@@ -218,4 +237,4 @@ def _visible(owner: Owner) -> sa.Select[Any]:
 
 
 def _claimable() -> sa.ColumnElement[bool]:
-    return sa.and_(_unfinished, jobs.c.lease_until < time.time(), jobs.c.format <= FORMAT)
+    return sa.and_(_unfinished, jobs.c.lease_until < DatabaseTime(), jobs.c.format <= FORMAT)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, field_validator
 
 from deployments.settings.base import Folder, Location, Section
+from deployments.settings.browsers import HostName, Origin
 from deployments.settings.model import ModelSettings
 from deployments.settings.tenant import TenantName, TenantSettings
 from deployments.settings.validation import explain
@@ -28,6 +29,8 @@ class Settings(Section):
     deadline_s: float = Field(default=24 * 3600, gt=0)  # enough for 16 clips of over an hour each
     api_keys_env: str = Field(default=DEFAULT_KEYS_ENV, min_length=1)
     tenants: dict[TenantName, TenantSettings] = Field(default={})
+    cors_origins: list[Origin] = Field(default=[])
+    allowed_hosts: list[HostName] = Field(default=[])
     database: str | None = Field(default=None, min_length=1)
     storage: Location | None = None
     storage_options: dict[str, Any] = Field(default={})

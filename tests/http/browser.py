@@ -9,19 +9,27 @@ from playwright.sync_api import expect, sync_playwright
 from tests.http.calls import TIMEOUT_S
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+LOOPBACK_ONLY = "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 PATIENCE_MS = 1000 * TIMEOUT_S
+
+
+@contextlib.contextmanager
+def chromium(loopback_names=None):
+    """A browser that reaches only 127.0.0.1, also by the names that match `loopback_names`."""
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("needs chromium on PATH")
+    expect.set_options(timeout=PATIENCE_MS)
+    rules = f"MAP {loopback_names} 127.0.0.1, {LOOPBACK_ONLY}" if loopback_names else LOOPBACK_ONLY
+    arguments = [*QUIET, "--no-proxy-server", f"--host-resolver-rules={rules}"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=arguments)
 
 
 @contextlib.contextmanager
 def studio(url, width=1280, height=800):
     """The page. On the way out, checks that no script failed and nothing came from another site."""
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        pytest.skip("needs chromium on PATH")
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program, args=[*QUIET, LOOPBACK_ONLY])
+    with chromium() as browser:
         page = browser.new_page(viewport={"width": width, "height": height})
         page.set_default_timeout(PATIENCE_MS)
         errors, fetched = [], []

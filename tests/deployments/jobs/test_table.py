@@ -13,22 +13,8 @@ from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.settings.service import Settings
 from deployments.storage.clips import ClipStore
 from models.errors import SetupError
-from tests.servers import needs_postgres, new_database
 
 run = asyncio.run
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=needs_postgres)])
-def connect(request, tmp_path):
-    url, engines = new_database() if request.param == "postgres" else None, []
-    yield lambda: engines.append(engine := open_database(url, str(tmp_path))) or engine
-    for engine in engines:
-        engine.dispose()
-
-
-@pytest.fixture
-def table(connect):
-    return JobTable(connect())
 
 
 def added(table, picture=None, owner="ann", **columns):
