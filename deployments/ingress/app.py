@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from starlette.types import Lifespan
 
 from deployments.backends.protocol import Backend
@@ -23,6 +23,7 @@ from deployments.planning.served_vlms import ServedVlm
 from deployments.settings.service import Settings
 from deployments.storage.clips import ClipStore
 from deployments.tenants.usage import UsageMeter
+from deployments.webhooks.sender import WebhookSender
 
 
 def create_app(
@@ -38,6 +39,7 @@ def create_app(
     jobs = open_runner(settings, generation, store, backend, keys.tenants)
     meter = UsageMeter(table := jobs.executor.table)
     links = SignedUrls(signing_secret(table.engine), settings.signed_url_s)
+    webhooks = WebhookSender(table, settings.media)
     about: dict[str, Any] = {
         "models": [{"name": model.name, "reason": model.reason} for model in models],
         "vlms": [{"name": vlm.name, "reason": vlm.reason} for vlm in vlms],
@@ -68,6 +70,7 @@ def create_app(
     app.include_router(clips.router(generation, store, settings.answer, meter), dependencies=needs_disk)
     app.include_router(images.router(generation, store, meter), dependencies=needs_disk)
     app.include_router(studio.router())
-    app.include_router(videos.router(jobs, backend.record, links), dependencies=needs_disk)
+    app.include_router(videos.router(jobs, backend.record, links, webhooks), dependencies=needs_disk)
     app.include_router(usage.router(meter, table))
+    app.include_router(APIRouter(lifespan=webhooks.running))  # last, so it stops before the database closes
     return app

@@ -80,7 +80,7 @@ async def _multipart(request: Request, body: bytes) -> tuple[list[tuple[str, str
         if not isinstance(value, UploadFile):
             pairs.append((name, value))
         elif name not in _PICTURE_FIELDS:
-            if advice := VideoFields.UNSUPPORTED.get(name):
+            if name not in VideoFields.model_fields and (advice := VideoFields.UNSUPPORTED.get(name)):
                 raise Refused(f"{name} is not supported; {advice}", name)
             raise Refused(f"{name[:60]} cannot be a file; only input_reference can", name[:60])
         elif (data := await value.read()) or value.filename:  # a browser sends an unused file input too

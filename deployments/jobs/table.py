@@ -15,6 +15,7 @@ from deployments.jobs.job import DELETED, FORMAT, ID, UNFINISHED, Job, new_holde
 from deployments.jobs.leases import DatabaseTime, from_now
 from deployments.runtime.errors import ApiError
 from deployments.tenants.usage_table import add_usage, request_amount, stage_amounts
+from deployments.webhooks.outbox import add_event
 
 T = TypeVar("T")
 Owner = str | Sequence[str]  # a tenant has several if plain keys were moved into it
@@ -165,9 +166,10 @@ class JobTable:
         used = stage_amounts(job.owner, job.created_at, job.model, job.result.get("stage_seconds", {}))
 
         def work(connection: sa.Connection) -> bool:
-            # This runs again if a commit's answer is lost, and must not count the job's seconds twice.
+            # This runs again if a commit's answer is lost, and must not add the usage or the event twice.
             if connection.execute(jobs.update().where(*mine, _unfinished).values(status=job.status)).rowcount:
                 add_usage(connection, used)
+                add_event(connection, job)
             if not connection.execute(
                 jobs.update().where(*mine).values({n: vars(job)[n] for n in names})
             ).rowcount:

@@ -4,8 +4,9 @@ Private addresses and local paths are refused unless configured, to prevent requ
 """
 
 import asyncio
+import contextlib
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -58,6 +59,50 @@ class MediaFetcher:
         listed = any(address in network for network in self._settings.private_networks)
         return listed or (address.is_global and not special)
 
+    async def allowed_addresses(self, url: httpx.URL) -> list[str]:
+        """The addresses of the URL's host. It is refused unless all of them are allowed."""
+        if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
+            raise Refused(
+                "the URL, and any it redirects to, must be http or https, with a valid host and port"
+            )
+        addresses = await self._resolve(url.raw_host.decode())
+        if not all(self.allows(ip_address(address)) for address in addresses):
+            raise Refused(
+                f"{url.host} is a private address, which is not allowed "
+                "unless it is in media.private_networks in the configuration"
+            )
+        return addresses
+
+    @contextlib.asynccontextmanager
+    async def request(
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], body: bytes | None = None
+    ) -> AsyncIterator[httpx.Response]:
+        """The response, with its body unread. It follows no redirect, and the caller limits its time.
+
+        It connects to a checked address itself: a second DNS look-up, or a proxy, could reach another.
+        """
+        addresses = await self.allowed_addresses(url)
+        async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as client:
+
+            async def send_to(address: str) -> httpx.Response:
+                request = client.build_request(
+                    method,
+                    url.copy_with(host=address),
+                    content=body,
+                    headers={"Host": url.netloc.decode(), "User-Agent": "reelserve", **headers},
+                    extensions={"sni_hostname": url.raw_host.decode()},
+                )
+                return await client.send(request, stream=True)
+
+            for address in addresses[:-1]:
+                with contextlib.suppress(httpx.ConnectError):
+                    response = await send_to(address)
+                    break
+            else:
+                response = await send_to(addresses[-1])
+            async with contextlib.aclosing(response):
+                yield response
+
     async def _download(self, url: str) -> bytes:
         settings = self._settings
         try:
@@ -76,38 +121,7 @@ class MediaFetcher:
 
     async def _get(self, url: httpx.URL) -> bytes | httpx.URL:
         """Return the response body, or the target of a redirect."""
-        if url.scheme not in ("http", "https") or not url.host or not 0 <= (url.port or 0) < 65536:
-            raise Refused(
-                "the URL, and any it redirects to, must be http or https, with a valid host and port"
-            )
-        addresses = await self._resolve(url.raw_host.decode())
-        if not all(self.allows(ip_address(address)) for address in addresses):
-            raise Refused(
-                f"{url.host} is a private address, which is not allowed "
-                "unless it is in media.private_networks in the configuration"
-            )
-        for address in addresses[:-1]:
-            try:
-                return await self._get_from(address, url)
-            except httpx.ConnectError:
-                continue
-        return await self._get_from(addresses[-1], url)
-
-    async def _get_from(self, address: str, url: httpx.URL) -> bytes | httpx.URL:
-        """Connect to the checked address itself: a second DNS look-up, or a proxy, could reach another."""
-        async with (
-            httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as client,
-            client.stream(
-                "GET",
-                url.copy_with(host=address),
-                headers={
-                    "Host": url.netloc.decode(),
-                    "Accept-Encoding": "identity",
-                    "User-Agent": "reelserve",
-                },
-                extensions={"sni_hostname": url.raw_host.decode()},
-            ) as response,
-        ):
+        async with self.request("GET", url, {"Accept-Encoding": "identity"}) as response:
             if response.has_redirect_location:
                 return url.join(response.headers["location"])
             if response.status_code != httpx.codes.OK:

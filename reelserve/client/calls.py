@@ -80,10 +80,24 @@ class Client:
         body = self._post("/v1/images/generations", sent)
         return [_image(body, item) for item in body["data"]]
 
-    def submit(self, prompt: str, n: int = 1, key: str | None = None, **fields: Unpack[Fields]) -> Job:
-        """Stores a job for `n` clips. Submitting the same `key` again returns the same job."""
+    def submit(
+        self,
+        prompt: str,
+        n: int = 1,
+        key: str | None = None,
+        *,
+        webhook_url: str | None = None,
+        **fields: Unpack[Fields],
+    ) -> Job:
+        """Stores a job for `n` clips. Submitting the same `key` again returns the same job.
+
+        The service posts a signed event to `webhook_url` when the job completes or fails.
+        """
+        body = _body(prompt, fields) | {"n": n}
+        if webhook_url is not None:
+            body["webhook_url"] = webhook_url
         headers = {"Idempotency-Key": key or secrets.token_hex(16)}
-        return Job.of(self._post("/v1/videos", _body(prompt, fields) | {"n": n}, headers=headers))
+        return Job.of(self._post("/v1/videos", body, headers=headers))
 
     def validate(
         self, prompt: str, n: int = 1, output_format: str = "mp4", **fields: Unpack[Fields]

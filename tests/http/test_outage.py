@@ -2,19 +2,20 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 
 import pytest
 import sqlalchemy as sa
 
 from deployments.jobs.database import open_database
+from deployments.jobs.executor import JobExecutor
 from deployments.jobs.job import Job
 from deployments.jobs.runner import JobRunner
 from deployments.jobs.table import JobTable, jobs
 from tests.http.calls import completed, job_when, submit, until
 from tests.http.test_stored_jobs import FORMAT_1
 from tests.servers import needs_postgres, new_database
-from tests.service.jobs.helpers import holding
 
 LEASE_S = 4
 
@@ -41,6 +42,23 @@ def writes_blocked(engine):
         yield
 
 
+@contextlib.contextmanager
+def jobs_kept_running(monkeypatch):
+    """Not `holding`: within one process, a replica cannot load its model while another's stage is held."""
+    released, store_result = threading.Event(), JobExecutor._store_result
+
+    async def store_when_released(*arguments):
+        while not released.is_set():
+            await asyncio.sleep(0.02)
+        await store_result(*arguments)
+
+    monkeypatch.setattr(JobExecutor, "_store_result", store_when_released)
+    try:
+        yield
+    finally:
+        released.set()
+
+
 @pytest.mark.parametrize("other_starts", ["before", "after"])
 def test_a_live_job_stays_with_its_replica(shared, start_stunts, monkeypatch, other_starts):
     args, engine = shared
@@ -52,8 +70,8 @@ def test_a_live_job_stays_with_its_replica(shared, start_stunts, monkeypatch, ot
 
     monkeypatch.setattr(JobRunner, "_save", renew_when_allowed)
     service = start_stunts(**args)
-    with holding(service, "step-1"):
-        job = job_when(service, submit(service), lambda now: now["step"] == 1)
+    with jobs_kept_running(monkeypatch):
+        job = submit(service)
         if other_starts == "before":
             start_stunts(**args)
             # The other replica must be past the grace of its own start, which taking this job shows.

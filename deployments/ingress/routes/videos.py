@@ -34,6 +34,7 @@ from deployments.runtime.budgets import CODECS
 from deployments.runtime.errors import ApiError
 from deployments.settings.validation import otherwise
 from deployments.storage.clips import MEDIA_TYPES, STEPS, VIDEO
+from deployments.webhooks.sender import WebhookSender
 from models.errors import Refused
 
 MAX_PAGE = 100
@@ -44,7 +45,9 @@ _FILES = file_answer(MEDIA_TYPES[VIDEO], "image/webp", "image/jpeg", MEDIA_TYPES
 _VideoId = Annotated[str, Field(pattern=f"^{ID.pattern}$"), otherwise("send the id of a video")]
 
 
-def router(runner: JobRunner, record: metrics.Record, links: SignedUrls) -> APIRouter:
+def router(
+    runner: JobRunner, record: metrics.Record, links: SignedUrls, webhooks: WebhookSender
+) -> APIRouter:
     routes = APIRouter(lifespan=runner.running, responses=errors(OpenAiError))
     executor, table = runner.executor, runner.executor.table
     queue = JobQueue(executor, runner.active)
@@ -75,9 +78,8 @@ def router(runner: JobRunner, record: metrics.Record, links: SignedUrls) -> APIR
         caller, key = caller_of(request), _sha256(idempotency_key.encode()) if idempotency_key else None
         digest = await asyncio.to_thread(_digest, fields, picture) if key else None
         while not (key and (job := await table.by_idempotency_key(caller.owners, key, digest))):
-            job = Job(
-                caller.owner, await _accept(executor, request, fields, picture) | {"digest": digest}, key
-            )
+            accepted = await _accept(executor, webhooks, request, fields, picture)
+            job = Job(caller.owner, accepted | {"digest": digest}, key)
             if await runner.submit(job, picture):
                 return JSONResponse(await shown(request, job))
         if job.request["digest"] != digest:
@@ -88,7 +90,7 @@ def router(runner: JobRunner, record: metrics.Record, links: SignedUrls) -> APIR
     @routes.post("/v1/videos/validate", openapi_extra=_BODY)
     async def validate_video(request: Request) -> Validation:
         """Make the checks of `POST /v1/videos`, and store no job."""
-        accepted = await _accept(executor, request, *await read_video(request))
+        accepted = await _accept(executor, webhooks, request, *await read_video(request))
         return Validation(warnings=accepted["warnings"])
 
     @routes.get("/v1/videos", response_model=VideoList)
@@ -180,12 +182,18 @@ def router(runner: JobRunner, record: metrics.Record, links: SignedUrls) -> APIR
 
 
 async def _accept(
-    executor: JobExecutor, request: Request, fields: VideoFields, picture: bytes | None
+    executor: JobExecutor,
+    webhooks: WebhookSender,
+    request: Request,
+    fields: VideoFields,
+    picture: bytes | None,
 ) -> dict[str, Any]:
     """Checks the request, and returns the job's `request`."""
     generation, caller, n = executor.generation, caller_of(request), fields.count()
     model = generation.model(fields.model)
     sent, warnings = fields.for_model(model)
+    if fields.webhook_url is not None:
+        await webhooks.check(fields.webhook_url)
     if picture is not None:
         sent["image"] = picture
     resolved = await generation.resolve(sent, tenant=caller.tenant)
@@ -201,6 +209,7 @@ async def _accept(
         "metadata": fields.metadata,
         "request_id": caller.request_id,
         "deadline_s": caller.deadline_s,
+        "webhook_url": fields.webhook_url,
     }
 
 

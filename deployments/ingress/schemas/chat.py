@@ -128,6 +128,7 @@ class ChatFields(Conversation):
         "functions": _NO_TOOLS,
         "function_call": _NO_TOOLS,
         "audio": "the answer is always text",
+        "webhook_url": "only a job has a webhook; send it to /v1/videos",
         "extra_body": "send each setting as a field of its own. Images are made by /v1/images/generations",
     }
 

@@ -38,6 +38,7 @@ class ClipFields(BaseModel):
         "cfg_scale": "send guidance_scale",
         "sampler": "send scheduler",
         "generate_sound": "send audio",
+        "webhook_url": "only a job has a webhook; send it to /v1/videos",
         "extra_params": "send each setting as a field of its own",
         "extra_body": "send each setting as a field of its own",
     }

@@ -36,6 +36,9 @@ class VideoFields(OpenAiFields):
     input_reference: Annotated[Reference | None, BeforeValidator(_reference)] = Field(
         None, description="The first frame. In a form, a file"
     )
+    webhook_url: str | None = Field(
+        None, min_length=1, max_length=2000, description="Gets a signed POST when the job completes or fails"
+    )
 
     def for_model(self, model: ServedModel) -> tuple[dict[str, Any], list[str]]:
         """The fields under the names of `/v1/clips`, with `seconds` turned into frames; and warnings."""

@@ -1,0 +1,1 @@
+"""Tells a job's `webhook_url` that the job has ended."""
