@@ -48,8 +48,7 @@ def jobs_kept_running(monkeypatch):
     released, store_result = threading.Event(), JobExecutor._store_result
 
     async def store_when_released(*arguments):
-        while not released.is_set():
-            await asyncio.sleep(0.02)
+        await asyncio.to_thread(released.wait)
         await store_result(*arguments)
 
     monkeypatch.setattr(JobExecutor, "_store_result", store_when_released)
