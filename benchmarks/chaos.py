@@ -28,7 +28,7 @@ CHECKPOINT_EVERY_S = 0.25
 CLIP = {"prompt": "a red circle moving left", "steps": 40}
 VARIANTS = [CLIP | {"seed": seed, "acceleration": kind} for seed in range(3) for kind in ("exact", "fast")]
 # Words of a process's title, and how often it is chosen. After a kill of the last two, everything restarts.
-TARGETS = {
+TARGETS: dict[str, float] = {
     "RankActor": 4,
     ":Denoiser": 3,
     "TextEncoder": 3,

@@ -9,6 +9,7 @@ from deployments.backends.local import LocalBackend
 from deployments.generation.service import GenerationService
 from deployments.ingress.middleware.errors import add_error_handlers
 from deployments.ingress.schemas.clips import ClipFields
+from deployments.ingress.uploads import Uploads
 from deployments.settings.model import ModelSettings
 from deployments.settings.service import Settings, read_settings
 from models.demo import FOLDER
@@ -65,8 +66,9 @@ def test_config_examples_are_valid():
 
 
 def test_the_example_family_opens():
-    ((_, code),) = examples(ROOT / "docs/new-family.md", "python")
-    exec(code, module := {})
+    module = {}
+    for _, code in examples(ROOT / "docs/new-family.md", "python"):
+        exec(code, module)
     assert module["open_family"](Checkpoint(str(FOLDER)), {"steps": 2}).card.defaults["steps"] == 2
 
 
@@ -75,6 +77,7 @@ def test_the_example_route_answers():
     exec(code, module := {})
     backend = LocalBackend(read_settings({"models": [{"source": "demo"}], "vlm": None}))
     app = FastAPI()
+    app.state.uploads = Uploads()
     add_error_handlers(app)
     app.include_router(module["router"](GenerationService(backend.models, [], backend, max_queue=1)))
     client = TestClient(app)

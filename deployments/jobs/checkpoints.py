@@ -50,7 +50,8 @@ class JobCheckpoints:
         except FileNotFoundError:
             return None
         except Exception as error:
-            return self._start_over(error)
+            self._start_over(error)
+            return None
         try:
             self._step_ms[seed] = dict(enumerate(saved.values.get("step_ms", ())))
             async for _ in self.steps_before(
@@ -58,7 +59,8 @@ class JobCheckpoints:
             ):  # a dump with a gap would be worse than a new start
                 pass
         except Exception as error:
-            return self._start_over(error)
+            self._start_over(error)
+            return None
         return saved
 
     async def steps_before(self, seed: int, saved: SavedRun) -> AsyncIterator[Step]:

@@ -11,8 +11,8 @@ class DayUsage(BaseModel):
     day: str = Field(description="YYYY-MM-DD, in UTC")
     model: str
     requests: int = 0
-    requests_by_kind: dict[str, int] = Field({}, description="Of clips, images, jobs and chat")
-    stage_seconds: dict[str, float] = Field({}, description="Time in a queue is not counted")
+    requests_by_kind: dict[str, int] = Field(default={}, description="Of clips, images, jobs and chat")
+    stage_seconds: dict[str, float] = Field(default={}, description="Time in a queue is not counted")
 
 
 class Usage(BaseModel):
