@@ -16,7 +16,6 @@ from deployments.tenants.key_history import remember_keys
 from deployments.tenants.tenant import Tenant, Tenants
 from deployments.tenants.usage import UsageMeter
 from deployments.tenants.usage_table import read_usage
-from tests.deployments.jobs.test_table import connect, table  # noqa: F401
 
 run = asyncio.run
 REQUEST = {"fields": {"model": "m"}}
