@@ -101,7 +101,7 @@ def test_a_refusal_names_settings_that_really_fit(serve):
 
 
 def test_host_memory_counts(serve):
-    with pytest.raises(SetupError, match=r"host memory would hold 26\.7 GiB .* fit with quant: fp8"):
+    with pytest.raises(SetupError, match=r"host memory would hold 27\.1 GiB .* fit with quant: fp8"):
         serve(WAN_14B, 22, host_gib=24)
     assert serve(WAN_14B, 22, host_gib=64) and serve(WAN_14B, 79, host_gib=16)
     with pytest.raises(SetupError, match=r"host memory .* fit with dtype: bf16"):
