@@ -21,11 +21,11 @@ run = asyncio.run
 REQUEST = {"fields": {"model": "m"}}
 
 
-def used(table, since=date.min, until=date.max):  # noqa: F811
+def used(table, since=date.min, until=date.max):
     return [tuple(row) for row in run(table.transact(lambda c: read_usage(c, ["ann"], since, until)))]
 
 
-def test_a_job_counts_once_on_the_day_it_arrived_and_outlives_its_row(table):  # noqa: F811
+def test_a_job_counts_once_on_the_day_it_arrived_and_outlives_its_row(table):
     job = Job("ann", REQUEST, "key", holder="new", created_at=86399.5)
     assert run(table.add(job, None)) and not run(table.add(Job("ann", REQUEST, "key"), None))
     done = replace(job, status="completed", result={"stage_seconds": {"denoise": 1.5}})
@@ -40,7 +40,7 @@ def test_a_job_counts_once_on_the_day_it_arrived_and_outlives_its_row(table):  #
     assert used(table, date(1970, 1, 2)) == []
 
 
-def test_replicas_add_up_even_if_a_commits_answer_is_lost(connect):  # noqa: F811
+def test_replicas_add_up_even_if_a_commits_answer_is_lost(connect):
     first, second = JobTable(connect()), JobTable(connect())
     commit = first.transact
 
@@ -65,7 +65,7 @@ def test_replicas_add_up_even_if_a_commits_answer_is_lost(connect):  # noqa: F81
     assert [row[3:] for row in used(second)] == [("clips", 3), ("denoise", 0.75)]
 
 
-def test_a_plain_keys_results_follow_it_and_stay_where_it_is_retired(connect):  # noqa: F811
+def test_a_plain_keys_results_follow_it_and_stay_where_it_is_retired(connect):
     def start(plain=(), **named):
         tenants = Tenants([*map(Tenant, plain), *(Tenant(n, n, key_owners=set(k)) for n, k in named.items())])
         remember_keys(connect(), tenants)
@@ -77,7 +77,7 @@ def test_a_plain_keys_results_follow_it_and_stay_where_it_is_retired(connect):  
     assert start(b=[]) == "former"
 
 
-def test_a_link_holds_on_every_replica_until_it_expires(connect, monkeypatch):  # noqa: F811
+def test_a_link_holds_on_every_replica_until_it_expires(connect, monkeypatch):
     first, second = (SignedUrls(signing_secret(connect()), 100) for _ in range(2))
 
     def link_at(now):

@@ -5,7 +5,14 @@ import pytest
 
 from reelserve.ports import free_port
 from tests.http.calls import SMALL, health_when, make_idle, until
-from tests.service.jobs.helpers import EVERY_STEP_S, MAX_QUEUE, STUNTS_ENV, clear_notes, stunt_config
+from tests.service.jobs.helpers import (
+    EVERY_STEP_S,
+    MAX_QUEUE,
+    METRICS_EVERY_S,
+    STUNTS_ENV,
+    clear_notes,
+    stunt_config,
+)
 from tests.service.jobs.probes import scratch_folders
 from tests.service.support import OnDemand, processes_named, running
 
@@ -19,7 +26,8 @@ DEPLOYMENTS = [
 def shared(tmp_path_factory):
     """Every start has the same data folder."""
     folder, token = tmp_path_factory.mktemp("stunts"), secrets.token_hex(32)
-    env = STUNTS_ENV | {"REELSERVE_API_KEYS": "ann,bob", "RAY_metrics_report_interval_ms": "2000"}
+    env = STUNTS_ENV | {"REELSERVE_API_KEYS": "ann,bob"}
+    env |= {"RAY_metrics_report_interval_ms": str(METRICS_EVERY_S * 1000)}
     env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
 
     @contextlib.contextmanager
