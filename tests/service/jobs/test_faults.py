@@ -6,12 +6,14 @@ import hashlib
 import os
 import signal
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
+from deployments.generation.stage_runner import CHECK_EVERY_S
 from deployments.runtime import metrics
 from reelserve.launch import StartupError
 from tests.http.calls import (
@@ -104,6 +106,7 @@ def test_the_text_encoder_and_then_the_vae(stunts):
         assert "weights are broken" in health_when(stunts, 500)["error"]
         reason = job_when(stunts, encoding, lambda now: now["waiting_for"])["waiting_for"]
         assert "weights are broken" in reason
+        time.sleep(CHECK_EVERY_S)  # the other ingress replica's view of the stages may be this old
         refused = stunts.http.post("/v1/videos", json={"prompt": PROMPT})
         assert refused.status_code == 503 and refused.headers["Retry-After"]
     for job, sha256 in zip((decoding, encoding), expected, strict=True):
