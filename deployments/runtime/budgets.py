@@ -30,13 +30,14 @@ class Share:
 
     size: int
     ticket: Ticket | None
-    lane: "_Lane"
+    budget: "Budget"
+    in_reserve: bool = False
     asked: float = field(default_factory=time.monotonic)
     granted: Future[None] = field(default_factory=Future)
 
     def release(self) -> None:
         """May be called from any thread, and more than once."""
-        self.lane.remove(self)
+        self.budget.remove(self)
         if self.size >= MIB:
             _trimmer.soon()
 
@@ -44,7 +45,7 @@ class Share:
         """Gives back all but `size` bytes."""
         if self.size - size >= MIB:
             _trimmer.soon()
-        self.lane.resize(self, max(0, min(size, self.size)))
+        self.budget.resize(self, max(0, min(size, self.size)))
 
     def place(self, now: float) -> tuple[int, float]:
         """Work without a ticket is brief and its caller is waiting, so it goes before any priority."""
@@ -55,24 +56,30 @@ class Share:
         return -PRIORITIES.index(self.ticket.priority), self.ticket.arrived
 
 
-class _Lane:
-    """It has a lock, because threads release shares, and one process may run several services."""
+class Budget:
+    """`limit` bytes that are granted in order, and `reserve` more for any small share that fits.
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    A share that is larger than `limit` is granted when next to nothing else is held.
+    """
+
+    def __init__(self, limit: int, reserve: int) -> None:
+        self.limit, self._reserve = limit, reserve
         self.holding: list[Share] = []
-        self.waiting: list[Share] = []
-        self._lock = threading.RLock()
+        self._waiting: list[Share] = []
+        self._lock = threading.RLock()  # threads release shares, and one process may run several services
 
-    def add(self, share: Share) -> None:
-        with self._lock:
-            self.waiting.append(share)
-            self._grant()
+    @property
+    def held(self) -> int:
+        return sum(share.size for share in self.holding)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def remove(self, share: Share) -> None:
         with self._lock:
             self.holding = [other for other in self.holding if other is not share]
-            self.waiting = [other for other in self.waiting if other is not share]
+            self._waiting = [other for other in self._waiting if other is not share]
             self._grant()
 
     def resize(self, share: Share, size: int) -> None:
@@ -80,44 +87,28 @@ class _Lane:
             share.size = size
             self._grant()
 
-    def has_room(self, size: int) -> bool:
-        return sum(share.size for share in self.holding) + size <= self.limit
-
     def _grant(self) -> None:
-        now = time.monotonic()
-        self.waiting.sort(key=lambda share: share.place(now))
-        while self.waiting:
-            # A share that is over the limit needs the lane to itself, but for leftovers of shrunk shares.
-            if not self.has_room(min(self.waiting[0].size, self.limit - self.limit // 16)):
-                return
-            share = self.waiting.pop(0)
+        now, blocked = time.monotonic(), False
+        in_reserve = sum(share.size for share in self.holding if share.in_reserve)
+        free, reserve_free = self.limit - (self.held - in_reserve), self._reserve - in_reserve
+        for share in sorted(self._waiting, key=lambda share: share.place(now)):
+            if share.size <= min(self._reserve // 2, reserve_free):
+                share.in_reserve, reserve_free = True, reserve_free - share.size
+            # A share that is over the limit needs all of it, but for the leftovers of shrunk shares.
+            elif not blocked and min(share.size, self.limit - self.limit // 16) <= free:
+                free -= share.size
+            else:
+                blocked = True  # later shares may use only the reserve, or this one could starve
+                continue
+            self._waiting.remove(share)
             if share.granted.set_running_or_notify_cancel():
                 self.holding.append(share)
                 share.granted.set_result(None)
 
-
-class Budget:
-    """`limit` bytes, and `reserve` more for small shares, so that those never wait behind large ones.
-
-    A share that is larger than `limit` is granted when next to nothing else is held.
-    """
-
-    def __init__(self, limit: int, reserve: int) -> None:
-        self.large, self.small = _Lane(limit), _Lane(reserve)
-
-    @property
-    def held(self) -> int:
-        return sum(share.size for share in (*self.large.holding, *self.small.holding))
-
-    @property
-    def waiting(self) -> int:
-        return len(self.large.waiting) + len(self.small.waiting)
-
     async def take(self, size: int, ticket: Ticket | None = None) -> Share:
-        overflows = not self.small.has_room(size) and self.large.has_room(size) and not self.large.waiting
-        is_small = size <= self.small.limit // 2 and not overflows
-        share = Share(size, ticket, self.small if is_small else self.large)
-        share.lane.add(share)
+        with self._lock:
+            self._waiting.append(share := Share(size, ticket, self))
+            self._grant()
         try:
             if not share.granted.done():
                 await asyncio.wrap_future(share.granted)

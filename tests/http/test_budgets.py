@@ -42,7 +42,7 @@ def service(shared):
 def filled(budget):
     """Only the reserve for small shares is left. Gives a pool in which to send requests."""
     with ThreadPoolExecutor(4) as pool:
-        share = asyncio.run(budget.take(budget.large.limit))
+        share = asyncio.run(budget.take(budget.limit))
         try:
             yield pool
         finally:

@@ -31,6 +31,21 @@ def test_shares_wait_for_room_and_one_over_the_limit_runs_alone():
     asyncio.run(main())
 
 
+def test_small_shares_wait_only_while_there_is_no_room_for_them():
+    async def main():
+        budget = Budget(1000, reserve=100)
+        large = await budget.take(1000)
+        for _ in range(12):
+            await ask(budget, 45)
+        assert (budget.held, budget.waiting) == (1090, 10)
+        for size in (0, 10):
+            assert (await ask(budget, size)).done(), "it fits in what is left of the reserve"
+        large.release()
+        assert (budget.held, budget.waiting) == (12 * 45 + 10, 0)
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize(("overdue_s", "order"), [(1000, [603, 602, 601]), (-1, [601, 602, 603])])
 def test_waiters_go_by_priority_and_arrival_until_they_are_overdue(monkeypatch, overdue_s, order):
     async def main():
@@ -40,7 +55,7 @@ def test_waiters_go_by_priority_and_arrival_until_they_are_overdue(monkeypatch, 
         await ask(budget, 602, arrived=1)
         await ask(budget, 603, arrived=3, priority="high")
         for size in order:
-            budget.large.holding[0].release()
+            budget.holding[0].release()
             assert budget.held == size
 
     monkeypatch.setattr(budgets, "OVERDUE_S", overdue_s)
