@@ -19,6 +19,7 @@ from models.errors import Refused
 
 Resolver = Callable[[str], Awaitable[list[str]]]
 
+NEXT_ADDRESS_AFTER_S = 2  # a host's IPv6 address often drops packets, while its IPv4 one works
 _NAT64 = ip_network("64:ff9b::/96")
 
 
@@ -84,19 +85,20 @@ class MediaFetcher:
         addresses = await self.allowed_addresses(url)
         async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as client:
 
-            async def send_to(address: str) -> httpx.Response:
+            async def send_to(address: str, connect_s: float | None = None) -> httpx.Response:
                 request = client.build_request(
                     method,
                     url.copy_with(host=address),
                     content=body,
                     headers={"Host": url.netloc.decode(), "User-Agent": "reelserve", **headers},
+                    timeout=httpx.Timeout(None, connect=connect_s),
                     extensions={"sni_hostname": url.raw_host.decode()},
                 )
                 return await client.send(request, stream=True)
 
             for address in addresses[:-1]:
-                with contextlib.suppress(httpx.ConnectError):
-                    response = await send_to(address)
+                with contextlib.suppress(httpx.ConnectError, httpx.ConnectTimeout):
+                    response = await send_to(address, NEXT_ADDRESS_AFTER_S)
                     break
             else:
                 response = await send_to(addresses[-1])

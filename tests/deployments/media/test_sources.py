@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -48,6 +49,7 @@ async def resolve(host):
         "media.test": ["127.0.0.1"],
         "other.test": ["127.0.0.2"],
         "both.test": ["127.0.0.1", "127.0.0.2"],
+        "second.test": ["127.0.0.2", "127.0.0.1"],
     }
     if host not in table:
         raise OSError("unknown name")
@@ -67,6 +69,14 @@ def test_a_private_address_is_never_contacted_by_default(server):
 def test_an_allowed_address_is_fetched_under_its_name_through_redirects(server):
     assert read(f"http://{server.host}/to?/file", **ALLOWED) == b"x" * 100
     assert server.seen == [server.host] * 2
+
+
+def test_an_address_that_never_answers_gives_way_to_the_next(server):
+    silent = ("127.0.0.2", server.server_port)
+    # With its backlog full, a listener drops further attempts to connect.
+    with socket.create_server(silent, backlog=0), socket.create_connection(silent):
+        url = f"http://second.test:{server.server_port}/file"
+        assert read(url, private_networks=["127.0.0.0/30"]) == b"x" * 100
 
 
 @pytest.mark.parametrize(
