@@ -6,14 +6,19 @@ takes its next steps.
 
 import asyncio
 import logging
+import os
+import tempfile
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from deployments.jobs.job import Job
+from deployments.runtime.budgets import CODECS, MIB
 from deployments.storage.files import FileStorage
 from models.sampling.state_file import DamagedState, read_state, write_state
-from models.wire import SavedRun, Step
+from models.wire import Array, SavedRun, Step
 
 logger = logging.getLogger("ray.serve")
 
@@ -46,7 +51,7 @@ class JobCheckpoints:
 
     async def load(self, seed: int) -> SavedRun | None:
         try:
-            saved = await asyncio.to_thread(self._read, f"state-{seed}")
+            saved = await self._read(f"state-{seed}")
         except FileNotFoundError:
             return None
         except Exception as error:
@@ -54,9 +59,8 @@ class JobCheckpoints:
             return None
         try:
             self._step_ms[seed] = dict(enumerate(saved.values.get("step_ms", ())))
-            async for _ in self.steps_before(
-                seed, saved
-            ):  # a dump with a gap would be worse than a new start
+            # Read every step now: a dump with a gap would be worse than a new start.
+            async for _ in self.steps_before(seed, saved):
                 pass
         except Exception as error:
             self._start_over(error)
@@ -68,7 +72,7 @@ class JobCheckpoints:
         for index in range(saved.step):
             latents = None
             if fields.get("step_dump"):
-                latents = (await asyncio.to_thread(self._read, f"state-{seed}-{index}")).arrays["latents"]
+                latents = (await self._read(f"state-{seed}-{index}")).arrays["latents"]
             yield Step(index, fields["steps"], self._step_ms[seed].get(index, 0.0), latents)
 
     def _start_over(self, error: Exception) -> None:
@@ -76,9 +80,26 @@ class JobCheckpoints:
         cause = error if isinstance(error, DamagedState) else type(error).__name__
         self.warnings["load"] = f"the job started over, because its saved state cannot be used: {cause}"
 
-    def _read(self, name: str) -> SavedRun:
-        with self._files.open(self._stored_name(name)) as file:
-            return read_state(file.read())
+    async def _read(self, name: str) -> SavedRun:
+        def size() -> int:
+            with self._files.open(self._stored_name(name)) as file:
+                return file.seek(0, os.SEEK_END)
+
+        def read() -> SavedRun:
+            with self._files.open(self._stored_name(name)) as file:
+                saved = read_state(file.read())
+            return replace(saved, arrays={key: self._on_disk(each) for key, each in saved.arrays.items()})
+
+        return await CODECS.run(2 * await asyncio.to_thread(size), read)
+
+    def _on_disk(self, array: Array) -> Array:
+        """Every resumed clip keeps its state while it waits for a denoiser, which may take hours."""
+        if array.data.nbytes < MIB:
+            return array
+        with tempfile.TemporaryFile(dir=self._scratch) as file:
+            file.write(array.data.data)
+            file.flush()
+            return replace(array, data=np.asarray(np.memmap(file, array.data.dtype, "c")))
 
     async def _write(self, name: str, saved: SavedRun) -> bool:
         def write() -> None:
