@@ -86,6 +86,8 @@ class Job:
     priority: str = "normal"
     signed_url: str | None = None  # once completed: a path that needs no API key, and expires
     signed_urls: list[str] = field(default_factory=list, repr=False)  # one for each clip
+    queue_position: int | None = None  # from 1 while it waits, and 0 while it runs
+    eta_s: float | None = None
 
     @property
     def finished(self) -> bool:
@@ -94,5 +96,6 @@ class Job:
     @classmethod
     def of(cls, body: Mapping[str, Any]) -> Self:
         state = {name: body[name] for name in ("id", "status", "progress", "stage", "step", "steps", "clips")}
-        state |= {name: body[name] for name in ("priority", "signed_url", "signed_urls") if name in body}
+        optional = ("priority", "signed_url", "signed_urls", "queue_position", "eta_s")
+        state |= {name: body[name] for name in optional if name in body}
         return cls(**state, waiting_for=body.get("waiting_for"), error=(body["error"] or {}).get("message"))

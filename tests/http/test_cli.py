@@ -68,6 +68,7 @@ def test_the_client_follows_a_job(demo):
     with Client(demo.url) as client:
         seen = []
         job = client.wait(client.submit(PROMPT, n=2, key="client", seed=1, steps=2), seen.append)
+        assert all(each.finished or each.queue_position is not None for each in seen)
         assert (
             seen[-1].progress == 100
             and client.submit(PROMPT, n=2, key="client", seed=1, steps=2).id == job.id
