@@ -9,7 +9,7 @@ auth: {ssh_user: ubuntu} # it must have uid 1000, like the image's user
 auth_mode: token # `ray up` copies this machine's token to every node
 
 docker:
-  image: registry.example.com/reelserve:0.1.0
+  image: registry.example.com/reelserve:0.2.0
   container_name: reelserve
   run_options: [--env-file=/home/ubuntu/reelserve.env, --ulimit=nofile=65536:65536]
   # Ray adds only --runtime=nvidia, which shows no GPU to an image that does not ask for one.

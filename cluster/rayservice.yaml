@@ -46,7 +46,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: &image registry.example.com/reelserve:0.1.0
+              image: &image registry.example.com/reelserve:0.2.0
               envFrom: &secrets [{secretRef: {name: reelserve}}]
               ports:
                 - {name: gcs-server, containerPort: 6379}
