@@ -14,7 +14,7 @@ from reelserve.batch.concurrently import InFlight
 from reelserve.cli.console import Exit, Failure, bar, err, out, progress, say, show, show_json, table
 from reelserve.cli.targets import Target
 from reelserve.client import Client, Job, Output, Report, ServiceError, Unreachable
-from reelserve.files import FORMATS, BadInput
+from reelserve.files import FORMATS, BadInput, write_whole
 
 if TYPE_CHECKING:
     from reelserve.batch.manifest import Manifest
@@ -192,6 +192,8 @@ class Maker:
                 continue
             if self._manifest:
                 self._manifest.record(path, output.report)
+            if request.fields.get("step_dump"):  # first, since a batch takes a saved file as finished
+                write_whole(Path(f"{path}.steps.safetensors"), self._client.step_dump(output))
             output.save(path)
             self._announce(request, path, output.report, seconds)
 

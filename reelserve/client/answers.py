@@ -66,6 +66,8 @@ class Output:
 
     data: bytes = field(repr=False)
     report: Report
+    # Where the service keeps the step dump, if the request asked for one.
+    step_dump_route: str | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes the file atomically, and returns its path."""

@@ -66,8 +66,10 @@ class Client:
         """Waits for one clip. If the connection drops, the work is lost; `submit` survives that."""
         body = self._post("/v1/clips", _body(prompt, fields))
         if "video_b64" in body:
-            return _checked(base64.b64decode(body["video_b64"]), body)
-        return _checked(self._get(f"/v1/clips/{quote(body['id'], safe='')}/content"), body)
+            data = base64.b64decode(body["video_b64"])
+        else:
+            data = self._get(f"/v1/clips/{quote(body['id'], safe='')}/content")
+        return _checked(data, body, _step_dump_route(body))
 
     def images(
         self,
@@ -144,8 +146,17 @@ class Client:
         """The clips of a job that `wait` returned."""
         if job.status != "completed":
             raise ServiceError(f"the job is {job.status}, so it has no clips")
-        path = f"{_video(job.id)}/content"
-        return [_checked(self._get(f"{path}?index={k}"), clip) for k, clip in enumerate(job.clips)]
+        paths = [f"{_video(job.id)}/content?index={k}" for k in range(len(job.clips))]
+        return [
+            _checked(self._get(path), clip, f"{path}&variant=steps")
+            for path, clip in zip(paths, job.clips, strict=True)
+        ]
+
+    def step_dump(self, output: Output) -> bytes:
+        """The latents after each step, as safetensors, if the output's request had `step_dump`."""
+        if output.step_dump_route is None:
+            raise ServiceError("this output has no step dump; ask for one with step_dump", 404)
+        return self._get(output.step_dump_route)
 
     def delete(self, job_id: str) -> None:
         """Cancels the job if it is unfinished."""
@@ -225,12 +236,15 @@ def _is_video(data: bytes) -> bool:
 def _image(body: dict[str, Any], item: Mapping[str, Any]) -> Output:
     """The response's `effective` describes the first image, so give each image its own seeds."""
     own = {name: item[name] for name in ("seed", "noise_seed", "noise_sha256")}
-    return Output(
-        base64.b64decode(item["b64_json"]), Report.of(body | {"effective": body["effective"] | own})
-    )
+    report = Report.of(body | {"effective": body["effective"] | own})
+    return Output(base64.b64decode(item["b64_json"]), report, step_dump_route=_step_dump_route(item))
 
 
-def _checked(data: bytes, body: Mapping[str, Any]) -> Output:
+def _step_dump_route(stored: Mapping[str, Any]) -> str | None:
+    return f"/v1/clips/{quote(stored['id'], safe='')}/steps" if stored.get("id") else None
+
+
+def _checked(data: bytes, body: Mapping[str, Any], step_dump_route: str | None) -> Output:
     if hashlib.sha256(data).hexdigest() != body["video_sha256"]:
         raise ServiceError("the clip arrived damaged: its SHA-256 is not the one announced")
-    return Output(data, Report.of(body))
+    return Output(data, Report.of(body), step_dump_route=step_dump_route)

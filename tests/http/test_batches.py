@@ -8,7 +8,9 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load
 
 from reelserve.batch.manifest import as_inert_text
 from reelserve.cli.making import Maker
@@ -67,6 +69,24 @@ def test_each_row_makes_what_its_own_request_would(generate, service):
     header, first, *_ = spreadsheet()
     assert (first[:4], header[-1], first[-1]) == (["4", "done", sized["file"], "7"], "Client", "Ann")
     assert service.http.get("/v1/videos").json()["data"] == []
+
+
+def test_a_rows_step_dump_is_saved_beside_its_file(generate, service):
+    text = f"prompt,format,n,step_dump\n{PROMPT},mp4,2,yes\n{PROMPT},png,2,yes\n{PROMPT},mp4,1,no\n"
+    result = generate(service, text, "--seed", 3)
+    assert result.code == 0, result.err
+    *dumped, _ = manifest()
+    dumps = [OUT / f"{each['file']}.steps.safetensors" for each in dumped]
+    assert len(dumps) == 4 and sorted(OUT.glob("*.safetensors")) == sorted(dumps)
+    with Client(service.url) as client:
+        same = [client.clip(PROMPT, seed=seed, steps=1, step_dump=True) for seed in (3, 4)]
+        same += client.images(PROMPT, 2, seed=3, steps=1, step_dump=True)
+        for path, output in zip(dumps, same, strict=True):
+            torch.testing.assert_close(load(path.read_bytes()), load(client.step_dump(output)))
+        assert len({path.read_bytes() for path in dumps}) == 4
+        for plain in (client.clip(PROMPT, steps=1), *client.images(PROMPT, steps=1)):
+            with pytest.raises(ServiceError, match="no step dump"):
+                client.step_dump(plain)
 
 
 def test_every_row_at_fault_is_named_and_none_runs(generate, service):
