@@ -11,6 +11,7 @@ from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine
 from models.engines.vae import VaeEngine
 from models.families.protocol import Family
+from models.inputs import Inputs
 from models.loading.options import LoadOptions
 from models.parallel.mesh import Mesh
 from models.spec import Spec
@@ -35,9 +36,13 @@ class LocalPipeline:
         self.denoiser = DenoiseEngine(family, options, mesh or Mesh())
         self.vae = VaeEngine(family, options)
 
-    def generate(self, specs: Sequence[Spec], pictures: Sequence[Image] = ()) -> Output:
-        text = self.text.encode(specs)
-        total = self.denoiser.start(specs, text, self.vae.encode(specs, pictures) if pictures else None)
+    def generate(self, specs: Sequence[Spec], pictures: Sequence[Inputs | Image] = ()) -> Output:
+        """`pictures` has each spec's inputs, or its first frame alone."""
+        inputs = [Inputs.of(each) for each in pictures]
+        if inputs:
+            specs = [each.described_in(spec) for each, spec in zip(inputs, specs, strict=True)]
+        text = self.text.encode(specs, inputs)
+        total = self.denoiser.start(specs, text, self.vae.encode(specs, inputs) if inputs else None)
         steps = [self.denoiser.step() for _ in range(total)]
         latents, report = self.denoiser.finish()
         parts = list(self.vae.decode(specs, latents))

@@ -35,6 +35,7 @@ class Report:
         """The report of item `index` of a batch."""
         spec, model = resolved.spec, resolved.model
         settings = {name: value for name, value in dataclasses.asdict(spec).items() if value is not None}
+        del settings["conditions"]
         del settings["lora_files"]  # they hold paths; the denoiser reports the hashes
         width, height = resolved.output_size
         effective = {

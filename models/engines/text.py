@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from models.engines.base import Engine
 from models.families.common.text import truncation_warning
 from models.families.protocol import Encoding, Family, Prompt, TextStage
+from models.inputs import Inputs
 from models.loading.options import LoadOptions
 from models.optimize.lora.adapters import LoraAdapters
 from models.out_of_memory import clear_frames
@@ -21,9 +23,13 @@ class TextEngine(Engine[TextStage]):
         self._cached_negatives: dict[Prompt, Encoding] = {}
         if options.cache_negative:
             default = self.card.defaults.get("negative_prompt") or ""
-            prompts = [Prompt(default, True, task) for task in self.card.tasks]
+            prompts = [
+                Prompt(default, True, task)
+                for task in self.card.tasks
+                if not (self.card.text_sees_inputs and self.card.inputs_of(task).roles)
+            ]
             with self.running():
-                encodings = self._encode(prompts)
+                encodings = self._encode(prompts) if prompts else {}
                 # In host memory, so that an idle stage holds nothing on the GPU but its weights.
                 self._cached_negatives = {
                     p: replace(e, tensors=_on_host(e.tensors)) for p, e in encodings.items()
@@ -42,20 +48,26 @@ class TextEngine(Engine[TextStage]):
         self._adapters.end_request()
         super().end_request()
 
-    def encode(self, specs: Sequence[Spec]) -> EncodedText:
+    def encode(self, specs: Sequence[Spec], inputs: Sequence[Inputs] = ()) -> EncodedText:
+        """`inputs` has an entry for each spec or none, and is read only if the card says so."""
         self.offloader.begin_request(specs[0], len(specs))
         self.reset_peak_memory()
         try:
-            return self._encode_request(specs)
+            return self._encode_request(specs, inputs if self.card.text_sees_inputs else ())
         except BaseException as error:
             clear_frames(error)
             raise
         finally:
             self.end_request()
 
-    def _encode_request(self, specs: Sequence[Spec]) -> EncodedText:
-        prompts = [Prompt(spec.prompt, False, spec.task) for spec in specs]
-        negatives = [Prompt(s.negative_prompt or "", True, s.task) for s in specs if self.card.guided(s)]
+    def _encode_request(self, specs: Sequence[Spec], inputs: Sequence[Inputs]) -> EncodedText:
+        items = list(zip_longest(specs, inputs))
+        prompts = [Prompt(spec.prompt, False, spec.task, seen) for spec, seen in items]
+        negatives = [
+            Prompt(spec.negative_prompt or "", True, spec.task, seen)
+            for spec, seen in items
+            if self.card.guided(spec)
+        ]
         with self.measured("text_encode") as trace:
             self._adapters.select(specs[0])
             cached = {} if specs[0].lora else self._cached_negatives  # a LoRA may change the encoder

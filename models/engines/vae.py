@@ -1,4 +1,4 @@
-"""The VAE's engine: it encodes input pictures to latents, and decodes latents to frames and sound."""
+"""The VAE's engine: it encodes input media to latents, and decodes latents to frames and sound."""
 
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -11,6 +11,7 @@ from PIL.Image import Image
 from models.engines.base import Engine
 from models.errors import OutOfMemory
 from models.families.protocol import Batch, Family, VaeStage
+from models.inputs import Inputs
 from models.loading.options import LoadOptions
 from models.optimize.tiling import VaeTiling
 from models.out_of_memory import clear_frames
@@ -31,26 +32,26 @@ class VaeEngine(Engine[VaeStage]):
         self.tiling = VaeTiling(self.loader)
         self._turns = 0  # how many times the engine has turned to another request
 
-    def encode(self, specs: Sequence[Spec], pictures: Sequence[Image]) -> EncodedPictures:
+    def encode(self, specs: Sequence[Spec], pictures: Sequence[Inputs | Image]) -> EncodedPictures:
         self._begin_turn()
         attempts = self._attempts(self.tiling.for_picture(specs[0]), len(specs))
         tiled = next(attempts)
         try:
             while True:
                 try:
-                    return self._encode(specs, pictures, tiled)
+                    return self._encode(specs, [Inputs.of(each) for each in pictures], tiled)
                 except OutOfMemory as error:
                     tiled = _next_attempt(attempts, error)
         finally:
             self.end_request()
 
-    def _encode(self, specs: Sequence[Spec], pictures: Sequence[Image], tiled: bool) -> EncodedPictures:
+    def _encode(self, specs: Sequence[Spec], given: Sequence[Inputs], tiled: bool) -> EncodedPictures:
         self.tiling.switch(tiled)
         encoded, states = [], []
         with self.measured("image_encode") as trace:
-            for spec, picture in zip(specs, pictures, strict=True):
+            for spec, inputs in zip(specs, given, strict=True):
                 noise = Noise([spec.noise_seed])
-                tensors = self.stage.encode_picture(spec, picture, noise)
+                tensors = self.stage.encode_inputs(spec, inputs, noise)
                 require_finite("encoding the picture", *tensors.values())
                 encoded.append(pack_all(tensors))
                 states += noise.states(with_draws=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
+from models.errors import Refused
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
 from models.spec.card import Card
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
+    from models.inputs import Inputs
     from models.loading.loader import Loader
     from models.loading.options import LoadOptions
     from models.memory.stage import StageMemory
@@ -116,6 +118,7 @@ class Prompt:
     text: str
     negative: bool
     task: str
+    inputs: Inputs | None = None  # only if the card has `text_sees_inputs`
 
 
 @dataclass(frozen=True)
@@ -134,13 +137,13 @@ class TextStage(Protocol):
 
 @dataclass(frozen=True)
 class Batch:
-    """Requests that differ only in text, picture and seeds. Lists have an entry per item."""
+    """Requests that differ only in text, input pixels and seeds. Lists have an entry per item."""
 
     specs: Sequence[Spec]
     noise: Noise
     prompts: Sequence[Tensors] = field(default_factory=list)
     negatives: Sequence[Tensors] = field(default_factory=list)  # empty when guidance is off
-    pictures: Sequence[Tensors] = field(default_factory=list)  # empty without an input picture
+    pictures: Sequence[Tensors] = field(default_factory=list)  # from `encode_inputs`; empty without inputs
     warnings: dict[int, list[str]] = field(default_factory=dict)  # by item
 
     def warn(self, item: int, message: str) -> None:
@@ -231,8 +234,15 @@ class VaeStage(ABC):
         """Like `decode`, for one of `parts` consecutive ranges along the card's `decode_axis`."""
         return self.decode(batch, latents)
 
+    def encode_inputs(self, spec: Spec, inputs: Inputs, noise: Noise) -> Tensors:
+        """One request's pictures and videos, for the denoiser. `noise` has this item's generator alone."""
+        picture = inputs.picture("image")
+        if spec.task != "i2v" or picture is None:
+            raise Refused(f"this model's family cannot encode the inputs of the task {spec.task}", "task")
+        return self.encode_picture(spec, picture, noise)
+
     def encode_picture(self, spec: Spec, picture: Image, noise: Noise) -> Tensors:
-        """Needed for the task "i2v". `noise` has this item's generator alone."""
+        """Enough in place of `encode_inputs`, if the only task with an input is "i2v"."""
         raise NotImplementedError
 
     def decode_audio(self, batch: Batch, latents: Tensors) -> torch.Tensor:

@@ -6,6 +6,7 @@ Nothing in this package imports torch, so the ingress can check a request before
 from dataclasses import dataclass, field, replace
 
 from models.spec.lora_file import LoraFile
+from models.spec.tasks import Condition
 
 GUIDANCE_FIELDS = ("guidance_scale", "guidance_scale_2", "true_cfg_scale", "audio_guidance_scale")
 SCHEDULE_FIELDS = ("timesteps", "sigmas")
@@ -40,6 +41,9 @@ class Spec:
     timesteps: tuple[float, ...] | None = None
     sigmas: tuple[float, ...] | None = None
     lora_files: tuple[LoraFile, ...] = ()  # for the names in `lora` that come from `lora_dir`
+    conditions: tuple[Condition, ...] = ()  # the input pictures and videos; "i2v" may leave its one out
+    strength: float | None = None  # how much of the input is redrawn, from 0 to 1
+    two_stage: bool | None = None  # denoise at half the size, upsample the latents, and refine them
 
     def item(self, k: int) -> "Spec":
         """The spec of output k, when one request asks for several. Seeds count up."""

@@ -6,16 +6,17 @@ from typing import Any
 
 from models.spec import Spec
 from models.spec.grid import Grid
+from models.spec.tasks import TASKS, TaskInputs
 
 
 @dataclass(frozen=True)
 class Card:
     family: str
-    tasks: tuple[str, ...]  # "t2v", "i2v"; an image model has "t2v" and a grid of one frame
+    tasks: tuple[str, ...]  # names in `TASKS`. A request gets the first that fits its inputs
     grid: Grid
     # Recommended values by `Spec` field. Needs width, height, num_frames, fps and steps.
     defaults: Mapping[str, Any]
-    # The optional request fields that it applies: guidance scales, "flow_shift", "timesteps", "sigmas".
+    # The optional request fields that it applies: guidance scales, "flow_shift", schedules, "two_stage".
     settings: frozenset[str] = frozenset({"guidance_scale"})
     # The negative prompt is used when any of these fields is above `guided_above`. Empty: it is never used.
     guided_by: tuple[str, ...] = ("guidance_scale",)
@@ -37,10 +38,17 @@ class Card:
     # The checkpoint's scheduler file, against which `timesteps` and `sigmas` are checked.
     scheduler_config: Mapping[str, Any] = field(default_factory=dict)
     boundary_ratio: float | None = None  # the noise level at which a second expert takes over, if it has one
+    task_inputs: Mapping[str, TaskInputs] = field(default_factory=dict)  # where they differ from `TASKS`
+    text_sees_inputs: bool = False  # True if the text encoder reads the request's pictures too
+
+    def inputs_of(self, task: str) -> TaskInputs:
+        return self.task_inputs.get(task) or TASKS[task]
 
     def default_spec(self, prompt: str = "", **fields: Any) -> Spec:
         """The model's default request, with `fields` changed."""
-        return Spec(prompt, **{"task": self.tasks[0], **self.defaults, **fields})
+        inputs = self.inputs_of(task := fields.get("task", self.tasks[0]))
+        values = {"task": task, "strength": inputs.strength, **self.defaults, **inputs.defaults}
+        return Spec(prompt, **values | fields)
 
     def guided(self, spec: Spec) -> bool:
         """Whether this request uses classifier-free guidance, and so needs its negative prompt encoded."""

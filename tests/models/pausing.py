@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+from models.inputs import Inputs
 from models.sampling.state_file import read_state, write_state
 
 # What a run reports about its own time and traffic, which an interruption changes.
@@ -10,7 +11,10 @@ VARYING = ("offload_bytes_per_step",)
 
 
 def inputs_for(pipeline, specs, pictures=()):
-    return specs, pipeline.text.encode(specs), pipeline.vae.encode(specs, pictures) if pictures else None
+    inputs = [Inputs.of(each) for each in pictures]
+    if inputs:
+        specs = [each.described_in(spec) for each, spec in zip(inputs, specs, strict=True)]
+    return specs, pipeline.text.encode(specs, inputs), pipeline.vae.encode(specs, inputs) if inputs else None
 
 
 def finish(engine, total):

@@ -19,6 +19,7 @@ from models.parallel.mesh import build_mesh, join
 from models.tensors import unpack
 from models.wire import Frames, Sound
 from tests.models.parity import cached, shared
+from tests.models.pausing import inputs_for
 
 WORLD = 4
 # The fork server imports these once, instead of each rank for itself.
@@ -75,11 +76,11 @@ class Ranks:
         As in the service, the ranks hold only the denoiser. This process encodes, and decodes their latents.
         """
         local, decoded, outputs = shared(folder, **options), {}, []
-        inputs = specs, local.text.encode(specs), local.vae.encode(specs, pictures) if pictures else None
+        inputs = inputs_for(local, specs, pictures)
         for steps, latents, report in self.run(layout, _denoise, folder, options, inputs):
             key = pickle.dumps(latents)
             if key not in decoded:
-                decoded[key] = _decode(local.vae, specs, latents)
+                decoded[key] = _decode(local.vae, inputs[0], latents)
             outputs.append(Output(*decoded[key], steps, report, report.trace))
         return outputs
 
