@@ -10,6 +10,7 @@ from models.spec import Spec
 
 # About six full-size feature maps are alive at once, for the few frames that a decoder works on together.
 _LIVE_MAPS, _LIVE_FRAMES = 6, 8
+_WHOLE_CLIPS = ("video", "control_video")  # these inputs are as long as the result
 
 
 class VaeTiling:
@@ -27,12 +28,13 @@ class VaeTiling:
         return self.allowed and (self._setting or self._too_large(spec, batch))
 
     def for_picture(self, spec: Spec) -> bool:
-        """Whether to tile when encoding the input picture: only if it would not fit otherwise.
+        """Whether to tile when encoding the input pictures and videos: only if they would not fit otherwise.
 
-        This holds even with `vae_tiling: true`, because seams in the picture would affect the whole clip.
-        Encoding a frame takes no more memory than decoding one.
+        This holds even with `vae_tiling: true`, because seams in an input would affect the whole clip.
+        Encoding takes no more memory than decoding as many frames, so the longest input decides.
         """
-        return self.allowed and self._too_large(replace(spec, num_frames=1), 1)
+        lengths = (spec.num_frames if c.role in _WHOLE_CLIPS else c.frames for c in spec.conditions)
+        return self.allowed and self._too_large(replace(spec, num_frames=max((1, *lengths))), 1)
 
     def switch(self, on: bool) -> None:
         if self._vae is not None:

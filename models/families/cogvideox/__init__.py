@@ -1,4 +1,4 @@
-"""CogVideoX 1.0 and 1.5: text or image to video, by checkpoint."""
+"""CogVideoX 1.0 and 1.5: video from text or another video, or from an image, by checkpoint."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from models.errors import SetupError
 from models.families.common.options import boolean, integer, read_options
+from models.families.common.video_to_video import check_strength
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
@@ -18,7 +19,7 @@ from models.spec.scheduler_names import scheduler_choices
 if TYPE_CHECKING:
     from models.loading.loader import Loader
 
-PIPELINES = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline")
+PIPELINES = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline", "CogVideoXVideoToVideoPipeline")
 SCHEDULERS = ("CogVideoXDDIMScheduler", "CogVideoXDPMScheduler")
 TEXT_LENGTH = 226
 
@@ -29,6 +30,8 @@ class CogVideoX(Family):
     pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
+        if spec.task == "v2v":
+            check_strength(spec)
         step = 2 * self.card.grid.num_frames.step
         if (spec.num_frames - 1) % step:
             return [f"CogVideoX was trained on {step}k+1 frames; {spec.num_frames} may look worse"]
@@ -57,8 +60,8 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         raise SetupError(
             f"the cogvideox family needs a CogVideoXTransformer3DModel, not {dit.get('_class_name')}"
         )
-    task = {1: "t2v", 2: "i2v"}.get(dit["in_channels"] / vae["latent_channels"])
-    if task is None:
+    tasks = {1: ("t2v", "v2v"), 2: ("i2v",)}.get(dit["in_channels"] / vae["latent_channels"])
+    if tasks is None:
         raise SetupError("this CogVideoX takes a mask or a control video; use a T2V or I2V checkpoint")
     rotary = dit.get("use_rotary_positional_embeddings")
     length = integer(TEXT_LENGTH, 2, 4096)
@@ -77,7 +80,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     size = grid.nearest(width=width, height=height, num_frames=frames)
     card = Card(
         family="cogvideox",
-        tasks=(task,),
+        tasks=tasks,
         grid=grid,
         defaults={**size, "fps": fps, "steps": 50, "guidance_scale": 6.0},
         schedulers=scheduler_choices(checkpoint.config("scheduler"), SCHEDULERS),

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from models.families.cogvideox import strides
 from models.families.cogvideox.transformer import CogVideoXTransformer
+from models.families.common.video_to_video import skipped_steps
 from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
@@ -35,7 +36,8 @@ class CogVideoXSampler(Sampler):
         spec, (time, space) = batch.spec, strides(model.vae)
         self._scheduler = make_scheduler(model.scheduler, spec)
         self._scheduler.set_timesteps(spec.steps, device=model.device)
-        self.steps = len(self._scheduler.timesteps)
+        self._timesteps = self._scheduler.timesteps[skipped_steps(spec) if spec.task == "v2v" else 0 :]
+        self.steps = len(self._timesteps)
         frames = (spec.num_frames - 1) // time + 1
         self._extra = -frames % (
             model.transformer.config.patch_size_t or 1
@@ -44,11 +46,15 @@ class CogVideoXSampler(Sampler):
         noise = batch.noise.draw(
             frames, model.vae["latent_channels"], spec.height // space, spec.width // space
         )
-        self.latents = noise.to(model.device) * self._scheduler.init_noise_sigma
-        self._picture = None
-        if batch.pictures:
+        latents, self._picture = noise.to(model.device), None
+        if spec.task == "v2v":
+            source = torch.cat([video["source"] for video in batch.pictures]).transpose(1, 2)
+            source = torch.cat([*[source[:, :1]] * self._extra, source], dim=1)  # `result` drops the copies
+            latents = self._scheduler.add_noise(source, latents, self._timesteps[:1])
+        elif batch.pictures:
             first = torch.cat([picture["latents"] for picture in batch.pictures]).transpose(1, 2)
             self._picture = pad(first, (0, 0, 0, 0, 0, 0, 0, frames - 1))
+        self.latents = latents * self._scheduler.init_noise_sigma
         self._rotary = model.transformer.rotary(self.latents)
         self._previous_x0: torch.Tensor | None = None
 
@@ -61,10 +67,10 @@ class CogVideoXSampler(Sampler):
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
         scheduler, noise = self._scheduler, self._batch.noise
-        timestep = scheduler.timesteps[step]
+        timestep = self._timesteps[step]
         v = apply_cfg({branch: p["v"].float() for branch, p in predictions.items()}, self._scale(timestep))
         if isinstance(scheduler, CogVideoXDPMScheduler):  # a multistep solver that keeps no state itself
-            before = scheduler.timesteps[step - 1] if step else None
+            before = self._timesteps[step - 1] if step else None
             self.latents, self._previous_x0 = scheduler.step(
                 v, self._previous_x0, timestep, before, self.latents, generator=noise.generators
             )
@@ -86,14 +92,14 @@ class CogVideoXSampler(Sampler):
         load_scheduler_state(self._scheduler, state["scheduler"])
 
     def _scale(self, timestep: torch.Tensor) -> float | None:
-        scale, steps = self._batch.spec.guidance_scale, self._batch.spec.steps
+        scale, steps = self._batch.spec.guidance_scale, self.steps
         if not (self._model.dynamic_cfg and scale):
             return scale
         # The reference puts the timestep, 0 to 999, where one would expect the step's index.
         return 1 + scale * (1 - math.cos(math.pi * ((steps - timestep.item()) / steps) ** 5.0)) / 2
 
     def _forward(self, step: int, branches: tuple[str, ...]) -> Sequence[torch.Tensor]:
-        model, timestep = self._model, self._scheduler.timesteps[step]
+        model, timestep = self._model, self._timesteps[step]
         x = self._scheduler.scale_model_input(self.latents, timestep)
         if self._picture is not None:
             x = torch.cat([x, self._picture], dim=2)

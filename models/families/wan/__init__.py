@@ -1,4 +1,4 @@
-"""Wan 2.1 and 2.2: text and image to video, with one expert or two."""
+"""Wan 2.1 and 2.2: video from text, pictures or another video, with one expert or two, and VACE."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from models.errors import Refused, SetupError
+from models.errors import Refused
 from models.families.common.options import boolean, read_options
+from models.families.common.video_to_video import check_strength
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
+from models.families.wan.checks import check_inputs
+from models.families.wan.forms import form_of, task_inputs, tasks_of
 from models.families.wan.presets import DMD_TIMESTEPS, distilled_from, recommended
 from models.loading.checkpoint import INDEX, Checkpoint
 from models.spec import Spec
@@ -21,7 +24,13 @@ if TYPE_CHECKING:
     from models.loading.loader import Loader
 
 DMD_PIPELINE = "WanDMDPipeline"  # FastVideo's, which diffusers does not have
-PIPELINES = ("WanPipeline", "WanImageToVideoPipeline", DMD_PIPELINE)
+PIPELINES = (
+    "WanPipeline",
+    "WanImageToVideoPipeline",
+    "WanVideoToVideoPipeline",
+    "WanVACEPipeline",
+    DMD_PIPELINE,
+)
 TEXT_LENGTH = 512
 
 
@@ -32,6 +41,9 @@ class Wan(Family):
     pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
+        check_inputs(self.card, spec)
+        if spec.task == "v2v":
+            check_strength(spec)
         if (spec.guidance_scale_2 or 0) > 1 and not self.card.guided(spec):
             raise Refused(
                 "guidance_scale_2 has no effect unless guidance_scale is above 1", "guidance_scale_2"
@@ -77,15 +89,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
 def read_card(checkpoint: Checkpoint, distilled: bool = False) -> Card:
     index, vae = checkpoint.json(INDEX), checkpoint.config("vae")
     dit, scheduler = checkpoint.config("transformer"), checkpoint.config("scheduler")
-    if dit.get("_class_name") != "WanTransformer3DModel":
-        raise SetupError(f"the wan family needs a WanTransformer3DModel, not {dit.get('_class_name')}")
-    if dit.get("pos_embed_seq_len"):
-        raise SetupError("Wan's first-and-last-frame models need two pictures; use an I2V or T2V checkpoint")
-    two_experts = index.get("boundary_ratio") is not None
-    if index.get("expand_timesteps"):
-        tasks: tuple[str, ...] = ("t2v", "i2v")
-    else:
-        tasks = ("i2v",) if dit["in_channels"] > vae["z_dim"] else ("t2v",)
+    form, two_experts = form_of(checkpoint), index.get("boundary_ratio") is not None
 
     # Wan 2.1's files predate these two keys.
     space, time = vae.get("scale_factor_spatial") or 8, vae.get("scale_factor_temporal") or 4
@@ -97,11 +101,11 @@ def read_card(checkpoint: Checkpoint, distilled: bool = False) -> Card:
         Range(1, time, min(1025, time * (positions - 1) + 1)),
     )
     shift = default_shift(scheduler)
-    defaults = recommended(tasks, two_experts, dit, shift)
+    defaults = recommended(form, two_experts, dit, shift)
     schedulers = scheduler_choices(scheduler, FLOW_SCHEDULERS)
     if distilled:
         defaults, schedulers = (
-            distilled_from(defaults, tasks),
+            distilled_from(defaults, form),
             scheduler_choices(scheduler, (*FLOW_SCHEDULERS, FLOW_LCM)),
         )
     for name in ("width", "height", "num_frames"):  # a fine-tune may have a grid of its own
@@ -113,7 +117,7 @@ def read_card(checkpoint: Checkpoint, distilled: bool = False) -> Card:
         settings.add("flow_shift")
     return Card(
         family="wan",
-        tasks=tasks,
+        tasks=tasks_of(form, bool(dit.get("image_dim"))),
         grid=grid,
         defaults=defaults,
         settings=frozenset(settings),
@@ -123,4 +127,5 @@ def read_card(checkpoint: Checkpoint, distilled: bool = False) -> Card:
         compiles=True,
         scheduler_config=scheduler,
         boundary_ratio=index.get("boundary_ratio"),
+        task_inputs=task_inputs(form),
     )

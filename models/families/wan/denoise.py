@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from models.families.common.video_to_video import skipped_steps
 from models.families.protocol import Batch, DenoiseStage, Sampler
+from models.families.wan.forms import form_of
 from models.families.wan.presets import DMD_TIMESTEPS
-from models.families.wan.transformer import Context, WanTransformer
+from models.families.wan.transformer import Context, Control, WanTransformer
 from models.loading.checkpoint import INDEX
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
@@ -33,7 +35,7 @@ class WanDenoiser(DenoiseStage):
         self.distilled = distilled
         index = loader.checkpoint.json(INDEX)
         self.boundary_ratio: float | None = index.get("boundary_ratio")
-        self.picture_is_first_frame: bool = index.get("expand_timesteps", False)
+        self.form = form_of(loader.checkpoint)
         names = ["transformer"] if self.boundary_ratio is None else ["transformer", "transformer_2"]
         self.experts = [WanTransformer(loader.model(name), Attention(loader)) for name in names]
         self.config = loader.checkpoint.config("transformer")
@@ -47,12 +49,15 @@ class WanDenoiser(DenoiseStage):
     def warm_up(self, spec: Spec) -> None:
         """Runs the first and the last step on blank inputs, so that both experts are compiled."""
         text = {"text": torch.zeros(8, self.config["text_dim"], device=self.device)}
-        picture = {}
-        if spec.task == "i2v":
+        picture, shape = {}, self.latent_shape(spec)
+        if self.form == "vace":  # whatever the task, so that the control blocks are compiled too
+            picture["control"] = torch.zeros(1, self.config["vace_in_channels"], *shape, device=self.device)
+        elif self.form in ("i2v", "flf2v"):
             channels = self.config["in_channels"] - self.vae["z_dim"]
-            picture["latents"] = torch.zeros(1, channels, *self.latent_shape(spec), device=self.device)
-        if self.config.get("image_dim"):
-            picture["clip"] = torch.zeros(1, CLIP_TOKENS, self.config["image_dim"], device=self.device)
+            picture["latents"] = torch.zeros(1, channels, *shape, device=self.device)
+        if width := self.config.get("image_dim"):
+            size = (2, self.config["pos_embed_seq_len"] // 2) if self.form == "flf2v" else (1, CLIP_TOKENS)
+            picture["clip"] = torch.zeros(*size, width, device=self.device)
         sampler = self.start(Batch([spec], Noise([0]), [text], [text], [picture] if picture else []))
         for step in (0, sampler.steps - 1):
             sampler.predict(step, sampler.branches(step))
@@ -66,7 +71,6 @@ class WanDenoiser(DenoiseStage):
             schedule = schedule or {"timesteps": np.interp(places, range(len(DMD_TIMESTEPS)), DMD_TIMESTEPS)}
         scheduler = make_scheduler(config, spec)
         scheduler.set_timesteps(**schedule or {"num_inference_steps": spec.steps}, device=self.device)
-        scheduler.set_begin_index(0)
         return scheduler
 
     def latent_shape(self, spec: Spec) -> tuple[int, int, int]:
@@ -78,15 +82,26 @@ class WanSampler(Sampler):
     def __init__(self, model: WanDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec = batch.spec
-        shape, patch = model.latent_shape(spec), model.config["patch_size"]
-        self.latents = batch.noise.draw(model.vae["z_dim"], *shape).to(model.device)
-        self._frame_tokens = shape[1] // patch[1] * (shape[2] // patch[2])
         self._picture = {
             name: torch.cat([picture[name] for picture in batch.pictures])
             for name in (batch.pictures[0] if batch.pictures else ())
         }
+        (self._frames, height, width), patch = model.latent_shape(spec), model.config["patch_size"]
+        self._frame_tokens = height // patch[1] * (width // patch[2])
+        frames, self._control = self._frames, None
+        if (control := self._picture.pop("control", None)) is not None:
+            frames = control.shape[2]  # VACE denoises a frame for each reference picture too
+            self._control = Control(control.to(model.dtype), 1.0 if spec.strength is None else spec.strength)
+        # TI2V's given frames replace the clip's first ones. The other forms read theirs as extra channels.
+        self._first = self._picture.pop("latents", None) if model.form == "ti2v" else None
+        self.latents = batch.noise.draw(model.vae["z_dim"], frames, height, width).to(model.device)
         self._scheduler = model.make_schedule(spec)
-        timesteps = self._scheduler.timesteps
+        source = self._picture.pop("source", None)
+        skipped = 0 if source is None else skipped_steps(spec)
+        self._scheduler.set_begin_index(skipped)
+        self._timesteps = timesteps = self._scheduler.timesteps[skipped:]
+        if source is not None:
+            self.latents = _noised(self._scheduler, source, self.latents, timesteps[:1])
         self.steps = len(timesteps)
         boundary = (model.boundary_ratio or 0) * self._scheduler.config.num_train_timesteps
         self._experts: list[int] = (timesteps < boundary).int().tolist()
@@ -115,11 +130,11 @@ class WanSampler(Sampler):
         )
         if self._batch.spec.scheduler == FLOW_LCM:  # its noise and latents take the flow's dtype
             flow = flow.float()
-        timestep = self._scheduler.timesteps[step]
+        timestep = self._timesteps[step]
         self.latents = scheduler_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
 
     def result(self) -> Tensors:
-        return {"video": self._with_first_frame()}
+        return {"video": self._with_first_frames()[:, :, -self._frames :]}
 
     def save_state(self) -> dict[str, Any]:
         return {"latents": self.latents, "scheduler": scheduler_state(self._scheduler)}
@@ -128,22 +143,23 @@ class WanSampler(Sampler):
         self.latents = state["latents"]
         load_scheduler_state(self._scheduler, state["scheduler"])
 
-    def _with_first_frame(self) -> torch.Tensor:
-        if not (self._picture and self._model.picture_is_first_frame):
+    def _with_first_frames(self) -> torch.Tensor:
+        if self._first is None:
             return self.latents
-        return torch.cat([self._picture["latents"].to(self.latents), self.latents[:, :, 1:]], dim=2)
+        return torch.cat([self._first.to(self.latents), self.latents[:, :, self._first.shape[2] :]], dim=2)
 
     def _forward(self, step: int, branches: tuple[str, ...]) -> Sequence[torch.Tensor]:
-        x = self._with_first_frame()
-        timestep = self._scheduler.timesteps[step].expand(len(x))
-        if self._picture and self._model.picture_is_first_frame:
+        x = self._with_first_frames()
+        timestep = self._timesteps[step].expand(len(x))
+        if self._first is not None:
             # Each token gets a timestep of its own, and the picture's is 0 because it has no noise.
             timestep = timestep[:, None].repeat(1, x.shape[2] * self._frame_tokens)
-            timestep[:, : self._frame_tokens] = 0
-        elif self._picture:
+            timestep[:, : self._first.shape[2] * self._frame_tokens] = 0
+        elif "latents" in self._picture:
             x = torch.cat([x, self._picture["latents"]], dim=1)
         expert = self._model.experts[self._experts[step]]
-        return expert(x.to(self._model.dtype), timestep, self._context(branches)).chunk(len(branches))
+        flows = expert(x.to(self._model.dtype), timestep, self._context(branches), self._control)
+        return flows.chunk(len(branches))
 
     def _context(self, branches: tuple[str, ...]) -> Context:
         if branches not in self._contexts:
@@ -151,3 +167,11 @@ class WanSampler(Sampler):
             clip = torch.cat([self._picture["clip"]] * len(branches)) if "clip" in self._picture else None
             self._contexts[branches] = Context.of(texts, clip, self._model.dtype)
         return self._contexts[branches]
+
+
+def _noised(
+    scheduler: Any, source: torch.Tensor, noise: torch.Tensor, timestep: torch.Tensor
+) -> torch.Tensor:
+    if hasattr(scheduler, "add_noise"):
+        return scheduler.add_noise(source, noise, timestep)
+    return scheduler.scale_noise(source, timestep, noise)

@@ -4,11 +4,13 @@ They add sequence parallelism, and compute the text's keys and values once for a
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from diffusers import WanTransformer3DModel
 from torch.nn.functional import pad
 
 from models.families.wan import TEXT_LENGTH
@@ -24,6 +26,13 @@ class Projected(NamedTuple):
     text: Pair
     bias: torch.Tensor | None
     picture: Pair | None
+
+
+class Control(NamedTuple):
+    """What VACE's control blocks read, and the weight of what they add to the main blocks."""
+
+    latents: torch.Tensor
+    scale: float
 
 
 @dataclass
@@ -60,15 +69,21 @@ class WanTransformer:
         self._context: Context | None = None
         self._split = TokenSplit(attention.axis, 0)
         self._branch_count = 1
-        for block in model.blocks:
-            block.attn1.set_processor(self._self_attention)
-            block.attn2.set_processor(self._cross_attention)
-            block.register_forward_pre_hook(self._with_projected_text)
-        model.blocks[0].attn1.set_processor(self._first_self_attention)
+        self._control_blocks = getattr(model, "vace_blocks", ())
+        for blocks in filter(None, (model.blocks, self._control_blocks)):
+            for block in blocks:
+                block.attn1.set_processor(self._self_attention)
+                block.attn2.set_processor(self._cross_attention)
+                block.register_forward_pre_hook(self._with_projected_text)
+            blocks[0].attn1.set_processor(self._first_self_attention)
+        if self._control_blocks:
+            model.forward = partial(_with_or_without_control, model, model.forward)
         if attention.axis.size > 1:
             self._split_tokens()
 
-    def __call__(self, latents: torch.Tensor, timestep: torch.Tensor, context: Context) -> torch.Tensor:
+    def __call__(
+        self, latents: torch.Tensor, timestep: torch.Tensor, context: Context, control: Control | None = None
+    ) -> torch.Tensor:
         """`timestep` is [batch], or [batch, tokens]. The context has a batch for each guidance branch."""
         tokens = math.prod(latents.shape[2:]) // math.prod(self._model.config.patch_size)
         self._split = TokenSplit(self._attention.axis, tokens)
@@ -81,9 +96,15 @@ class WanTransformer:
         )
         # Once the keys and values are cached, the text is unused. One token keeps the shapes valid.
         text = context.text[:, :1] if context.projected else context.text
+        extra = {}
+        if control is not None:
+            extra = {
+                "control_hidden_states": torch.cat([control.latents] * self._branch_count),
+                "control_hidden_states_scale": latents.new_full((len(self._control_blocks),), control.scale),
+            }
         try:
             picture = None if context.projected else context.picture
-            return self._model(latents, timestep, text, picture, return_dict=False)[0]
+            return self._model(latents, timestep, text, picture, return_dict=False, **extra)[0]
         finally:
             self._context = None
 
@@ -92,6 +113,13 @@ class WanTransformer:
         model.rope.register_forward_hook(lambda _, __, out: tuple(map(self._split.take, out)))
         model.blocks[0].register_forward_pre_hook(lambda _, args: (self._split.take(args[0]), *args[1:]))
         model.proj_out.register_forward_hook(lambda _, __, out: self._split.gather(out))
+        if self._control_blocks:
+            self._control_blocks[0].register_forward_pre_hook(self._take_control_shard)
+
+    def _take_control_shard(self, _block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Only the first control block reads the video's tokens; the others get its output."""
+        video, text, control, *rest = args
+        return self._split.take(video), text, self._split.take(control), *rest
 
     def _with_projected_text(self, block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Replaces the block's text argument with its keys and values, which are computed only once."""
@@ -127,6 +155,13 @@ class WanTransformer:
         if keys.picture is not None:
             out = out + self._attention.local(q, *keys.picture)
         return attn.to_out[0](out.flatten(2))
+
+
+def _with_or_without_control(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Without its control blocks, VACE has the layers of a text-to-video model and runs as one."""
+    if "control_hidden_states" in kwargs:
+        return forward(*args, **kwargs)
+    return WanTransformer3DModel.forward(model, *args, **kwargs)
 
 
 def _heads(attn: Any, x: torch.Tensor) -> torch.Tensor:

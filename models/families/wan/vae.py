@@ -1,18 +1,20 @@
-"""Wan's VAE, and the CLIP encoder that Wan 2.1 adds for an input picture."""
+"""Wan's VAE, and the CLIP encoder that Wan 2.1 adds for input pictures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
-from diffusers.video_processor import VideoProcessor
 from PIL.Image import Image
-from torch.nn.functional import pad
 
 from models.families.protocol import Batch, VaeStage
+from models.families.wan.encoder import WanEncoder
+from models.families.wan.forms import form_of
+from models.families.wan.given_frames import given_frames
 from models.families.wan.strips import only_columns, strip
+from models.families.wan.vace import encode_control
 from models.families.wan.vae_speed import speed_up
-from models.loading.checkpoint import INDEX
+from models.inputs import Inputs
 from models.loading.loader import Loader
 from models.sampling.noise import Noise
 from models.spec import Spec
@@ -31,31 +33,34 @@ class WanVae(VaeStage):
         config = self._vae.config
         self._mean = torch.tensor(config.latents_mean, device=self._device).view(1, -1, 1, 1, 1)
         self._std = torch.tensor(config.latents_std, device=self._device).view(1, -1, 1, 1, 1)
-        self._picture_is_first_frame = loader.checkpoint.json(INDEX).get("expand_timesteps", False)
+        self._encoder = WanEncoder(self._vae, self._dtype, self._mean, self._std)
+        self._form = form_of(loader.checkpoint)
         self._clip = None
         if loader.checkpoint.config("transformer").get("image_dim"):
             self._clip = loader.processor("image_processor"), loader.model("image_encoder", torch.float32)
 
-    def encode_picture(self, spec: Spec, picture: Image, noise: Noise) -> Tensors:
-        config = self._vae.config
-        resizer = VideoProcessor(vae_scale_factor=config.scale_factor_spatial)
-        video = resizer.preprocess(picture, spec.height, spec.width).unsqueeze(2)
-        video = video.to(self._device, self._dtype)
-        if not self._picture_is_first_frame:
-            video = pad(video, (0, 0, 0, 0, 0, spec.num_frames - 1))
-        try:
-            latents = (self._vae.encode(video).latent_dist.mode() - self._mean) / self._std
-        finally:
-            self._vae.clear_cache()
-        if not self._picture_is_first_frame:  # extra channels mark the frame that is given
-            given = latents.new_zeros(1, config.scale_factor_temporal, *latents.shape[2:])
-            given[:, :, 0] = 1
-            latents = torch.cat([given, latents], dim=1)
+    def encode_inputs(self, spec: Spec, inputs: Inputs, noise: Noise) -> Tensors:
+        if spec.task == "v2v":
+            return {"source": self._encoder.encode_pictures(spec, inputs.frames("video"))}
+        if self._form == "vace":
+            return {"control": encode_control(self._encoder, spec, inputs)}
+        frames = given_frames(spec, inputs)
+        pictures = [frame for frame in frames if frame is not None]
+        if self._form == "ti2v":
+            return {"latents": self._encoder.encode_pictures(spec, pictures)}
+        latents = self._with_marks(spec, frames)
         if self._clip is None:
             return {"latents": latents}
         processor, encoder = self._clip
-        inputs = processor(images=picture, return_tensors="pt").to(self._device)
-        return {"latents": latents, "clip": encoder(**inputs, output_hidden_states=True).hidden_states[-2]}
+        pixels = processor(images=pictures, return_tensors="pt").to(self._device)
+        return {"latents": latents, "clip": encoder(**pixels, output_hidden_states=True).hidden_states[-2]}
+
+    def _with_marks(self, spec: Spec, frames: Sequence[Image | None]) -> torch.Tensor:
+        """The clip's latents, after a channel for each frame of a latent frame that says if it is given."""
+        latents, time = self._encoder.encode_pictures(spec, frames), self._encoder.time
+        given = [float(frame is not None) for frame in frames]
+        marks = torch.tensor(given[:1] * time + given[1:], device=self._device).view(-1, time).T
+        return torch.cat([marks[None, :, :, None, None].expand(-1, -1, *latents.shape[2:]), latents], dim=1)
 
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
         return self.decode_part(batch, latents, 0, 1)

@@ -37,7 +37,7 @@ def stock(folder, specs, pictures, components=None, **arguments):
     ("form", "guidance", "count"), [*((form, 4.0, 2) for form in FORMS), ("2b", 1.0, 1), ("1.5-i2v", 1.0, 1)]
 )
 def test_every_layout_matches_stock(folder, ranks, form, guidance, count):
-    (task,) = family_of(folder(form)).card.tasks
+    task = family_of(folder(form)).card.tasks[0]
     assert (task == "i2v") == form.endswith("i2v")
     size = SIZE_15 if form.startswith("1.5") else SIZE
     case = folder(form), *requests(task, count, **size, guidance_scale=guidance)

@@ -11,15 +11,15 @@ LARGE, I2V = {"num_attention_heads": 40, "num_layers": 40}, {"in_channels": 36}
 VAE_5B = {"z_dim": 48, "scale_factor_spatial": 16, "scale_factor_temporal": 4}
 # The index, transformer and VAE; then the tasks, the size's step, default width and steps, and most ranks.
 FORMS = {
-    "1.3B": ({}, {}, {}, (("t2v",), 16, 832, 50, 12)),
+    "1.3B": ({}, {}, {}, (("t2v", "v2v"), 16, 832, 50, 12)),
     "I2V-14B": ({}, LARGE | I2V | {"image_dim": 1280}, {}, (("i2v",), 16, 832, 40, 40)),
-    "T2V-A14B": ({"boundary_ratio": 0.875}, LARGE, {}, (("t2v",), 16, 1280, 40, 40)),
-    "I2V-A14B": ({"boundary_ratio": 0.9}, LARGE | I2V, {}, (("i2v",), 16, 832, 40, 40)),
+    "T2V-A14B": ({"boundary_ratio": 0.875}, LARGE, {}, (("t2v", "v2v"), 16, 1280, 40, 40)),
+    "I2V-A14B": ({"boundary_ratio": 0.9}, LARGE | I2V, {}, (("i2v", "flf2v"), 16, 832, 40, 40)),
     "TI2V-5B": (
         {"expand_timesteps": True},
         {"num_attention_heads": 24, "in_channels": 48},
         VAE_5B,
-        (("t2v", "i2v"), 32, 1280, 50, 24),
+        (("t2v", "i2v", "v2v"), 32, 1280, 50, 24),
     ),
 }
 
