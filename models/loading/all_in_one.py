@@ -37,6 +37,7 @@ _PREFIXES = {
 }
 # No file has a checker, and `from_single_file` loads none.
 _LEFT_OUT = {name: [None, None] for name in ("safety_checker", "feature_extractor", "image_encoder")}
+_INPAINTING_CHANNELS = 9  # the latents, the mask, and the masked picture's latents
 _REFINER_CONDITIONS = 2560  # the width of the refiner's added embedding; the base model's is 2816
 
 
@@ -79,6 +80,8 @@ def open_all_in_one(home: Checkpoint, name: str, configs: str | None) -> AllInOn
     layout = Checkpoint.open(configs) if configs else _configs_beside(home, name, header)
     stated = _marked_prediction(home, name, header)
     changes: dict[str, dict[str, Any]] = {INDEX: dict(_LEFT_OUT), SCHEDULER: {}, "unet/config.json": {}}
+    if channels := _input_channels(header, name):  # an inpainting model differs in nothing else
+        changes["unet/config.json"]["in_channels"] = channels
     if layout is None:
         layout = _default_configs(architecture, where)
         _guess_release(changes, architecture, name, header, marked=bool(stated))
@@ -103,15 +106,19 @@ def _architecture(header: Header, where: str) -> str:
         raise SetupError(f"{where} is a LoRA; {USE_LORAS}")
     if not header.has(UNET + "input_blocks."):
         raise SetupError(f"{where} is not an all-in-one Stable Diffusion or SDXL model; {USE_COMPONENTS}")
-    if header.inputs(UNET + "input_blocks.0.0.weight") not in (None, 4):
-        raise SetupError(f"{where} edits or upscales pictures; give a text-to-image checkpoint")
+    if header.inputs(UNET + "input_blocks.0.0.weight") not in (None, 4, _INPAINTING_CHANNELS):
+        raise SetupError(f"{where} edits or upscales pictures; give a text-to-image or inpainting checkpoint")
     if header.has("conditioner.embedders.0.model.") or _conditions(header) == _REFINER_CONDITIONS:
-        raise SetupError(
-            f"{where} is an SDXL refiner, which needs a picture; give a text-to-image checkpoint"
-        )
+        raise SetupError(f"{where} is an SDXL refiner; give its diffusers folder or hub id instead")
     if header.has(UNET + "label_emb."):
         return "Playground 2.5" if "edm_mean" in header.shapes else "SDXL"
     return "SD 2" if header.has("cond_stage_model.model.") or _text_width(header) == 1024 else "SD 1"
+
+
+def _input_channels(header: Header, name: str) -> int | None:
+    """A pickle's shapes are not known until it is loaded, so its name has to tell."""
+    named = _INPAINTING_CHANNELS if "inpaint" in PurePosixPath(name).stem.lower() else None
+    return header.inputs(UNET + "input_blocks.0.0.weight") or named
 
 
 def _conditions(header: Header) -> int | None:
@@ -184,7 +191,8 @@ def _guess_release(
     if "turbo" in stem:
         changes[SCHEDULER]["timestep_spacing"] = "trailing"
         changes[INDEX]["scheduler"] = ["diffusers", "EulerDiscreteScheduler"]
-    if architecture == "SD 2" and re.search("512|base|turbo", stem):
+    inpaints = _input_channels(header, name) == _INPAINTING_CHANNELS
+    if architecture == "SD 2" and (inpaints or re.search("512|base|turbo", stem)):
         changes[SCHEDULER]["prediction_type"] = "epsilon"
         changes["unet/config.json"]["sample_size"] = 64
     if architecture == "SD 2" and not marked:

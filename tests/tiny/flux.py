@@ -4,6 +4,8 @@ from diffusers import (
     FlowMatchEulerDiscreteScheduler,
     Flux2KleinPipeline,
     Flux2Transformer2DModel,
+    FluxFillPipeline,
+    FluxKontextPipeline,
     FluxPipeline,
     FluxTransformer2DModel,
 )
@@ -11,7 +13,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from tests.tiny.image_parts import CLIP_LENGTH, WORDS, clip, t5, tokenizer, vae
 
-FORMS = ("dev", "schnell", "klein", "klein-base")
+FORMS = ("dev", "schnell", "klein", "klein-base", "fill", "kontext", "dev-4")
 CHAT = "a {{ messages[0].content }}{% if add_generation_prompt and not enable_thinking %} up{% endif %}"
 SIZES = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 8, "num_attention_heads": 4}
 
@@ -25,19 +27,22 @@ def save_flux(form, folder):
 
 
 def _flux(form, scheduler):
-    return FluxPipeline(
+    # The stock pipelines would take an RGB picture for latents of three channels, so its tests need four.
+    channels = 3 if form in ("dev", "schnell") else 4
+    return {"fill": FluxFillPipeline, "kontext": FluxKontextPipeline}.get(form, FluxPipeline)(
         scheduler=scheduler,
-        vae=vae(latent_channels=3, scaling_factor=0.4, shift_factor=0.1, use_post_quant_conv=False),
+        vae=vae(latent_channels=channels, scaling_factor=0.4, shift_factor=0.1, use_post_quant_conv=False),
         text_encoder=clip(),
         tokenizer=tokenizer(CLIP_LENGTH),
         text_encoder_2=t5(),
         tokenizer_2=tokenizer(),
         transformer=FluxTransformer2DModel(
-            in_channels=12,
+            in_channels=4 * (2 * channels + 4 if form == "fill" else channels),
+            out_channels=4 * channels if form == "fill" else None,
             joint_attention_dim=32,
             pooled_projection_dim=16,
             axes_dims_rope=(2, 2, 4),
-            guidance_embeds=form == "dev",
+            guidance_embeds=form != "schnell",
             **SIZES,
         ),
     )

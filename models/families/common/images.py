@@ -1,4 +1,4 @@
-"""Tensor helpers for the image families: stacking a batch's text embeddings, and VAE decoding."""
+"""Tensor helpers for the image families: stacking a batch's embeddings and pictures, and VAE decoding."""
 
 from typing import Any
 
@@ -19,6 +19,12 @@ def stack_embeddings(batch: Batch, dtype: torch.dtype) -> dict[str, Tensors]:
         for branch, items in branches.items()
         if items
     }
+
+
+def stack_pictures(batch: Batch) -> Tensors:
+    """What the VAE stage made of every item's inputs, batch first. Empty if the task has none."""
+    items = batch.pictures
+    return {name: torch.cat([item[name] for item in items]) for name in items[0]} if items else {}
 
 
 def decode_images(vae: Any, latents: torch.Tensor, batch: Batch) -> torch.Tensor:

@@ -9,7 +9,8 @@ from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 from torch.nn.functional import pixel_unshuffle
 
 from models.families.common.configs import vae_stride
-from models.families.common.images import stack_embeddings
+from models.families.common.images import stack_embeddings, stack_pictures
+from models.families.flux import skipped_steps
 from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.sdpa_override import SdpaOverride
@@ -56,6 +57,10 @@ class FluxDenoiser(DenoiseStage):
         """The rotary coordinates of the picture's tokens and the text's."""
         return coordinates(1, rows, columns), torch.zeros(text_tokens, 3)
 
+    def reference_positions(self, index: int, rows: int, columns: int) -> torch.Tensor:
+        """A picture to edit is told from the result, and from the others, by its first coordinate."""
+        return coordinates(1, rows, columns) + torch.tensor([index + 1, 0, 0])
+
     def conditions(self, text: Tensors, spec: Spec) -> dict[str, Any]:
         pooled, guidance = text["pooled"], None
         if self.transformer.config.guidance_embeds:
@@ -87,45 +92,65 @@ def coordinates(*sizes: int) -> torch.Tensor:
     return torch.cartesian_prod(*(torch.arange(size, dtype=torch.float32) for size in sizes))
 
 
+def to_tokens(packed: torch.Tensor) -> torch.Tensor:
+    """From [batch, channels, rows, columns] to [batch, tokens, channels]."""
+    return packed.flatten(2).mT.contiguous()
+
+
 class FluxSampler(Sampler):
     def __init__(self, model: FluxDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec = batch.spec
         self._grid = spec.height // model.cell, spec.width // model.cell
-        self.latents = model.draw_noise(batch.noise, *self._grid).flatten(2).mT.contiguous().to(model.device)
         self._texts = stack_embeddings(batch, model.dtype)
         text_tokens = self._texts["cond"]["text"].shape[1]
-        self._positions = [ids.to(model.device) for ids in model.positions(*self._grid, text_tokens)]
+        pictures = stack_pictures(batch)
+        references = (
+            [pictures.pop(f"reference_{i}") for i in range(len(pictures))] if spec.task == "edit" else []
+        )
+        self._references = [to_tokens(reference).to(model.dtype) for reference in references]
+        self._pictures = {name: to_tokens(tensor) for name, tensor in pictures.items()}
+        own, text = model.positions(*self._grid, text_tokens)
+        others = [
+            model.reference_positions(i, *reference.shape[2:]) for i, reference in enumerate(references)
+        ]
+        self._positions = [ids.to(model.device) for ids in (torch.cat([own, *others]), text)]
         self._scheduler = make_scheduler(model.scheduler, spec)
         schedule = custom_schedule(spec)
         if not (schedule or self._scheduler.config.get("use_flow_sigmas")):  # those choose their own sigmas
             schedule["sigmas"] = np.linspace(1.0, 1 / spec.steps, spec.steps)
         if self._scheduler.config.get("use_dynamic_shifting"):
-            schedule["mu"] = model.shift(self.latents.shape[1], spec.steps)
+            schedule["mu"] = model.shift(len(own), spec.steps)
         self._scheduler.set_timesteps(spec.steps, device=model.device, **schedule)
-        self._scheduler.set_begin_index(0)
-        self.steps = len(self._scheduler.timesteps)
+        self._first = skipped_steps(spec) * self._scheduler.order
+        self._scheduler.set_begin_index(self._first)
+        self._timesteps = self._scheduler.timesteps[self._first :]
+        self.steps = len(self._timesteps)
+        if "source" in self._pictures:
+            self.latents = self._source_at(0)
+        else:
+            self.latents = to_tokens(model.draw_noise(batch.noise, *self._grid)).to(model.device)
 
     def branches(self, step: int) -> Sequence[str]:
         return tuple(self._texts)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
         # Rounded before the division, as the stock pipelines do. The transformer rounds it again anyway.
-        time = self._scheduler.timesteps[step].to(self._model.dtype).expand(len(self.latents)) / 1000
-        flows = []
+        time = self._timesteps[step].to(self._model.dtype).expand(len(self.latents)) / 1000
+        tokens, flows = self._model_input(), []
         for text in (self._texts[branch] for branch in branches):
             conditions = self._model.conditions(text, self._batch.spec)
-            flow = self._model.forward(
-                self.latents, text["text"], self._positions, timestep=time, **conditions
-            )
-            flows.append({"flow": flow})
+            flow = self._model.forward(tokens, text["text"], self._positions, timestep=time, **conditions)
+            flows.append({"flow": flow[:, : self.latents.shape[1]].contiguous()})
         return flows
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
         scale = getattr(self._batch.spec, self._model.cfg_field)
         flow = apply_cfg({name: branch["flow"].float() for name, branch in predictions.items()}, scale)
-        timestep = self._scheduler.timesteps[step]
+        timestep = self._timesteps[step]
         self.latents = scheduler_step(self._scheduler, flow, timestep, self.latents, self._batch.noise)
+        if (mask := self._pictures.get("mask")) is not None:  # the model does not know what to keep
+            self.latents = torch.where(mask.bool(), self.latents, self._source_at(step + 1))
 
     def result(self) -> Tensors:
         return {"image": self.latents.mT.unflatten(2, self._grid)}
@@ -136,3 +161,18 @@ class FluxSampler(Sampler):
     def load_state(self, state: Mapping[str, Any]) -> None:
         self.latents = state["latents"]
         load_scheduler_state(self._scheduler, state["scheduler"])
+
+    def _model_input(self) -> torch.Tensor:
+        """The latents, with Fill's further channels, or followed by the tokens of the pictures to edit."""
+        tokens = self.latents.to(self._model.dtype)
+        if "channels" in self._pictures:
+            return torch.cat([tokens, self._pictures["channels"].to(tokens)], dim=2)
+        return torch.cat([tokens, *self._references], dim=1) if self._references else tokens
+
+    def _source_at(self, step: int) -> torch.Tensor:
+        """The picture with the noise that this step expects."""
+        source = self._pictures["source"]
+        if step == self.steps:
+            return source
+        sigma = self._scheduler.sigmas[self._first + step]
+        return sigma * self._pictures["noise"] + (1 - sigma) * source

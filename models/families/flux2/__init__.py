@@ -1,15 +1,16 @@
-"""FLUX.2 klein, distilled and base: text to image."""
+"""FLUX.2 klein, distilled and base: text to image, and editing by instruction."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from models.errors import Refused, SetupError
 from models.families.common.configs import require_components
 from models.families.common.options import integer_list, read_options
-from models.families.flux import OPTIONS, read_card
+from models.families.flux import EDIT, OPTIONS, read_card
+from models.families.flux.references import Size, klein_size, whole_tokens
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.loading.checkpoint import INDEX, Checkpoint
 from models.spec import Spec
@@ -17,7 +18,8 @@ from models.spec import Spec
 if TYPE_CHECKING:
     from models.loading.loader import Loader
 
-PIPELINES = ("Flux2KleinPipeline",)
+PIPELINES = ("Flux2KleinPipeline", "Flux2KleinInpaintPipeline")
+MIN_SIDE, MAX_PROPORTION = 64, 8  # of a picture to edit, as in the stock pipeline
 # The text encoder layers whose hidden states are concatenated for the transformer. No config file has them.
 TEXT_LAYERS = {"text_encoder_out_layers": integer_list([9, 18, 27])}
 
@@ -36,6 +38,17 @@ class Klein(Family):
             )
         return []
 
+    def check_picture(self, spec: Spec, size: Size) -> None:
+        if min(size) < MIN_SIDE or max(size) > MAX_PROPORTION * min(size):
+            raise Refused(
+                f"a picture to edit needs sides of {MIN_SIDE} pixels or more, and one at most "
+                f"{MAX_PROPORTION} times the other, not {size[0]}x{size[1]}"
+            )
+
+    def reference_size(self, size: Size) -> Size:
+        """The size at which the model sees a picture to edit. Its tokens join the result's."""
+        return whole_tokens(klein_size(size), self.card.grid.width.step)
+
     def load_text(self, loader: Loader) -> TextStage:
         from models.families.flux2.stages import KleinText
 
@@ -49,7 +62,7 @@ class Klein(Family):
     def load_vae(self, loader: Loader) -> VaeStage:
         from models.families.flux2.stages import KleinVae
 
-        return KleinVae(loader)
+        return KleinVae(loader, self.card.grid.width.step)
 
 
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
@@ -62,6 +75,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     else:
         card = read_card(checkpoint, "flux2", {"steps": 50, "guidance_scale": 4.0}, ("guidance_scale",))
     _check_layers(checkpoint, layers)
+    card = replace(card, tasks=(*card.tasks, "edit"), task_inputs={"edit": EDIT})
     return Klein(checkpoint, card, length, tuple(layers))
 
 

@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu
-from torch.nn.functional import pixel_shuffle
+from PIL.Image import Image, Resampling
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from models.families.common.images import decode_images
+from models.families.common.picture_encoder import PictureEncoder, to_pixels
 from models.families.common.text import tokenize
 from models.families.flux.denoise import FluxDenoiser, coordinates
+from models.families.flux.references import klein_size, whole_tokens
 from models.families.protocol import Batch, Encoding, Prompt, VaeStage
+from models.inputs import Inputs
 from models.loading.loader import Loader
 from models.sampling.noise import Noise
 from models.spec import Spec
@@ -58,18 +62,33 @@ class KleinDenoiser(FluxDenoiser):
     def positions(self, rows: int, columns: int, text_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
         return coordinates(1, rows, columns, 1), coordinates(1, 1, 1, text_tokens)
 
+    def reference_positions(self, index: int, rows: int, columns: int) -> torch.Tensor:
+        return coordinates(1, rows, columns, 1) + torch.tensor([10 * (index + 1), 0, 0, 0])
+
     def conditions(self, text: Tensors, spec: Spec) -> dict[str, Any]:
         return {}
 
 
 class KleinVae(VaeStage):
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, cell: int) -> None:
         self._dtype = loader.vae_dtype()
         self._vae = loader.model("vae", self._dtype)
+        self._encoder, self._cell = PictureEncoder(self._vae, loader.device, self._dtype), cell
         # The checkpoint stores the latents' mean and variance in a batch norm layer that is never called.
         norm, epsilon = self._vae.bn, self._vae.config.batch_norm_eps
         self._mean = norm.running_mean.to(loader.device, torch.float32).view(-1, 1, 1)
         self._std = (norm.running_var.to(loader.device, torch.float32) + epsilon).sqrt().view(-1, 1, 1)
+
+    def encode_inputs(self, spec: Spec, inputs: Inputs, noise: Noise) -> Tensors:
+        pictures = inputs.frames("reference_images")
+        return {f"reference_{index}": self._reference(picture) for index, picture in enumerate(pictures)}
+
+    def _reference(self, picture: Image) -> torch.Tensor:
+        picture = picture.resize(klein_size(picture.size), Resampling.LANCZOS)
+        width, height = whole_tokens(picture.size, self._cell)
+        left, top = (picture.width - width) // 2, (picture.height - height) // 2
+        pixels = to_pixels(picture.crop((left, top, left + width, top + height)), width, height)
+        return (pixel_unshuffle(self._encoder.encode(pixels), 2) - self._mean) / self._std
 
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
         z = pixel_shuffle(latents["image"] * self._std + self._mean, 2)

@@ -1,4 +1,4 @@
-"""Stable Diffusion 1, 2 and XL, with their turbo and latent-consistency forms: text to image."""
+"""Stable Diffusion 1, 2 and XL, with their turbo and latent-consistency forms, from text or a picture."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from models.errors import Refused, SetupError
 from models.families.common.configs import ONE_FRAME, name_contains, require_components, vae_stride
 from models.families.common.options import boolean, one_of, read_options
+from models.families.common.redrawing import require_a_step, with_strengths
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
-from models.loading.checkpoint import Checkpoint
+from models.loading.checkpoint import INDEX, Checkpoint
 from models.spec import Spec
 from models.spec.card import Card
 from models.spec.custom_schedules import schedule_settings
@@ -21,7 +22,10 @@ from models.spec.scheduler_names import installed_scheduler, read_scheduler_conf
 if TYPE_CHECKING:
     from models.loading.loader import Loader
 
-PIPELINES = ("StableDiffusionPipeline", "StableDiffusionXLPipeline")
+PIPELINES = (
+    *(f"StableDiffusion{size}{task}Pipeline" for size in ("", "XL") for task in ("", "Img2Img", "Inpaint")),
+    "StableDiffusionInpaintPipelineLegacy",
+)
 EULERS = ("EulerDiscreteScheduler", "EulerAncestralDiscreteScheduler")
 BETAS = ("linear", "scaled_linear", "squaredcos_cap_v2")
 SCHEDULERS = (
@@ -33,6 +37,16 @@ SCHEDULERS = (
 )
 
 
+def skipped_steps(spec: Spec) -> int:
+    """How many of the first steps `strength` leaves out. The stock pipelines round the rest down."""
+    return 0 if spec.strength is None else max(spec.steps - int(spec.steps * spec.strength), 0)
+
+
+def starts_from_noise(spec: Spec) -> bool:
+    """At strength 1, "i2i" still starts from a trace of its picture, and "inpaint" does not."""
+    return spec.task == "t2v" or (spec.task == "inpaint" and spec.strength in (None, 1))
+
+
 @dataclass
 class StableDiffusion(Family):
     xl: bool
@@ -41,6 +55,7 @@ class StableDiffusion(Family):
     pausable = pausable_decode = True
 
     def review(self, spec: Spec) -> list[str]:
+        require_a_step(spec, skipped_steps(spec), "strength times steps must be at least 1")
         if spec.timesteps or spec.sigmas:  # the limits below are those of the schedulers' own spacing
             return []
         name = spec.scheduler or self.scheduler["_class_name"]
@@ -66,7 +81,7 @@ class StableDiffusion(Family):
     def load_vae(self, loader: Loader) -> VaeStage:
         from models.families.sd.vae import SdVae
 
-        return SdVae(loader, self.xl, self.safety_checker)
+        return SdVae(loader, self.xl, self.safety_checker, _sees_mask(self.checkpoint))
 
 
 def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
@@ -81,8 +96,12 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     require_components(
         checkpoint, "sd", *(("text_encoder_2", "tokenizer_2") if xl else ("text_encoder", "tokenizer"))
     )
-    if unet.get("in_channels", 4) != vae.get("latent_channels", 4):
-        raise SetupError(f"{checkpoint.source} edits pictures; give a text-to-image checkpoint")
+    sees_mask = _sees_mask(checkpoint)
+    if not sees_mask and unet.get("in_channels", 4) != vae.get("latent_channels", 4):
+        raise SetupError(
+            f"{checkpoint.source} edits or upscales pictures with a UNet of {unet.get('in_channels', 4)} "
+            "input channels; give a text-to-image or inpainting checkpoint"
+        )
     if not xl:  # the stock pipeline corrects old files in the same way
         scheduler |= {"steps_offset": 1, "clip_sample": False}
     embeds_guidance = unet.get("time_cond_proj_dim") is not None
@@ -102,7 +121,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     elif embeds_guidance:
         preset = {"steps": 4, "guidance_scale": 8.0}
     else:
-        preset = {"steps": 50, "guidance_scale": 5.0 if xl else 7.5}
+        preset = {"steps": 50, "guidance_scale": 5.0 if xl and not sees_mask else 7.5}
     stride = vae_stride(vae)
     side = multiples(math.lcm(8, stride))
     cells = unet.get("sample_size") or (128 if xl else 64)
@@ -115,9 +134,12 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         not scheduler["_class_name"].startswith("EDM") and scheduler.get("beta_schedule", "linear") in BETAS
     )
     schedulers = scheduler_choices(scheduler, SCHEDULERS if fits else ())
+    tasks = _tasks(checkpoint, sees_mask)
+    strengths = _strengths(xl, turbo)
     card = Card(
         family="sd",
-        tasks=("t2v",),
+        tasks=tasks,
+        task_inputs=with_strengths(**{task: strengths[task] for task in tasks if task in strengths}),
         grid=Grid(side, side),
         defaults={"width": width, "height": height, **ONE_FRAME, **preset},
         guided_by=() if embeds_guidance else ("guidance_scale",),
@@ -128,6 +150,29 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         scheduler_config=scheduler,
     )
     return StableDiffusion(checkpoint, card, xl, scheduler, check)
+
+
+def is_refiner(checkpoint: Checkpoint) -> bool:
+    """SDXL's refiner knows only the low noise levels, and takes an aesthetic score for the target size."""
+    return bool(checkpoint.json(INDEX).get("requires_aesthetics_score"))
+
+
+def _sees_mask(checkpoint: Checkpoint) -> bool:
+    """An inpainting UNet takes the latents, the mask, and the latents of the masked picture."""
+    channels = checkpoint.config("vae").get("latent_channels", 4)
+    return checkpoint.config("unet").get("in_channels", 4) == 2 * channels + 1
+
+
+def _tasks(checkpoint: Checkpoint, sees_mask: bool) -> tuple[str, ...]:
+    if sees_mask:
+        return ("inpaint",)
+    return ("i2i", "inpaint") if is_refiner(checkpoint) else ("t2v", "i2i", "inpaint")
+
+
+def _strengths(xl: bool, turbo: bool) -> dict[str, float]:
+    if turbo:  # SDXL's defaults would leave none of two steps for "i2i", and one for "inpaint"
+        return {"i2i": 0.5, "inpaint": 1.0}
+    return {"i2i": 0.3, "inpaint": 0.9999} if xl else {"i2i": 0.8, "inpaint": 1.0}
 
 
 def _looks_turbo(checkpoint: Checkpoint, scheduler: Mapping[str, Any], unet: Mapping[str, Any]) -> bool:

@@ -7,8 +7,9 @@ import diffusers
 import torch
 
 from models.families.common.configs import vae_stride
-from models.families.common.images import stack_embeddings
+from models.families.common.images import stack_embeddings, stack_pictures
 from models.families.protocol import Batch, DenoiseStage, Sampler
+from models.families.sd import is_refiner, skipped_steps, starts_from_noise
 from models.loading.checkpoint import INDEX
 from models.loading.loader import Loader
 from models.optimize.sdpa_override import SdpaOverride
@@ -22,12 +23,15 @@ from models.sampling.schedulers import (
 )
 from models.tensors import Tensors
 
+AESTHETIC_SCORES = {"cond": 6.0, "uncond": 2.5}  # the stock pipelines' defaults, for the refiner
+
 
 class SdDenoiser(DenoiseStage):
     def __init__(self, loader: Loader, xl: bool, scheduler: Mapping[str, Any]) -> None:
         self.unet = loader.model("unet")
         SdpaOverride(self.unet, loader)
         self.xl, self.scheduler = xl, scheduler
+        self.refiner = is_refiner(loader.checkpoint)
         self.stride = vae_stride(loader.checkpoint.config("vae"))
         self.no_negative_is_zeros = xl and loader.checkpoint.json(INDEX).get(
             "force_zeros_for_empty_prompt", True
@@ -42,15 +46,19 @@ class SdSampler(Sampler):
     def __init__(self, model: SdDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec = batch.spec
-        self._scheduler = make_scheduler(model.scheduler, spec)
+        # Stock inpainting, except SDXL's, turns PNDM's Runge-Kutta steps off.
+        changes = {"skip_prk_steps": True} if spec.task == "inpaint" and not model.xl else {}
+        self._scheduler = make_scheduler({**model.scheduler, **changes}, spec)
         schedule = custom_schedule(spec)
         self._scheduler.set_timesteps(**schedule or {"num_inference_steps": spec.steps}, device=model.device)
-        self.steps = len(self._scheduler.timesteps)
-        shape = model.unet.config.in_channels, spec.height // model.stride, spec.width // model.stride
-        self.latents = batch.noise.draw(*shape).to(model.device) * self._scheduler.init_noise_sigma
+        first = skipped_steps(spec) * self._scheduler.order
+        self._timesteps = self._scheduler.timesteps[first:]
+        self.steps = len(self._timesteps)
+        self._pictures = stack_pictures(batch)
         # Otherwise the scheduler finds its first step by timestep, and custom sigmas can repeat a timestep.
-        if (model.xl or schedule) and hasattr(self._scheduler, "set_begin_index"):
-            self._scheduler.set_begin_index(0)
+        if (model.xl or schedule or self._pictures) and hasattr(self._scheduler, "set_begin_index"):
+            self._scheduler.set_begin_index(first)
+        self.latents = self._pure_noise() if starts_from_noise(spec) else self._source_at(0)
         self._texts = stack_embeddings(batch, model.dtype)
         if model.no_negative_is_zeros and "uncond" in self._texts:
             omitted = [item for item, s in enumerate(batch.specs) if s.negative_prompt is None]
@@ -62,12 +70,14 @@ class SdSampler(Sampler):
         return tuple(self._texts)
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
-        key, timestep = tuple(branches), self._scheduler.timesteps[step]
+        key, timestep = tuple(branches), self._timesteps[step]
         if key not in self._conditions:
             self._conditions[key] = self._condition(key)
         x = self.latents
         if hasattr(self._scheduler, "scale_model_input"):
             x = self._scheduler.scale_model_input(x, timestep)
+        if "channels" in self._pictures:
+            x = torch.cat([x, self._pictures["channels"]], dim=1)
         x = torch.cat([x.to(self._model.dtype)] * len(key))
         output = self._model.unet(x, timestep, return_dict=False, **self._conditions[key])[0]
         return [{"noise": noise} for noise in output.chunk(len(key))]
@@ -75,8 +85,10 @@ class SdSampler(Sampler):
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
         scale = self._batch.spec.guidance_scale
         noise = apply_cfg({name: branch["noise"].float() for name, branch in predictions.items()}, scale)
-        timestep = self._scheduler.timesteps[step]
+        timestep = self._timesteps[step]
         self.latents = scheduler_step(self._scheduler, noise, timestep, self.latents, self._batch.noise)
+        if (mask := self._pictures.get("mask")) is not None:  # the model does not know what to keep
+            self.latents = torch.where(mask.bool(), self.latents, self._source_at(step + 1))
 
     def result(self) -> Tensors:
         return {"image": self.latents}
@@ -88,16 +100,33 @@ class SdSampler(Sampler):
         self.latents = state["latents"]
         load_scheduler_state(self._scheduler, state["scheduler"])
 
+    def _pure_noise(self) -> torch.Tensor:
+        model, spec = self._model, self._batch.spec
+        noise = self._pictures.get("noise")
+        if noise is None:
+            shape = model.unet.config.in_channels, spec.height // model.stride, spec.width // model.stride
+            noise = self._batch.noise.draw(*shape).to(model.device)
+        return noise * self._scheduler.init_noise_sigma
+
+    def _source_at(self, step: int) -> torch.Tensor:
+        """The picture with the noise that this step expects. Some schedulers go by their own position."""
+        source = self._pictures["source"]
+        if step == self.steps:
+            return source
+        return self._scheduler.add_noise(source, self._pictures["noise"], self._timesteps[step : step + 1])
+
     def _condition(self, branches: tuple[str, ...]) -> dict[str, Any]:
         spec = self._batch.spec
         text = {name: torch.cat([self._texts[b][name] for b in branches]) for name in self._texts["cond"]}
         rows = text["text"]
         conditions: dict[str, Any] = {"encoder_hidden_states": rows}
         if self._model.xl:  # the original size, the crop's corner and the target size
-            sizes = torch.tensor([spec.height, spec.width, 0, 0, spec.height, spec.width], device=rows.device)
+            size: list[float] = [spec.height, spec.width]
+            ends = [[AESTHETIC_SCORES[branch]] if self._model.refiner else size for branch in branches]
+            sizes = torch.tensor([[*size, 0, 0, *end] for end in ends], device=rows.device)
             conditions["added_cond_kwargs"] = {
                 "text_embeds": text["pooled"],
-                "time_ids": sizes.float().repeat(len(rows), 1),
+                "time_ids": sizes.float().repeat_interleave(len(self.latents), dim=0),
             }
         if width := self._model.unet.config.time_cond_proj_dim:  # guidance was distilled into an input
             scale = torch.full([len(rows)], (spec.guidance_scale or 0.0) - 1)

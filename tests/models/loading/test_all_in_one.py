@@ -144,7 +144,7 @@ def test_components_supply_a_missing_part(model, component, prefix):
         ({"extra": {UNET + "spare.weight": EMPTY}}, {}, r"no use for 1 tensor \(spare.weight"),
         ({"extra": {"edm_vpred.sigma_max": EMPTY}}, {}, "no use for .*edm_vpred.sigma_max"),
         ({"without": UNET + "out.2.bias"}, {}, "lacks 1 tensor"),
-        ({"extra": {UNET + "input_blocks.0.0.weight": torch.ones(8, 9, 3, 3)}}, {}, "edits or upscales"),
+        ({"extra": {UNET + "input_blocks.0.0.weight": torch.ones(8, 8, 3, 3)}}, {}, "edits or upscales"),
         ({"extra": {"conditioner.embedders.0.model.logit_scale": EMPTY}}, {}, "refiner"),
         (
             {"without": UNET, "extra": {UNET + "double_blocks.0.w": EMPTY}},
