@@ -34,6 +34,36 @@ def encoder_bytes(size: tuple[int, int], frames: int) -> int:
     return pixels * min(12 + 8 * frames, 44 if pixels > _4K_PIXELS else 82)
 
 
+def x264_options(size: tuple[int, int]) -> dict[str, str]:
+    return X264 | _ABOVE_4K if size[0] * size[1] > _4K_PIXELS else X264
+
+
+def aac_rate(rate: int) -> int:
+    """The lowest of AAC's sample rates that loses nothing of this one."""
+    rates = av.Codec("aac", "w").audio_rates or [rate]
+    return min((r for r in rates if r >= rate), default=max(rates))
+
+
+def set_picture_format(stream: av.VideoStream, size: tuple[int, int]) -> None:
+    """Sets the stream up for the frames of `to_yuv`."""
+    stream.width, stream.height = size
+    stream.pix_fmt = "yuv420p"
+    codec = stream.codec_context
+    codec.colorspace, codec.color_range = _BT709, ColorRange.MPEG
+    codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+
+
+def to_yuv(scaler: VideoReformatter, rgb: np.ndarray, size: tuple[int, int]) -> av.VideoFrame:
+    return scaler.reformat(
+        av.VideoFrame.from_ndarray(rgb, "rgb24"),
+        *size,
+        "yuv420p",
+        dst_colorspace=Colorspace.ITU709,
+        dst_color_range=ColorRange.MPEG,
+        interpolation="BICUBIC",
+    )
+
+
 class Mp4Writer:
     """Call `add_audio` first if there is audio, then `add_frames` for each chunk, then `finish`."""
 
@@ -42,13 +72,8 @@ class Mp4Writer:
         self._rate = frame_rate(fps)
         self._file = av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"})
         self._scaler = VideoReformatter()
-        options = X264 | _ABOVE_4K if size[0] * size[1] > _4K_PIXELS else X264
-        self._video = self._file.add_stream("libx264", self._rate, options=options)
-        self._video.width, self._video.height = size
-        self._video.pix_fmt = "yuv420p"
-        codec = self._video.codec_context
-        codec.colorspace, codec.color_range = _BT709, ColorRange.MPEG
-        codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        self._video = self._file.add_stream("libx264", self._rate, options=x264_options(size))
+        set_picture_format(self._video, size)
 
     def add_audio(self, samples: np.ndarray, rate: int, frames: int) -> None:
         """`samples` is [channels, time]. It is cut, or padded with silence, to last as long as `frames`."""
@@ -56,11 +81,7 @@ class Mp4Writer:
         track = np.zeros((len(samples), length), np.float32)
         track[:, : samples.shape[1]] = samples[:, :length]
         layout = "mono" if len(samples) == 1 else "stereo"
-        rates = av.Codec("aac", "w").audio_rates or [rate]
-        aac_rate = min(
-            (r for r in rates if r >= rate), default=max(rates)
-        )  # the encoder resamples if it must
-        stream = self._file.add_stream("aac", aac_rate, layout=layout, bit_rate=96_000 * len(samples))
+        stream = self._file.add_stream("aac", aac_rate(rate), layout=layout, bit_rate=96_000 * len(samples))
         audio = av.AudioFrame.from_ndarray(track, "fltp", layout)
         audio.sample_rate, audio.pts, audio.time_base = rate, 0, Fraction(1, rate)
         self._file.mux([*stream.encode(audio), *stream.encode(None)])
@@ -68,15 +89,7 @@ class Mp4Writer:
     def add_frames(self, pixels: np.ndarray) -> None:
         """`pixels` is uint8 RGB, [frames, height, width, 3]."""
         for rgb in pixels:
-            frame = self._scaler.reformat(
-                av.VideoFrame.from_ndarray(rgb, "rgb24"),
-                self._video.width,
-                self._video.height,
-                "yuv420p",
-                dst_colorspace=Colorspace.ITU709,
-                dst_color_range=ColorRange.MPEG,
-                interpolation="BICUBIC",
-            )
+            frame = to_yuv(self._scaler, rgb, (self._video.width, self._video.height))
             frame.pts, frame.time_base = self.frames, 1 / self._rate
             self._file.mux(self._video.encode(frame))
             self.frames += 1

@@ -9,7 +9,11 @@ from pathlib import Path
 
 import av
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageSequence
+
+from deployments.media.clip_files import open_clip
+from deployments.media.clip_formats import ClipFormat
+from deployments.media.provenance import Provenance
 
 INPUTS = Path(__file__).parents[2] / "data" / "inputs"
 EXPECTED = json.loads((INPUTS / "expected.json").read_text())
@@ -110,3 +114,32 @@ def with_property(data, kind, body):
         file[offset : offset + 4] = (int.from_bytes(file[offset : offset + 4]) + len(box) + 1).to_bytes(4)
         at += 18 if has_base else 14
     return bytes(file)
+
+
+def tone(hertz, seconds, rate, channels=1):
+    """The samples and their rate."""
+    wave = np.sin(2 * np.pi * hertz * np.arange(int(rate * seconds)) / rate).astype(np.float32) / 2
+    return np.stack([wave] * channels), rate
+
+
+def write_clip(folder, name, frames, fps=10, size=None, crf=None, sound=None, tags=None):
+    size, track = size or frames[0].shape[1::-1], sound and (sound[1], len(sound[0]))
+    clip = open_clip(folder / "clip", ClipFormat(name, crf), size, fps, tags or Provenance("demo"), track)
+    if sound:
+        clip.add_sound(*sound)
+    clip.add_frames(np.asarray(frames))
+    clip.finish()
+    return clip.path.read_bytes()
+
+
+def played(data, name):
+    """A clip's frames and seconds, read without our loader."""
+    if name in ("gif", "webp"):
+        shown = [
+            (np.asarray(frame.convert("RGB")), frame.info["duration"])
+            for frame in ImageSequence.Iterator(Image.open(io.BytesIO(data)))
+        ]
+        return np.stack([pixels for pixels, _ in shown]), sum(ms for _, ms in shown) / 1000
+    with av.open(io.BytesIO(data)) as file:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+        return frames, file.duration / av.time_base
