@@ -17,11 +17,11 @@ from PIL import GifImagePlugin, Image
 from deployments.media.clip_writer import ClipFile
 from deployments.media.palettes import Ditherer
 from deployments.media.provenance import Provenance
+from deployments.media.webp_frames import ANIMATED, HAS_XMP, NOT_BLENDED
 
 # GIF readers take XMP for blocks with lengths. Wherever one lands in this ramp, it is led to the end.
 _GIF_XMP_END = b"\x01" + bytes(range(255, -1, -1)) + b"\0"
 _KEEP_FRAME = 1  # GIF's disposal method
-_ANIMATED, _HAS_XMP, _NO_BLENDING = 0x02, 0x04, 0x02  # WebP's flags
 
 
 class _AnimationFile(ClipFile):
@@ -73,13 +73,13 @@ class WebpFile(_AnimationFile):
         self._tags, self._quality = tags, 100 - crf
         self._extent = b"".join((side - 1).to_bytes(3, "little") for side in size)
         self._file.write(b"RIFF\0\0\0\0WEBP")
-        self._write_chunk(b"VP8X", struct.pack("<I", _ANIMATED | _HAS_XMP) + self._extent)
+        self._write_chunk(b"VP8X", struct.pack("<I", ANIMATED | HAS_XMP) + self._extent)
         self._write_chunk(b"ANIM", b"\xff\xff\xff\xff\0\0")  # on white, and for ever
 
     def _add_frame(self, rgb: np.ndarray) -> None:
         still = io.BytesIO()
         self._scaled(rgb).save(still, "WEBP", quality=self._quality)
-        header = bytes(6) + self._extent + self._duration(1000).to_bytes(3, "little") + bytes([_NO_BLENDING])
+        header = bytes(6) + self._extent + self._duration(1000).to_bytes(3, "little") + bytes([NOT_BLENDED])
         self._write_chunk(b"ANMF", header + still.getvalue()[12:])
 
     def _complete(self) -> None:

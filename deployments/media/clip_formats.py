@@ -24,6 +24,9 @@ MAX_ANIMATION_PIXELS = 2_000_000_000  # in all frames of a GIF or WebP. A WebP f
 MAX_FPS = {"gif": 50, "webp": 90, "webm": 1000}
 MIN_ANIMATION_FPS = 0.002  # a GIF's frame lasts at most 655 s
 
+# Fixed, and for each pixel of one frame.
+_ENCODER_BYTES = {"webm": (32 << 20, 100), "gif": (10 << 20, 40), "webp": (4 << 20, 40)}
+
 
 @dataclass(frozen=True)
 class ClipFormat:
@@ -49,12 +52,10 @@ class ClipFormat:
 
     def encoder_bytes(self, size: tuple[int, int], frames: int) -> int:
         """The most memory that the writer takes, as measured on noise."""
-        pixels = size[0] * size[1]
         if self.name == "mp4":
             return mp4.encoder_bytes(size, frames)
-        if self.name == "webm":
-            return pixels * 60
-        return pixels * 40
+        fixed, per_pixel = _ENCODER_BYTES[self.name]
+        return fixed + per_pixel * size[0] * size[1]
 
     def _check_size(self, size: tuple[int, int], frames: int) -> None:
         if self.name == "mp4":

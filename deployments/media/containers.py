@@ -1,15 +1,16 @@
 """Opens a video file with FFmpeg, picks its video stream, and turns FFmpeg's failures into refusals."""
 
 import errno
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO
 
 import av
 from av.container import InputContainer
 from av.stream import Disposition
 
 from deployments.media import formats
+from deployments.media.media_file import MediaFile, head, mapped, open_file, tail
 from deployments.media.timeline import MAX_FRAME_PIXELS, TRUNCATED
 from models.errors import Refused
 
@@ -22,9 +23,16 @@ DECODER_OPTIONS = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}
 
 
 @contextmanager
-def open_stream(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    if data.startswith(b"GIF8") and not data.rstrip(b"\0").endswith(b";"):  # FFmpeg just stops at the cut
-        raise Refused(f"{TRUNCATED}: the GIF has no end mark")
+def open_stream(source: MediaFile) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    with open_file(source) as file, _open_stream(source, file) as opened:
+        yield opened
+
+
+@contextmanager
+def _open_stream(source: MediaFile, file: IO[bytes]) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    start = head(source)
+    if start.startswith(b"GIF8") and not tail(source).rstrip(b"\0").endswith(b";"):
+        raise Refused(f"{TRUNCATED}: the GIF has no end mark")  # FFmpeg would just stop at the cut
     options = {
         "format_whitelist": f"{_CONTAINERS},{_AUDIO_FORMATS}",
         "protocol_whitelist": "none",
@@ -32,9 +40,9 @@ def open_stream(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         **DECODER_OPTIONS,  # opening a file may decode a frame
     }
     try:
-        container = av.open(io.BytesIO(data), "r", options=options, metadata_errors="replace")
+        container = av.open(file, "r", options=options, metadata_errors="replace")
     except (av.FFmpegError, OSError, ValueError) as error:
-        raise Refused(_why_unreadable(data, error)) from None
+        raise Refused(_why_unreadable(start, error)) from None
     with container:
         streams = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
         if not streams:
@@ -42,7 +50,8 @@ def open_stream(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         # An AVIF or HEIF sequence also has a still picture, as a stream of one frame.
         stream = min(streams, key=lambda s: (s.frames == 1, not s.disposition & Disposition.default))
         if stream.codec_context is None:
-            tag = formats.codec_tag(data) or "unknown"
+            with mapped(source) as data:
+                tag = formats.codec_tag(data) or "unknown"
             raise Refused(f"the video's codec ({tag}) is unsupported; {_CODEC_ADVICE}")
         stream.codec_context.options = dict(DECODER_OPTIONS)
         try:

@@ -1,7 +1,6 @@
-"""Reads the metadata that Pillow does not report: PNG and AVIF colour, AVIF crops and WebP frame times."""
+"""Reads the metadata that Pillow does not report: PNG and AVIF colour, and AVIF crops."""
 
 import struct
-from collections.abc import Iterator
 
 from PIL import Image
 
@@ -48,19 +47,6 @@ def crop_box(picture: Image.Image, data: bytes) -> Box | None:
     box = left, top, left + round(width), top + round(height)
     fits = 0 <= left < box[2] <= picture.width and 0 <= top < box[3] <= picture.height
     return box if fits else None  # browsers ignore an invalid crop too
-
-
-def webp_durations(data: bytes, frames: int) -> Iterator[float]:
-    """Each frame's seconds. Pillow tells them only after decoding the frame."""
-    position, end = 12, min(len(data), 8 + int.from_bytes(data[4:8], "little"))
-    for _ in range(frames + _MAX_HEADER_PARTS):
-        if position + 8 > end:
-            return
-        kind, size = struct.unpack_from("<4sI", data, position)
-        if kind == b"ANMF":
-            milliseconds = int.from_bytes(data[position + 20 : position + 23], "little")
-            yield milliseconds / 1000 if milliseconds > 10 else 0.1  # as browsers play it
-        position += 8 + size + size % 2
 
 
 def _png_cicp(data: bytes) -> bytes | None:

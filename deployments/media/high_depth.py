@@ -34,6 +34,20 @@ def decode_16_bit(picture: Image.Image, data: bytes) -> np.ndarray | None:
     return None
 
 
+def colour_key_alpha(picture: Image.Image, data: bytes) -> Image.Image:
+    """The opacity of a PNG in which one colour is transparent. The key has the file's depth, not Pillow's."""
+    key, depth = picture.info["transparency"], data[_PNG_DEPTH_AT]
+    if picture.mode == "RGB":
+        pixels = _png(data) if depth == 16 else np.asarray(picture)
+        opaque = (pixels != np.array(key, np.uint16)).any(axis=2)
+    elif depth == 1:
+        opaque = np.asarray(picture) != bool(key)
+    else:
+        top = 2**depth - 1
+        opaque = np.asarray(picture) != (key * 255 // top if depth < 8 and key <= top else key)
+    return Image.fromarray(opaque).convert("L")
+
+
 def _png(data: bytes) -> np.ndarray | None:
     codec = av.CodecContext.create("png", "r")
     assert isinstance(codec, VideoCodecContext)

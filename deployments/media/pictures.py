@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from deployments.media import formats, headers
 from deployments.media.colour import SRGB, ColourSpace, array_to_srgb, flatten
-from deployments.media.high_depth import decode_16_bit
+from deployments.media.high_depth import colour_key_alpha, decode_16_bit
 from models.errors import Refused
 
 MAX_PIXELS = 64_000_000  # a 61-megapixel camera fits
@@ -34,11 +34,7 @@ pillow_heif.register_heif_opener()
 def load_picture(data: bytes) -> Image.Image:
     """Decode the file, judging its format by its bytes. An animation gives its first frame."""
     with decoding_errors(data, "image"):
-        picture: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if picture.width * picture.height > MAX_PIXELS:
-            size = f"{picture.width}x{picture.height}"
-            raise Refused(f"the image is too large: {size}; the limit is {MAX_PIXELS:,} pixels")
-        picture.load()
+        picture = _decode(data)
         space, box = headers.colour_space(picture, data), headers.crop_box(picture, data)
         if space.needs_high_depth and (pixels := decode_16_bit(picture, data)) is not None:
             converted = Image.fromarray(array_to_srgb(pixels, space))
@@ -49,10 +45,47 @@ def load_picture(data: bytes) -> Image.Image:
         return as_displayed(picture, space, box)
 
 
+def load_alpha(data: bytes) -> Image.Image | None:
+    """The opacity of each pixel of `load_picture`, or None if the file has no transparency."""
+    with decoding_errors(data, "image"):
+        picture = _decode(data)
+        if picture.format == "PNG" and picture.mode != "P" and "transparency" in picture.info:
+            info, picture = picture.info, Image.merge("LA", [colour_key_alpha(picture, data)] * 2)
+            picture.info = info  # for its orientation
+            return alpha_of(picture, None)
+        return alpha_of(picture, headers.crop_box(picture, data))
+
+
+def _decode(data: bytes) -> Image.Image:
+    picture = Image.open(io.BytesIO(data), formats=FORMATS)
+    if picture.width * picture.height > MAX_PIXELS:
+        size = f"{picture.width}x{picture.height}"
+        raise Refused(f"the image is too large: {size}; the limit is {MAX_PIXELS:,} pixels")
+    picture.load()
+    return picture
+
+
 def as_displayed(picture: Image.Image, space: ColourSpace, box: headers.Box | None) -> Image.Image:
     """Convert from `space` to sRGB, crop to `box`, and apply the EXIF orientation."""
     transpose = _exif_transpose(picture)
-    picture = flatten(_to_8_bit(picture), space)
+    return _placed(flatten(_to_8_bit(picture), space), box, transpose)
+
+
+def alpha_of(picture: Image.Image, box: headers.Box | None) -> Image.Image | None:
+    """The opacity of each pixel of `as_displayed`, or None if the picture has no transparency."""
+    if not picture.has_transparency_data:
+        return None
+    alpha = (picture if picture.mode in ("LA", "RGBA") else picture.convert("RGBA")).getchannel("A")
+    return _placed(alpha, box, _exif_transpose(picture))
+
+
+def displayed_size(picture: Image.Image, box: headers.Box | None) -> tuple[int, int]:
+    width, height = (box[2] - box[0], box[3] - box[1]) if box else picture.size
+    sideways = _exif_transpose(picture) in (_EXIF_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8))
+    return (height, width) if sideways else (width, height)
+
+
+def _placed(picture: Image.Image, box: headers.Box | None, transpose: Image.Transpose | None) -> Image.Image:
     picture.info = {}  # so that nothing downstream applies the orientation or the profile again
     if box:
         picture = picture.crop(box)

@@ -1,27 +1,35 @@
-"""Makes a generated clip's thumbnail and sprite sheet on demand."""
+"""Makes a generated clip's thumbnail, sprite sheet and last frame on demand."""
 
 import io
 import itertools
 import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO
 
 import av
 from PIL import Image
 
+from deployments.media.clip_formats import ClipFormatName
+from deployments.media.high_depth import SCALING
+from deployments.media.provenance import Provenance, save_picture
+from deployments.media.webp_frames import WebpAnimation
+
 THUMBNAIL_SIDE, SPRITE_SIDE = 640, 256
 SPRITES, COLUMNS = 16, 4
 
 
-def thumbnail(video: IO[bytes]) -> bytes:
+def thumbnail(video: IO[bytes], format_name: ClipFormatName = "mp4") -> bytes:
     """The first frame, as WebP."""
-    return _encode(_decode_frames(video, [0], THUMBNAIL_SIDE)[0], "WEBP")
+    return _encode(_decode_frames(video, format_name, [0], THUMBNAIL_SIDE)[0], "WEBP")
 
 
-def spritesheet(video: IO[bytes], frames: int) -> bytes:
+def spritesheet(video: IO[bytes], frames: int, format_name: ClipFormatName = "mp4") -> bytes:
     """Evenly spaced frames, the first and the last included, in rows, as JPEG."""
     count = min(frames, SPRITES)
     tiles = _decode_frames(
-        video, [round(k * (frames - 1) / max(1, count - 1)) for k in range(count)], SPRITE_SIDE
+        video, format_name, [round(k * (frames - 1) / max(1, count - 1)) for k in range(count)], SPRITE_SIDE
     )
     width, height = tiles[0].size
     sheet = Image.new("RGB", (width * min(count, COLUMNS), height * math.ceil(count / COLUMNS)))
@@ -30,14 +38,42 @@ def spritesheet(video: IO[bytes], frames: int) -> bytes:
     return _encode(sheet, "JPEG")
 
 
-def _decode_frames(video: IO[bytes], wanted: list[int], side: int) -> list[Image.Image]:
+def last_frame(video: IO[bytes], format_name: ClipFormatName, tags: Provenance) -> bytes:
+    """At full size, as PNG."""
+    [render] = deque(_frames(video, format_name, from_last_keyframe=True), maxlen=1)
+    file = io.BytesIO()
+    save_picture(render(), file, "png", 100, tags)
+    return file.getvalue()
+
+
+def _decode_frames(
+    video: IO[bytes], format_name: ClipFormatName, wanted: list[int], side: int
+) -> list[Image.Image]:
     pictures = []
-    with av.open(video, "r", format="mp4") as file:
-        for index, frame in enumerate(itertools.islice(file.decode(video=0), wanted[-1] + 1)):
-            if index in wanted:
-                pictures.append(frame.to_image())
-                pictures[-1].thumbnail((side, side))
+    for index, render in enumerate(itertools.islice(_frames(video, format_name), wanted[-1] + 1)):
+        if index in wanted:
+            pictures.append(render())
+            pictures[-1].thumbnail((side, side))
     return pictures
+
+
+def _frames(
+    video: IO[bytes], format_name: ClipFormatName, from_last_keyframe: bool = False
+) -> Iterator[Callable[[], Image.Image]]:
+    """A way to draw each frame. The clip is our own, so the limits on input do not apply to it."""
+    if format_name == "webp":
+        yield from (picture.copy for picture in WebpAnimation(video).pictures())
+        return
+    video.seek(0)
+    with av.open(video, "r", format=format_name) as file:
+        if from_last_keyframe and format_name != "gif" and file.duration:
+            file.seek(file.duration)
+        yield from (partial(_to_picture, frame) for frame in file.decode(video=0))
+
+
+def _to_picture(frame: av.VideoFrame) -> Image.Image:
+    """FFmpeg's default conversion is faster, but darker by a level or two, which a next clip would show."""
+    return Image.fromarray(frame.to_ndarray(format="rgb24", interpolation=SCALING, threads=1))
 
 
 def _encode(picture: Image.Image, image_format: str) -> bytes:

@@ -4,22 +4,22 @@ import itertools
 import math
 import threading
 from collections import deque
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 from PIL import Image
 
 from deployments.media.animations import open_animation
 from deployments.media.frames import Video, open_with_ffmpeg
+from deployments.media.media_file import MediaFile
 from models.errors import Stopped
 from models.vlm.chat import VideoPart
 
 MIN_SAMPLES = 4  # however short the video
 
 
-def open_video(data: bytes) -> AbstractContextManager[Video]:
+def open_video(source: MediaFile) -> AbstractContextManager[Video]:
     """Check the file's length and limits. Its frames are then decoded as they are iterated."""
-    animation = open_animation(data)
-    return nullcontext(animation) if animation else open_with_ffmpeg(data)
+    return open_animation(source) or open_with_ffmpeg(source)
 
 
 def sample_video(
@@ -44,17 +44,17 @@ def sample_video(
                 wanted.popleft()
             if chosen and len(pictures) < count:
                 picture = frame.render(side)
-                pictures.append(_letterbox(picture, pictures[0].size) if pictures else picture)
+                pictures.append(letterbox(picture, pictures[0].size) if pictures else picture)
                 times.append(frame.time)
     return VideoPart(pictures, times, video.seconds)
 
 
-def _letterbox(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
+def letterbox(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
     """Fit a frame to the first one's size, since a stream's size can change midway."""
     scale = min(size[0] / picture.width, size[1] / picture.height)
     fitted = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
     if size[0] - fitted[0] <= 2 and size[1] - fitted[1] <= 2:  # the same shape, but for rounding
         return picture.resize(size)
-    canvas = Image.new("RGB", size)
+    canvas = Image.new(picture.mode, size)
     canvas.paste(picture.resize(fitted), ((size[0] - fitted[0]) // 2, (size[1] - fitted[1]) // 2))
     return canvas

@@ -138,7 +138,8 @@ from deployments.media.clip_files import open_clip, ClipFormat, Provenance
 frames = np.zeros((10, 240, 320, 3), np.uint8)
 for name in ("mp4", "webm", "gif", "webp"):
     sound = (48000, 2) if ClipFormat(name).has_sound else None
-    clip = open_clip(pathlib.Path(sys.argv[1], name), ClipFormat(name), (320, 240), 50, Provenance("m"), sound)
+    path = pathlib.Path(sys.argv[1], name)
+    clip = open_clip(path, ClipFormat(name), (320, 240), 50, Provenance("m"), sound)
     for count in (3, 9):
         for _ in range(count):
             clip.add_frames(frames)
