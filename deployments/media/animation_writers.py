@@ -5,6 +5,7 @@ encodes each frame here, and only the few bytes between the frames are ours.
 """
 
 import contextlib
+import gc
 import io
 import math
 import struct
@@ -22,6 +23,7 @@ from deployments.media.webp_frames import ANIMATED, HAS_XMP, NOT_BLENDED
 # GIF readers take XMP for blocks with lengths. Wherever one lands in this ramp, it is led to the end.
 _GIF_XMP_END = b"\x01" + bytes(range(255, -1, -1)) + b"\0"
 _KEEP_FRAME = 1  # GIF's disposal method
+_WORTH_COLLECTING = 1 << 17  # pixels a frame, from which a ditherer holds several MB
 
 
 class _AnimationFile(ClipFile):
@@ -49,12 +51,20 @@ class _AnimationFile(ClipFile):
 class GifFile(_AnimationFile):
     def __init__(self, path: Path, size: tuple[int, int], fps: float, tags: Provenance) -> None:
         super().__init__(path, size, fps)
-        self._ditherer = Ditherer(size)
+        self._ditherer: Ditherer | None = Ditherer(size)
         comment = f"{tags.comment}\nPrompt: {tags.description}" if tags.description else tags.comment
         header, _ = GifImagePlugin.getheader(Image.new("P", size), info={"loop": 0, "comment": comment})
         self._file.writelines([*header, b"!\xff\x0bXMP DataXMP", tags.xmp(), _GIF_XMP_END])
 
+    def close(self) -> None:
+        super().close()
+        was_open, self._ditherer = self._ditherer is not None, None
+        if was_open and self._size[0] * self._size[1] >= _WORTH_COLLECTING:
+            # PyAV's filter graph is a reference cycle, and the next full collection may be far off.
+            gc.collect()
+
     def _add_frame(self, rgb: np.ndarray) -> None:
+        assert self._ditherer is not None
         picture, milliseconds = self._ditherer.dither(self._scaled(rgb)), 10 * self._duration(100)
         parts = GifImagePlugin.getdata(
             picture, duration=milliseconds, disposal=_KEEP_FRAME, include_color_table=True

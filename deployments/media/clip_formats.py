@@ -53,7 +53,8 @@ class ClipFormat:
     def encoder_bytes(self, size: tuple[int, int], frames: int) -> int:
         """The most memory that the writer takes, as measured on noise."""
         if self.name == "mp4":
-            return mp4.encoder_bytes(size, frames)
+            finer = self.crf is not None and self.crf < DEFAULT_CRF["mp4"]  # its packets are larger
+            return mp4.encoder_bytes(size, frames) + (8 * size[0] * size[1] if finer else 0)
         fixed, per_pixel = _ENCODER_BYTES[self.name]
         return fixed + per_pixel * size[0] * size[1]
 

@@ -83,7 +83,7 @@ def beeps(data):
     return list(loud[np.diff(loud, prepend=-1) > 0.02]), len(sound) / rate
 
 
-@pytest.mark.parametrize("name", named("video", "ok"))
+@pytest.mark.parametrize("name", named("video", "decode"))
 def test_every_sample_is_read_from_its_path(name):
     info = probe_video(INPUTS / name)
     assert info.size == (FILES[name]["width"], FILES[name]["height"])
