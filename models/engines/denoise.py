@@ -6,14 +6,14 @@ two steps, `save` gives a state from which a later `start` goes on, here or in a
 
 import gc
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 from models.engines.base import Engine
 from models.engines.identity import model_identity, request_identity
-from models.engines.run import Run, UnusableState, Usage
+from models.engines.run import Run, Staged, UnusableState, Usage
 from models.families.protocol import Batch, DenoiseStage, Family, Sampler, can_pause, optional_hook
 from models.loading.device import set_deterministic
 from models.loading.options import LoadOptions
@@ -25,7 +25,6 @@ from models.out_of_memory import clear_frames
 from models.parallel.cfg import run_cfg_parallel
 from models.parallel.mesh import Mesh
 from models.sampling.noise import Noise
-from models.sampling.preview import Previewer
 from models.sampling.step_cache import PRESETS, StepCache
 from models.spec import Spec
 from models.tensors import pack, pack_all, require_finite, unpack_all
@@ -148,20 +147,32 @@ class DenoiseEngine(Engine[DenoiseStage]):
             )
             self._adapters.select(batch.spec)
             sampler = self.stage.start(batch)
+            # The last step has all the LoRAs, which the identity must cover and the response must list.
+            added = self._add_loras(batch.spec, sampler, sampler.steps - 1, {})
         trace = text.trace | pictures.trace if pictures else text.trace
         step_cache = StepCache(PRESETS[batch.spec.acceleration], sampler.steps)
         identity = self._identity | request_identity(specs, text, pictures, self._adapters.identity())
         drawn = batch.noise.bytes_drawn()
         self._run = Run(batch, sampler, text.notes, trace, started, step_cache, moved, identity, drawn)
+        self._run.added_loras = added
+
+    def _add_loras(
+        self, spec: Spec, sampler: Sampler, step: int, applied: Mapping[str, float]
+    ) -> Mapping[str, float]:
+        """Applies the LoRAs that the sampler adds for this step, in place of `applied`, and returns them."""
+        wanted = sampler.added_loras(step) if isinstance(sampler, Staged) else {}
+        if wanted != applied:
+            self._adapters.select(replace(spec, lora={**spec.lora, **wanted}))
+        return wanted
 
     @_abandons_on_error
     def step_and_preview(self) -> Step:
         """`step` with a preview. Previews need the starting noise, so use this for the first step too."""
         run = self._current()
         with self.running():
-            run.previewer = run.previewer or Previewer(run.batch.spec, run.sampler.latents)
+            run.begin_previews()
             step = self._step()
-            picture = run.previewer.picture(run.sampler.latents)
+            picture = run.preview()
         return step if picture is None else replace(step, preview=picture.numpy())
 
     @_abandons_on_error
@@ -172,6 +183,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
         run, start = self._current(), time.perf_counter()
         sampler, index = run.sampler, run.steps_run
         with self.running():
+            run.added_loras = self._add_loras(run.batch.spec, sampler, index, run.added_loras)
             compute = partial(run_cfg_parallel, self.loader.mesh.cfg, predict=partial(sampler.predict, index))
             phase = optional_hook(sampler, Sampler.phase)(index)
             sampler.advance(index, run.step_cache.predict(index, sampler.branches(index), phase, compute))

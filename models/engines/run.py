@@ -1,13 +1,15 @@
 """The state of the batch that is being denoised, and how it is saved and restored."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Protocol, runtime_checkable
 
 import torch
 
 from models.engines.identity import Identity
 from models.families.protocol import Batch, Sampler, optional_hook
-from models.sampling.preview import Previewer
+from models.sampling.preview import Previewer, PreviewSource, draw
 from models.sampling.state_tree import decode_state, encode_state
 from models.sampling.step_cache import StepCache
 from models.wire import Notes, SavedRun, Span, Trace
@@ -17,6 +19,17 @@ MAX_SPANS = 16
 
 class UnusableState(Exception):
     """A saved run cannot go on here. The message ends the sentence "The saved state ..."."""
+
+
+@runtime_checkable
+class Staged(Protocol):
+    """A sampler that changes the size of its latents, and perhaps its LoRAs, in the course of a run."""
+
+    def shape_after(self, steps: int) -> torch.Size:
+        """The latents' shape after this many steps. It is asked only about steps that have been taken."""
+
+    def added_loras(self, step: int) -> Mapping[str, float]:
+        """The strengths of configured LoRAs, beside the request's. Once added, one stays to the last step."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,17 @@ class Run:
     steps_run: int = 0
     resident_blocks: int = 0
     previewer: Previewer | None = None
+    added_loras: Mapping[str, float] = field(default_factory=dict)  # those that are applied now
+
+    def begin_previews(self) -> None:
+        """Call it while the latents are the starting noise. Later calls change nothing."""
+        if self.previewer is None and not isinstance(self.sampler, PreviewSource):
+            self.previewer = Previewer(self.batch.spec, self.sampler.latents)
+
+    def preview(self) -> torch.Tensor | None:
+        if isinstance(self.sampler, PreviewSource):
+            return draw(*self.sampler.preview_frames())
+        return self.previewer.picture(self.sampler.latents) if self.previewer else None
 
     def usage(self, peak_memory_mb: float, bytes_moved: int) -> Usage:
         """Adds the engine's figures since this start to the earlier ones. Time spent paused is in no span."""
@@ -90,10 +114,12 @@ class Run:
         values, sampler, shape = saved.values, self.sampler, self.sampler.latents.shape
         if values["steps"] != sampler.steps or saved.step not in range(sampler.steps + 1):
             raise ValueError("the number of steps differs")
-        self.previewer = Previewer(self.batch.spec, sampler.latents)  # while these are the starting noise
+        self.begin_previews()
         state = decode_state(values["state"], saved.arrays, device)
         optional_hook(sampler, Sampler.load_state)(state["sampler"])
-        if sampler.latents.shape != shape:
+        if sampler.latents.shape != (
+            sampler.shape_after(saved.step) if isinstance(sampler, Staged) else shape
+        ):
             raise ValueError("the latents' shape differs")
         self.step_cache.load_state(state["step_cache"])
         self.batch.noise.load_state(state["noise"])

@@ -3,6 +3,7 @@ from diffusers import (
     AutoencoderKLLTXVideo,
     FlowMatchEulerDiscreteScheduler,
     LTXConditionPipeline,
+    LTXLatentUpsamplerModel,
     LTXPipeline,
     LTXVideoTransformer3DModel,
 )
@@ -61,4 +62,12 @@ def save_ltx(form, folder):
     scheduler = FlowMatchEulerDiscreteScheduler(**shifting)
     parts = {"vae": give_statistics(vae), "transformer": transformer, "scheduler": scheduler}
     pipeline(**parts, **t5_parts()).save_pretrained(folder)
+    return folder
+
+
+def save_ltx_upsampler(form, folder):
+    """`form` is "spatial" or "temporal". It is saved on its own, as 0.9.8's was released."""
+    torch.manual_seed(0)
+    axes = {"spatial_upsample": form == "spatial", "temporal_upsample": form == "temporal"}
+    LTXLatentUpsamplerModel(8, 64, num_blocks_per_stage=1, **axes).save_pretrained(folder)
     return folder

@@ -3,6 +3,7 @@ from diffusers import (
     AutoencoderKLLTX2Audio,
     AutoencoderKLLTX2Video,
     FlowMatchEulerDiscreteScheduler,
+    LTX2LatentUpsamplerModel,
     LTX2Pipeline,
     LTX2TextConnectors,
     LTX2VideoTransformer3DModel,
@@ -93,6 +94,8 @@ def save_ltx2(form, folder):
         transformer=transformer,
         vocoder=vocoder,
     ).save_pretrained(folder)
+    # As in the released repositories, it has a folder but is no part of the pipeline.
+    LTX2LatentUpsamplerModel(4, 64, num_blocks_per_stage=1).save_pretrained(folder / "latent_upsampler")
     return folder
 
 

@@ -1,5 +1,6 @@
 """The video latents and the sigma schedule, which the samplers of LTX-Video and LTX-2 share."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,66 +9,89 @@ import torch
 from diffusers.pipelines.ltx.pipeline_ltx import calculate_shift
 
 from models.families.ltx.config import strides
+from models.families.ltx.tasks import encoded_name
 from models.families.protocol import Batch
 from models.parallel.tokens import TokenSplit
+from models.sampling.noise import Noise
 from models.sampling.schedulers import custom_schedule, make_scheduler, scheduler_step
 from models.spec import Spec
 
 
 class VideoLatents:
-    """`latents` are [batch, tokens, channels]. With an input picture, its tokens come first."""
+    """`latents` are [batch, tokens, channels]. A subclass fills them, and holds inputs' tokens in place."""
 
-    def __init__(
-        self, batch: Batch, vae: Mapping[str, Any], device: torch.device, *, noise_first: bool = False
-    ) -> None:
-        spec, (time, space) = batch.spec, strides(vae)
-        self._batch, self._device = batch, device
-        self.shape = (spec.num_frames - 1) // time + 1, spec.height // space, spec.width // space
-        self.picture_tokens = self.shape[1] * self.shape[2] if batch.pictures else 0
-        self.picture = None if noise_first else self._sample_picture()
-        self.latents = _to_tokens(batch.noise.draw(vae["latent_channels"], *self.shape).to(device))
-        if noise_first:
-            self.picture = self._sample_picture()
-        if self.picture is not None:
-            self.latents[:, : self.picture_tokens] = self.picture
+    def __init__(self, shape: tuple[int, int, int], latents: torch.Tensor, first_token: int = 0) -> None:
+        """`shape` is the clip's, in latents. Any tokens before or after the clip's are keyframes."""
+        self.shape, self.latents = shape, latents
+        self._clip = slice(first_token, first_token + math.prod(shape))
+        self._first_middle_frame = self._middle_frame().clone()
 
     def timesteps(self, timestep: torch.Tensor, rows: int, split: TokenSplit) -> torch.Tensor:
-        """The timestep of each of this rank's tokens, 0 for the picture's. With no picture, one per item."""
-        if not self.picture_tokens:
-            return timestep.expand(rows)
-        times = timestep.repeat(rows, self.latents.shape[1])
-        times[:, : self.picture_tokens] = 0
-        return split.take(times)
+        """The timestep of each of this rank's tokens or, if they are all the same, of each row."""
+        times = self.token_timesteps(timestep)
+        return timestep.expand(rows) if times is None else split.take(times.repeat(rows, 1))
 
-    def step(self, scheduler: Any, flow: torch.Tensor, timestep: torch.Tensor) -> None:
-        picture_tokens = self.picture_tokens
-        self.update(
-            scheduler_step(
-                scheduler,
-                flow[:, picture_tokens:],
-                timestep,
-                self.latents[:, picture_tokens:],
-                self._batch.noise,
-            )
-        )
+    def token_timesteps(self, timestep: torch.Tensor) -> torch.Tensor | None:
+        """[tokens], or None if there are no inputs to hold."""
+        return None
 
-    def update(self, denoised: torch.Tensor) -> None:
-        """Replaces every token but the picture's."""
-        self.latents = torch.cat([self.latents[:, : self.picture_tokens], denoised], dim=1)
+    def step(self, scheduler: Any, flow: torch.Tensor, timestep: torch.Tensor, noise: Noise) -> None:
+        self.latents = scheduler_step(scheduler, flow, timestep, self.latents, noise)
 
     def video(self) -> torch.Tensor:
-        return self.latents.transpose(1, 2).unflatten(2, self.shape)
+        return self.latents[:, self._clip].transpose(1, 2).unflatten(2, self.shape)
 
-    def _sample_picture(self) -> torch.Tensor | None:
-        """The VAE stage sends the posterior, because the pipelines differ in when they draw from it."""
-        pictures = self._batch.pictures
-        if not pictures:
+    def preview_frames(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._middle_frame(), self._first_middle_frame
+
+    def save_state(self) -> dict[str, Any]:
+        return {"latents": self.latents, "first_middle_frame": self._first_middle_frame}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        self.latents, self._first_middle_frame = state["latents"], state["first_middle_frame"]
+
+    def _middle_frame(self) -> torch.Tensor:
+        return self.video()[0, :, self.shape[0] // 2]
+
+
+class FirstFrameLatents(VideoLatents):
+    """For the text-to-video and image-to-video pipelines. A picture is the first tokens, and stays clean."""
+
+    def __init__(self, batch: Batch, vae: Mapping[str, Any], device: torch.device) -> None:
+        shape = latent_shape(batch.spec, vae)
+        picture = sample_input(batch, 0, batch.noise) if batch.pictures else None
+        clip = batch.noise.draw(vae["latent_channels"], *shape).to(device)
+        if picture is not None:
+            clip[:, :, :1] = picture
+        self._held = shape[1] * shape[2] if batch.pictures else 0
+        super().__init__(shape, to_tokens(clip))
+
+    def token_timesteps(self, timestep: torch.Tensor) -> torch.Tensor | None:
+        if not self._held:
             return None
-        sample = torch.cat([picture["mean"] for picture in pictures])
-        if "std" in pictures[0]:
-            std = torch.cat([picture["std"] for picture in pictures])
-            sample = sample + std * self._batch.noise.draw(*sample.shape[1:]).to(self._device)
-        return _to_tokens(sample)
+        times = timestep.repeat(self.latents.shape[1])
+        times[: self._held] = 0
+        return times
+
+    def step(self, scheduler: Any, flow: torch.Tensor, timestep: torch.Tensor, noise: Noise) -> None:
+        held = self._held
+        moved = scheduler_step(scheduler, flow[:, held:], timestep, self.latents[:, held:], noise)
+        self.latents = torch.cat([self.latents[:, :held], moved], dim=1)
+
+
+def latent_shape(spec: Spec, vae: Mapping[str, Any]) -> tuple[int, int, int]:
+    time, space = strides(vae)
+    return (spec.num_frames - 1) // time + 1, spec.height // space, spec.width // space
+
+
+def sample_input(batch: Batch, index: int, noise: Noise) -> torch.Tensor:
+    """The VAE stage sends an input's posterior, because the pipelines differ in when they draw from it."""
+    mean, std = (encoded_name(batch.spec, index, moment) for moment in ("mean", "std"))
+    sample = torch.cat([item[mean] for item in batch.pictures])
+    if std not in batch.pictures[0]:
+        return sample
+    deviation = torch.cat([item[std] for item in batch.pictures])
+    return sample + deviation * noise.draw(*sample.shape[1:]).to(sample.device)
 
 
 def shifted_schedule(
@@ -88,5 +112,5 @@ def shifted_schedule(
     return scheduler
 
 
-def _to_tokens(video: torch.Tensor) -> torch.Tensor:
+def to_tokens(video: torch.Tensor) -> torch.Tensor:
     return video.flatten(2).transpose(1, 2).contiguous()

@@ -1,13 +1,16 @@
 """LTX-Video's VAE stage, which LTX-2's extends."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from diffusers.video_processor import VideoProcessor
 from PIL.Image import Image
 
+from models.families.ltx.tasks import encoded_name
+from models.families.ltx.upsampler_config import at_half_size
 from models.families.protocol import Batch, VaeStage
+from models.inputs import Inputs
 from models.loading.loader import Loader
 from models.sampling.noise import Noise
 from models.spec import Spec
@@ -25,12 +28,14 @@ class LtxVae(VaeStage):
             for values in (self._vae.latents_mean, self._vae.latents_std)
         )
 
-    def encode_picture(self, spec: Spec, picture: Image, noise: Noise) -> Tensors:
-        resizer = VideoProcessor(vae_scale_factor=self._vae.spatial_compression_ratio, resample=self.resample)
-        frame = resizer.preprocess(picture, spec.height, spec.width).unsqueeze(2)
-        posterior = self._vae.encode(frame.to(self._device, self._dtype)).latent_dist
-        # The reference applies `scaling_factor` only when it decodes.
-        return {"mean": (posterior.mean - self._mean) / self._std, "std": posterior.std / self._std}
+    def encode_inputs(self, spec: Spec, inputs: Inputs, noise: Noise) -> Tensors:
+        sizes, encoded = [at_half_size(spec), spec] if spec.two_stage else [spec], {}
+        for index, media in enumerate(inputs):
+            # A video is only where the first stage starts. Other inputs hold the clip in both.
+            for sized in sizes[:1] if media.role == "video" else sizes:
+                for moment, values in self._encode(self._pixels(sized, media.frames)).items():
+                    encoded[encoded_name(sized, index, moment)] = values
+        return encoded
 
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
         inputs = self._decoder_input(latents["video"], batch.noise).to(self._dtype)
@@ -43,6 +48,18 @@ class LtxVae(VaeStage):
                 torch.manual_seed(spec.noise_seed)
                 clips.append(self._vae.decode(item, times).sample)
         yield torch.cat(clips)
+
+    def _pixels(self, spec: Spec, frames: Sequence[Image]) -> torch.Tensor:
+        """[1, 3, frames, height, width], from -1 to 1."""
+        resizer = VideoProcessor(vae_scale_factor=self._vae.spatial_compression_ratio, resample=self.resample)
+        if len(frames) == 1:
+            return resizer.preprocess(frames[0], spec.height, spec.width).unsqueeze(2)
+        return resizer.preprocess_video(list(frames), spec.height, spec.width)
+
+    def _encode(self, pixels: torch.Tensor) -> Tensors:
+        posterior = self._vae.encode(pixels.to(self._device, self._dtype)).latent_dist
+        # The reference applies `scaling_factor` only when it decodes.
+        return {"mean": (posterior.mean - self._mean) / self._std, "std": posterior.std / self._std}
 
     def _decoder_input(self, video: torch.Tensor, noise: Noise) -> torch.Tensor:
         return self._add_noise(self._denormalize(video), noise)

@@ -1,4 +1,4 @@
-"""LTX-2: text and image to video with sound."""
+"""LTX-2: video with sound, from text and pictures."""
 
 from __future__ import annotations
 
@@ -7,9 +7,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from pydantic import Field
+
 from models.errors import Refused, SetupError
 from models.families.common.options import Option, boolean, integer, integer_list, number, read_options
 from models.families.ltx.config import decode_options, is_distilled, read_grid, schedule_warnings
+from models.families.ltx.tasks import check_overlap, extension_inputs
+from models.families.ltx.upsampler_config import (
+    UPSAMPLER,
+    check_two_stages,
+    find_upsampler,
+    offering_two_stages,
+    reported,
+    upsampler_options,
+)
+from models.families.ltx2.keyframes import keyframe_warnings
 from models.families.protocol import DenoiseStage, Family, TextStage, VaeStage
 from models.loading.checkpoint import Checkpoint
 from models.spec import Spec
@@ -27,6 +39,7 @@ GUIDED_BY = ("guidance_scale", "audio_guidance_scale")
 MAX_SECONDS = 120  # the sound's tokens grow with the duration, however few the frames
 STG_BLOCKS = "spatio_temporal_guidance_blocks"
 STG_BLOCK = 28
+STAGE_2_LORA = "stage_2_lora"
 # Lightricks' default. diffusers has it too, but importing it from there would load torch.
 NEGATIVE_PROMPT = (
     "blurry, out of focus, overexposed, underexposed, low contrast, washed out colors, excessive noise, "
@@ -46,6 +59,7 @@ NEGATIVE_PROMPT = (
 @dataclass
 class Ltx2(Family):
     options: Mapping[str, Any]
+    upsampler: Checkpoint | None = None  # its folder
     FLOAT32_COMPONENTS = ("audio_vae", "vocoder")
     pausable = pausable_decode = True
 
@@ -56,7 +70,9 @@ class Ltx2(Family):
                 f"{MAX_SECONDS} s; raise fps or lower num_frames",
                 "fps",
             )
-        return schedule_warnings(self.options, spec)
+        check_overlap(self.card, spec)
+        check_two_stages(self.card, spec)
+        return keyframe_warnings(spec, self.card.grid.num_frames.step) + schedule_warnings(self.options, spec)
 
     def stage_of(self, component: str) -> str:
         return super().stage_of(component) if component in LOADED else "none"
@@ -69,8 +85,8 @@ class Ltx2(Family):
     def load_denoiser(self, loader: Loader) -> DenoiseStage:
         from models.families.ltx2.denoise import Ltx2Denoiser
 
-        loader.effective["options"] = dict(self.options)
-        return Ltx2Denoiser(loader, self.options)
+        loader.effective["options"] = reported(self.options)
+        return Ltx2Denoiser(loader, self.options, self.upsampler)
 
     def load_vae(self, loader: Loader) -> VaeStage:
         from models.families.ltx2.vae import Ltx2Vae
@@ -85,7 +101,7 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
     # LTX-2.5 ships its distilled transformer as the main one, with a schedule that does not shift.
     marked = bool(dit.get("use_keyframes_abs_pos_embedding")) and shift == 1
     distilled = is_distilled(checkpoint, options, marked)
-    chosen = read_options("ltx2", options, _option_table(checkpoint, distilled))
+    chosen = read_options("ltx2", options, _option_table(checkpoint, options, distilled))
     _check_applicable(checkpoint, options, chosen)
 
     defaults: dict[str, Any] = grid.nearest(width=768, height=512, num_frames=121) | {"fps": 24}
@@ -100,7 +116,8 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         defaults["flow_shift"] = shift
     card = Card(
         family="ltx2",
-        tasks=("t2v", "i2v"),
+        tasks=("t2v", "i2v", "keyframes", "extend"),
+        task_inputs={"extend": extension_inputs(grid)},
         grid=grid,
         defaults=defaults,
         settings=frozenset(settings),
@@ -112,10 +129,11 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         sample_rate=checkpoint.config("vocoder")["output_sampling_rate"],
         scheduler_config=scheduler,
     )
-    return Ltx2(checkpoint, card, chosen)
+    upsampler = find_upsampler(checkpoint, chosen, "LTX2LatentUpsamplerModel")
+    return Ltx2(checkpoint, offering_two_stages(card) if upsampler else card, chosen, upsampler)
 
 
-def _option_table(checkpoint: Checkpoint, distilled: bool) -> dict[str, Option]:
+def _option_table(checkpoint: Checkpoint, given: Mapping[str, Any], distilled: bool) -> dict[str, Option]:
     """Names, meanings and defaults are the stock pipeline's; a distilled model has all guidance off."""
     dit = checkpoint.config("transformer")
     gemma4 = checkpoint.config("text_encoder").get("model_type", "").startswith("gemma4")
@@ -125,7 +143,10 @@ def _option_table(checkpoint: Checkpoint, distilled: bool) -> dict[str, Option]:
         "use_cross_timestep": boolean(True),
         "image_crf": integer(18 if gemma4 else 33, high=51),
         **decode_options(checkpoint, 0.0, None),
+        **upsampler_options(given),
     }
+    if given.get(UPSAMPLER) and not distilled:
+        table[STAGE_2_LORA] = str, Field("", description="a name under loras")
     for modality in ("", "audio_"):
         table[f"{modality}modality_scale"] = number(1.0 if distilled else 3.0, low=1)
         table[f"{modality}guidance_rescale"] = number(0.0 if distilled else 0.7, high=1)
@@ -141,6 +162,11 @@ def _check_applicable(checkpoint: Checkpoint, given: Mapping[str, Any], chosen: 
         raise SetupError(f"options: this transformer has no block {STG_BLOCK} to perturb; set {STG_BLOCKS}")
     if STG_BLOCKS in given and not (chosen["stg_scale"] or chosen["audio_stg_scale"]):
         raise SetupError(f"options: {STG_BLOCKS} has no effect unless stg_scale is above 0")
+    if chosen.get(STAGE_2_LORA) == "":
+        raise SetupError(
+            "options: the second stage takes three unguided steps, which a model that is not distilled can "
+            f"only do with its authors' distilled LoRA; add that to loras, and set {STAGE_2_LORA} to its name"
+        )
     connectors = checkpoint.config("connectors")
     for modality in ("video", "audio"):
         registers = connectors.get(f"{modality}_connector_num_learnable_registers") or 1

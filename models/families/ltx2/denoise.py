@@ -5,25 +5,42 @@ sound from attending to each other.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from diffusers.models.autoencoders.autoencoder_kl_ltx2_audio import LATENT_DOWNSAMPLE_FACTOR
 from diffusers.pipelines.ltx.pipeline_ltx import rescale_noise_cfg
-from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
+from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES, STAGE_2_DISTILLED_SIGMA_VALUES
 
+from models.errors import SetupError
 from models.families.ltx.attention import VideoSequenceParallel
 from models.families.ltx.config import on_distilled_schedule
-from models.families.ltx.latents import VideoLatents, shifted_schedule
-from models.families.ltx2 import STG_BLOCKS
+from models.families.ltx.latents import shifted_schedule
+from models.families.ltx.two_stage import Refinement, TwoStageSampler, first_stage_of
+from models.families.ltx.upsampler import Upsampler
+from models.families.ltx2 import STAGE_2_LORA, STG_BLOCKS
+from models.families.ltx2.conditions import BlendedLatents, Ltx2Latents, PlainLatents
+from models.families.ltx2.keyframes import uses_condition_pipeline
 from models.families.protocol import Batch, DenoiseStage, Sampler
+from models.loading.checkpoint import Checkpoint
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import cfg_branches, embeddings_for, forward_groups
+from models.sampling.noise import Noise
 from models.sampling.schedulers import load_scheduler_state, scheduler_state, scheduler_step
 from models.spec import Spec
 from models.tensors import Tensors
+
+# The second stage runs on its sigmas as they are, whatever shifts the first stage's.
+SECOND_STAGE: dict[str, Any] = {
+    "sigmas": tuple(STAGE_2_DISTILLED_SIGMA_VALUES),
+    "steps": len(STAGE_2_DISTILLED_SIGMA_VALUES),
+    "timesteps": None,
+    "flow_shift": None,
+}
+UNSHIFTED = {"use_dynamic_shifting": False, "shift": 1.0, "shift_terminal": None}
 
 
 @dataclass(frozen=True)
@@ -47,45 +64,80 @@ class Guidance:
         }
         return cls(weights, value("guidance_rescale"))
 
-    def flow(self, latents: torch.Tensor, sigma: torch.Tensor, flows: Tensors) -> torch.Tensor:
-        """The guided flow. Guidance applies to the predicted clean latents (x0), which `rescale` needs."""
+    def clean(self, latents: torch.Tensor, sigma: torch.Tensor, flows: Tensors) -> torch.Tensor:
+        """The guided prediction of the clean latents (x0). Guidance applies to those, as `rescale` needs."""
         clean = {branch: latents - flow.float() * sigma for branch, flow in flows.items()}
         guided = cond = clean["cond"]
         for branch, weight in self.weights.items():
             if branch in clean:
                 guided = guided + weight * (cond - clean[branch])
-        if self.rescale:
-            guided = rescale_noise_cfg(guided, cond, self.rescale)
-        return (latents - guided) / sigma
+        return rescale_noise_cfg(guided, cond, self.rescale) if self.rescale else guided
+
+
+UNGUIDED = Guidance({"uncond": 0.0, "perturbed": 0.0, "isolated": 0.0}, 0.0)
 
 
 class Ltx2Denoiser(DenoiseStage):
-    def __init__(self, loader: Loader, options: Mapping[str, Any]) -> None:
+    def __init__(self, loader: Loader, options: Mapping[str, Any], upsampler: Checkpoint | None) -> None:
+        self._second_loras = _second_stage_loras(loader, options)
         self.transformer = loader.model("transformer")
         self.parallel = VideoSequenceParallel(self.transformer, Attention(loader))
+        self._upsampler = Upsampler(loader, upsampler, options) if upsampler else None
         self.vae, self.audio_vae, self.scheduler = map(
             loader.checkpoint.config, ("vae", "audio_vae", "scheduler")
         )
         self.options, self.device, self.dtype = options, loader.device, loader.dtype
 
     def start(self, batch: Batch) -> Sampler:
-        return Ltx2Sampler(self, batch)
+        if not (batch.spec.two_stage and self._upsampler):
+            return self._first_stage(batch)
+        second = replace(batch, specs=[replace(spec, **SECOND_STAGE) for spec in batch.specs], negatives=[])
+        refinement = Refinement(
+            second.spec.steps, self._upsampler, partial(self._second_stage, second), self._second_loras
+        )
+        return TwoStageSampler(batch, self._first_stage(first_stage_of(batch)), refinement)
+
+    def _first_stage(self, batch: Batch) -> "Ltx2Sampler":
+        spec, noise = batch.spec, batch.noise
+        channels, tokens, bins = _sound_shape(spec, self.audio_vae)
+        video: Ltx2Latents
+        # The sound is drawn with `audio` off too, because the video depends on it.
+        if uses_condition_pipeline(spec):
+            level = spec.sigmas[0] if spec.sigmas else 1.0
+            video = BlendedLatents(batch, self.vae, self.device, noise, None, level)
+            sound = noise.draw(tokens, channels * bins)
+        else:
+            video = PlainLatents(batch, self.vae, self.device)
+            sound = noise.draw(channels, tokens, bins).transpose(1, 2).flatten(2)
+        guidance = [Guidance.of(spec, self.options, prefix) for prefix in ("", "audio_")]
+        return Ltx2Sampler(self, batch, video, sound.to(self.device), self.scheduler, guidance)
+
+    def _second_stage(self, batch: Batch, source: Tensors, noise: Noise) -> "Ltx2Sampler":
+        level, sound = STAGE_2_DISTILLED_SIGMA_VALUES[0], source["audio"]
+        video = BlendedLatents(batch, self.vae, self.device, noise, source["video"], level)
+        sound = level * noise.draw(*sound.shape[1:]).to(self.device) + (1 - level) * sound
+        return Ltx2Sampler(self, batch, video, sound, self.scheduler | UNSHIFTED, [UNGUIDED, UNGUIDED])
 
 
 class Ltx2Sampler(Sampler):
-    def __init__(self, model: Ltx2Denoiser, batch: Batch) -> None:
-        self._model, self._batch = model, batch
-        spec = batch.spec
-        self._video = VideoLatents(batch, model.vae, model.device)
-        self.latents = self._video.latents
-        self._sound = _draw_sound(batch, model.audio_vae).to(model.device)
-        sigmas = DISTILLED_SIGMA_VALUES if on_distilled_schedule(model.options, spec) else None
+    def __init__(
+        self,
+        model: Ltx2Denoiser,
+        batch: Batch,
+        video: Ltx2Latents,
+        sound: torch.Tensor,
+        scheduler: Mapping[str, Any],
+        guidance: Sequence[Guidance],
+    ) -> None:
+        """`sound` is [batch, time, channels x mel bins]. `guidance` is the video's and then the sound's."""
+        self._model, self._batch, self._guidance = model, batch, guidance
+        self._video, self._sound, self.latents = video, sound, video.latents
+        sigmas = DISTILLED_SIGMA_VALUES if on_distilled_schedule(model.options, batch.spec) else None
         self._scheduler, self._sound_scheduler = (
-            shifted_schedule(model.scheduler, spec, self.latents.shape[1], model.device, sigmas)
+            shifted_schedule(scheduler, batch.spec, self.latents.shape[1], model.device, sigmas)
             for _ in range(2)
         )
         self.steps = len(self._scheduler.timesteps)
-        self._guidance = [Guidance.of(spec, model.options, prefix) for prefix in ("", "audio_")]
 
     def branches(self, step: int) -> Sequence[str]:
         extra = [b for b in ("perturbed", "isolated") if any(g.weights[b] for g in self._guidance)]
@@ -102,26 +154,31 @@ class Ltx2Sampler(Sampler):
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
         sigma, timestep = self._scheduler.sigmas[step], self._scheduler.timesteps[step]
         video, sound = self._guidance
-        flow = video.flow(self.latents, sigma, {b: p["video"] for b, p in predictions.items()})
-        self._video.step(self._scheduler, flow, timestep)
+        clean = video.clean(self.latents, sigma, {b: p["video"] for b, p in predictions.items()})
+        flow = (self.latents - self._video.constrain(clean)) / sigma
+        self._video.step(self._scheduler, flow, timestep, self._batch.noise)
         self.latents = self._video.latents
-        flow = sound.flow(self._sound, sigma, {b: p["audio"] for b, p in predictions.items()})
+        clean = sound.clean(self._sound, sigma, {b: p["audio"] for b, p in predictions.items()})
+        flow = (self._sound - clean) / sigma
         self._sound = scheduler_step(self._sound_scheduler, flow, timestep, self._sound, self._batch.noise)
 
     def result(self) -> Tensors:
         return {"video": self._video.video(), "audio": self._sound}
 
+    def preview_frames(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._video.preview_frames()
+
     def save_state(self) -> dict[str, Any]:
         return {
-            "latents": self.latents,
+            **self._video.save_state(),
             "scheduler": scheduler_state(self._scheduler),
             "sound": self._sound,
             "sound_scheduler": scheduler_state(self._sound_scheduler),
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self.latents = self._video.latents = state["latents"]
-        self._sound = state["sound"]
+        self._video.load_state(state)
+        self.latents, self._sound = self._video.latents, state["sound"]
         load_scheduler_state(self._scheduler, state["scheduler"])
         load_scheduler_state(self._sound_scheduler, state["sound_scheduler"])
 
@@ -133,6 +190,7 @@ class Ltx2Sampler(Sampler):
         positions = model.transformer.rope.prepare_video_coords(
             rows, *state.shape, model.device, fps=self._batch.spec.fps
         )
+        positions = state.with_keyframes(positions, self._batch.spec.fps)
         video, audio = model.transformer(
             torch.cat([split.take(state.latents).to(model.dtype)] * copies),
             torch.cat([self._sound.to(model.dtype)] * copies),
@@ -152,9 +210,20 @@ class Ltx2Sampler(Sampler):
         return [{"video": video, "audio": audio} for video, audio in pairs]
 
 
-def _draw_sound(batch: Batch, vae: Mapping[str, Any]) -> torch.Tensor:
-    """[batch, time, channels x mel bins]. Drawn with `audio` off too, because the video depends on it."""
+def _sound_shape(spec: Spec, vae: Mapping[str, Any]) -> tuple[int, int, int]:
+    """Its latents' channels, time and mel bins."""
     per_second = vae["sample_rate"] / vae["mel_hop_length"] / LATENT_DOWNSAMPLE_FACTOR
-    tokens = max(1, round(batch.spec.num_frames / batch.spec.fps * per_second))
-    noise = batch.noise.draw(vae["latent_channels"], tokens, vae["mel_bins"] // LATENT_DOWNSAMPLE_FACTOR)
-    return noise.transpose(1, 2).flatten(2)
+    tokens = max(1, round(spec.num_frames / spec.fps * per_second))
+    return vae["latent_channels"], tokens, vae["mel_bins"] // LATENT_DOWNSAMPLE_FACTOR
+
+
+def _second_stage_loras(loader: Loader, options: Mapping[str, Any]) -> dict[str, float]:
+    if not (name := options.get(STAGE_2_LORA)):
+        return {}
+    valid = [each for each, lora in loader.options.loras.items() if not lora.merge]
+    if name not in valid:
+        raise SetupError(
+            f"options: {STAGE_2_LORA} must name one of loras that is not merged, not {name!r}; "
+            f"valid: {', '.join(valid) or 'none'}"
+        )
+    return {name: 1.0}
