@@ -8,14 +8,15 @@ from models.families.common.configs import ONE_FRAME, vae_stride
 from models.families.generic import pipeline_table as table
 from models.families.generic.presets import recommended
 from models.families.generic.signature import Signature
+from models.families.generic.tasks import FRAME_COUNTS, makes_clips
 from models.loading.checkpoint import Checkpoint
 from models.spec.card import Card
 from models.spec.custom_schedules import schedule_settings
 from models.spec.grid import Grid, Range, multiples
 from models.spec.scheduler_names import FLOW_SCHEDULERS, default_shift, read_scheduler_config
+from models.spec.tasks import TaskInputs
 
 DENOISERS = ("transformer", "unet")
-FRAME_COUNTS = ("num_frames", "video_length", "frames")
 FRAME_RATES = ("fps", "frame_rate")
 
 
@@ -24,15 +25,23 @@ def denoiser_config(checkpoint: Checkpoint) -> dict[str, Any]:
     return next((checkpoint.config(name) for name in DENOISERS if name in found), {})
 
 
-def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature, turbo: bool = False) -> Card:
+def read_card(
+    checkpoint: Checkpoint,
+    pipeline: str,
+    call: Signature,
+    tasks: Mapping[str, TaskInputs],
+    turbo: bool = False,
+) -> Card:
     found = checkpoint.components()
     vae, denoiser = checkpoint.config("vae") if "vae" in found else {}, denoiser_config(checkpoint)
-    grid = _grid(pipeline, call, vae, denoiser)
+    base, clips = table.base_of(pipeline), makes_clips(call, tasks)
+    grid = _grid(pipeline, clips, vae, denoiser)
     defaults = _default_size(pipeline, call, grid, _space_stride(vae), denoiser) | ONE_FRAME
     defaults["steps"] = call.defaults["num_inference_steps"] or 50
-    if frames := call.first(*FRAME_COUNTS):
-        defaults["num_frames"] = grid.num_frames.neighbours(call.defaults[frames] or 49)[0]
-        rates = *(call.defaults.get(name) for name in FRAME_RATES), table.FPS.get(pipeline)
+    if clips:
+        frames = call.defaults.get(call.first(*FRAME_COUNTS) or "")
+        defaults["num_frames"] = grid.num_frames.neighbours(frames or 49)[0]
+        rates = *(call.defaults.get(name) for name in FRAME_RATES), table.look_up(table.FPS, pipeline)
         defaults["fps"] = next(filter(None, rates), 24)
 
     settings = {name for name in ("guidance_scale", "guidance_scale_2", "true_cfg_scale") if name in call}
@@ -43,7 +52,7 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature, turbo: boo
         defaults.setdefault("guidance_scale", 1.0)  # the embedding needs a number
     # A pipeline with a guider component and no scale always uses guidance. "steps above 0" expresses that.
     scale = call.first("true_cfg_scale", "guidance_scale") or ("steps" if "guider" in found else None)
-    from_zero = scale == "steps" or pipeline in table.GUIDED_ABOVE_ZERO
+    from_zero = scale == "steps" or base in table.GUIDED_ABOVE_ZERO
     scheduler = read_scheduler_config(checkpoint) if "scheduler" in found else None
     if (
         scheduler
@@ -54,11 +63,11 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature, turbo: boo
         defaults["flow_shift"] = shift
     if scheduler:
         settings |= schedule_settings(scheduler, [scheduler["_class_name"]])
-    defaults |= recommended(pipeline, denoiser, turbo)
+    defaults |= recommended(checkpoint, pipeline, denoiser, turbo)
     defaults |= grid.nearest(width=defaults["width"], height=defaults["height"])
     return Card(
         family="generic",
-        tasks=("t2v",),
+        tasks=tuple(tasks),
         grid=grid,
         defaults=defaults,
         settings=frozenset(settings),
@@ -69,28 +78,30 @@ def read_card(checkpoint: Checkpoint, pipeline: str, call: Signature, turbo: boo
         accelerates=False,
         max_batch=1,  # a pipeline may pad prompts to the longest, and then an item would depend on the rest
         scheduler_config=scheduler or {},
+        task_inputs=tasks,
     )
 
 
-def _grid(pipeline: str, call: Signature, vae: Mapping[str, Any], denoiser: Mapping[str, Any]) -> Grid:
+def _grid(pipeline: str, clips: bool, vae: Mapping[str, Any], denoiser: Mapping[str, Any]) -> Grid:
     patch = denoiser.get("patch_size") or denoiser.get("all_patch_size") or 1
     patch = patch[-1] if isinstance(patch, list) else patch
-    cell = _space_stride(vae) * math.lcm(patch, 2 if pipeline in table.PACKS_LATENTS else 1)
-    step = math.lcm(cell, table.SIZE_MULTIPLE.get(pipeline, 1))
+    cell = _space_stride(vae) * math.lcm(patch, 2 if table.base_of(pipeline) in table.PACKS_LATENTS else 1)
+    step = math.lcm(cell, table.look_up(table.SIZE_MULTIPLE, pipeline) or 1)
     side = multiples(step, max(step, min(4096, cell * (denoiser.get("pos_embed_max_size") or 4096))))
-    if not call.first(*FRAME_COUNTS):
+    if not clips:
         return Grid(side, side)
-    return Grid(side, side, Range(1, _time_stride(vae), 1025))
+    frames = _time_stride(vae) * (2 if pipeline in table.ODD_LATENT_FRAMES else 1)
+    return Grid(side, side, Range(1, frames, 1025))
 
 
 def _default_size(
     pipeline: str, call: Signature, grid: Grid, stride: int, denoiser: Mapping[str, Any]
 ) -> dict[str, Any]:
     own = denoiser.get("sample_size")
-    sample_size = table.DEFAULT_SAMPLE_SIZE.get(pipeline, own if isinstance(own, int) else 0)
+    sample_size = table.look_up(table.DEFAULT_SAMPLE_SIZE, pipeline) or (own if isinstance(own, int) else 0)
     size = {}
     for name, fixed in zip(("width", "height"), table.DEFAULT_SIZE.get(pipeline, (0, 0)), strict=True):
-        stated = call.defaults[name], fixed, sample_size * stride, 1024
+        stated = call.defaults.get(name), fixed, sample_size * stride, 1024
         size[name] = getattr(grid, name).neighbours(next(filter(None, stated)))[0]
     return size
 

@@ -1,4 +1,4 @@
-"""Three stages made of Modular Diffusers' `text_encoder`, `denoise` and `decode` blocks."""
+"""Three stages made of Modular Diffusers' `text_encoder`, `vae_encoder`, `denoise` and `decode` blocks."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from diffusers.guiders import ClassifierFreeGuidance
 from diffusers.image_processor import VaeImageProcessor
 
+from models.errors import SetupError
 from models.families.generic import Generic
 from models.families.generic.stepping import (
     PipelineRunner,
@@ -18,8 +19,11 @@ from models.families.generic.stepping import (
 )
 from models.families.generic.truncation import TruncationWatcher
 from models.families.protocol import Batch, DenoiseStage, Encoding, Prompt, Sampler, VaeStage
+from models.inputs import Inputs
 from models.loading.loader import Loader
+from models.sampling.noise import Noise
 from models.sampling.schedulers import make_scheduler
+from models.spec import Spec
 from models.spec.scheduler_names import read_scheduler_config
 from models.tensors import Tensors
 
@@ -31,7 +35,8 @@ def _stage(loader: Loader, family: Generic, block: str, own: tuple[str, ...]) ->
     pipeline.set_progress_bar_config(disable=True)
     for name in loader.checkpoint.components():
         if name == "vae" and name in own:
-            pipeline.vae = loader.model(name, loader.vae_dtype())
+            # Two blocks share it.
+            pipeline.vae = loader.modules.get(name) or loader.model(name, loader.vae_dtype())
         elif name.startswith(own):
             setattr(pipeline, name, loader.component(name))
         elif name in ("transformer", "vae"):  # without these the blocks assume the released sizes
@@ -42,18 +47,26 @@ def _stage(loader: Loader, family: Generic, block: str, own: tuple[str, ...]) ->
 
 class BlockText:
     def __init__(self, loader: Loader, family: Generic) -> None:
-        self._block = _stage(loader, family, "text_encoder", ("text_encoder", "tokenizer"))
+        if loader.options.cache_negative and family.card.text_sees_inputs:
+            raise SetupError(
+                f"cache_negative cannot apply, because {family.pipeline} encodes the negative prompt with "
+                "each request's pictures; remove it"
+            )
+        self._block = _stage(loader, family, "text_encoder", ("text_encoder", "tokenizer", "processor"))
         self._block.guider = ClassifierFreeGuidance(
             1.0
         )  # guidance off: we encode negative prompts separately
-        self._length = family.call.defaults["max_sequence_length"]
+        self._length = family.text_limit
         self._cuts = TruncationWatcher(self._block.components.values(), self._length)
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Encoding]:
         encodings = []
         for prompt in prompts:
             self._cuts.clear()
-            state = self._block(prompt=prompt.text, max_sequence_length=self._length).values
+            arguments: dict[str, Any] = {"max_sequence_length": self._length} if self._length else {}
+            if prompt.inputs:
+                arguments["image"] = prompt.inputs.frames("reference_images")
+            state = self._block(prompt=prompt.text, **arguments).values
             values = {name: value for name, value in state.items() if not name.startswith("negative_")}
             if isinstance(values["prompt_embeds"], list):
                 values["prompt_embeds"] = torch.stack(values["prompt_embeds"])
@@ -68,6 +81,7 @@ class BlockDenoiser(DenoiseStage):
         self._runner = PipelineRunner(loader, [self._block.transformer])
         self._scheduler, self._card = read_scheduler_config(loader.checkpoint), family.card
         self._dtype = loader.dtype
+        self._one_reference = family.card.inputs_of("edit").max_references == 1
         self._takes_lists = family.pipeline == "ZImagePipeline"
         # Z-Image's blocks read the grid from this, and otherwise assume the released one.
         self._block.image_processor = VaeImageProcessor(vae_scale_factor=family.card.grid.width.step)
@@ -91,6 +105,9 @@ class BlockDenoiser(DenoiseStage):
         inputs = {name: t.to(self._dtype) if t.is_floating_point() else t for name, t in inputs.items()}
         if self._takes_lists:
             inputs = {name: list(tensor) for name, tensor in inputs.items()}
+        if batch.pictures:
+            references = [latents.to(self._dtype) for latents in batch.pictures[0].values()]
+            inputs["image_latents"] = references[0] if self._one_reference else references
         if not self._card.guided_by:  # a guidance-distilled model takes the scale as an input
             inputs["guidance_scale"] = spec.guidance_scale
 
@@ -123,7 +140,20 @@ class BlockDenoiser(DenoiseStage):
 class BlockVae(VaeStage):
     def __init__(self, loader: Loader, family: Generic) -> None:
         self._block = _stage(loader, family, "decode", ("vae",))
-        self._dtype = loader.vae_dtype()
+        self._family, self._dtype = family, loader.vae_dtype()
+        if "edit" in family.card.tasks:
+            self._encoder = _stage(loader, family, "vae_encoder", ("vae",))
+            # It rounds a picture's sides, and otherwise assumes the released VAE's stride.
+            processor, step = self._encoder.image_processor, family.card.grid.width.step
+            self._encoder.image_processor = type(processor).from_config(
+                processor.config, vae_scale_factor=step
+            )
+
+    def encode_inputs(self, spec: Spec, inputs: Inputs, noise: Noise) -> Tensors:
+        self._family.check_inputs(spec, inputs)
+        latents = self._encoder(image=inputs.frames("reference_images"), output="image_latents")
+        each = latents if isinstance(latents, list) else [latents]
+        return {f"reference_{place}": tensor for place, tensor in enumerate(each)}
 
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
         images = self._block(latents=latents["image"].to(self._dtype), output_type="pt", output="images")

@@ -4,6 +4,7 @@ The values are those of diffusers 0.43. Names are written without their "Pipelin
 diffusers gains a pipeline that this family could serve: read its `__init__` and `check_inputs`, and add it.
 """
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 Value = TypeVar("Value")
@@ -16,6 +17,80 @@ def _pipelines(names: str) -> frozenset[str]:
 def _by_pipeline(names_by_value: dict[Value, str]) -> dict[str, Value]:
     return {name: value for value, names in names_by_value.items() for name in _pipelines(names)}
 
+
+def base_of(pipeline: str) -> str:
+    return VARIANT_OF.get(pipeline, pipeline)
+
+
+def look_up(table: Mapping[str, Value], pipeline: str) -> Value | None:
+    """The pipeline's own entry, or else that of the text pipeline of which it is a variant."""
+    return table.get(pipeline, table.get(base_of(pipeline)))
+
+
+# A signature does not show whether `image` is a first frame, a picture to edit, or one that sets the size.
+# So only the pipelines in the next three tables get inputs. All of them can make the size that is asked for.
+
+# Pipelines that need an input, by the text pipeline whose entries in the tables below hold for them too.
+VARIANT_OF = _by_pipeline(
+    {
+        "ChromaPipeline": "ChromaImg2Img",
+        "CogVideoXPipeline": "CogVideoXFunControl CogVideoXImageToVideo CogVideoXVideoToVideo",
+        "CosmosTextToWorldPipeline": "Cosmos2VideoToWorld CosmosVideoToWorld",
+        "FluxPipeline": "FluxControl FluxFill FluxImg2Img FluxInpaint",
+        "HunyuanVideo15Pipeline": "HunyuanVideo15ImageToVideo",
+        "HunyuanVideoPipeline": "HunyuanSkyreelsImageToVideo HunyuanVideoImageToVideo",
+        "Kandinsky5T2VPipeline": "Kandinsky5I2V",
+        "KolorsPipeline": "KolorsImg2Img",
+        "LTX2Pipeline": "LTX2ImageToVideo",
+        "LTXPipeline": "LTXImageToVideo",
+        "MotifVideoPipeline": "MotifVideoImage2Video",
+        "QwenImagePipeline": "QwenImageEdit QwenImageEditPlus QwenImageImg2Img QwenImageInpaint",
+        "SanaVideoPipeline": "SanaImageToVideo",
+        "SkyReelsV2Pipeline": "SkyReelsV2ImageToVideo",
+        "SkyReelsV2DiffusionForcingPipeline": "SkyReelsV2DiffusionForcingImageToVideo",
+        "StableDiffusion3Pipeline": (
+            "StableDiffusion3Img2Img StableDiffusion3Inpaint StableDiffusion3PAGImg2Img"
+        ),
+        "StableDiffusionPipeline": (
+            "StableDiffusionImg2Img StableDiffusionInpaint StableDiffusionInstructPix2Pix "
+            "StableDiffusionPAGImg2Img StableDiffusionPAGInpaint"
+        ),
+        "StableDiffusionXLPipeline": (
+            "StableDiffusionXLImg2Img StableDiffusionXLInpaint StableDiffusionXLInstructPix2Pix "
+            "StableDiffusionXLPAGImg2Img StableDiffusionXLPAGInpaint"
+        ),
+        "WanPipeline": "LucyEdit WanImageToVideo WanVideoToVideo",
+        "ZImagePipeline": "ZImageImg2Img ZImageInpaint",
+    }
+)
+
+# Text-to-video pipelines whose optional `image` is the first frame.
+TAKES_FIRST_FRAME = _pipelines("Cosmos2_5_PredictBase Helios")
+
+# Pipelines that edit their `image` by instruction. Above 1, the limit is what the model's authors advise.
+MAX_REFERENCES = _by_pipeline(
+    {
+        1: (
+            "BriaFibo2 DreamLiteMobile DreamLite FluxKontext GlmImage QwenImage21 QwenImageEdit "
+            "StableDiffusionInstructPix2Pix StableDiffusionXLInstructPix2Pix ZImageOmni"
+        ),
+        3: "QwenImageEditPlus",
+        4: "Flux2KleinKV Flux2Klein",
+        6: "Flux2",
+    }
+)
+
+# The shortest side of a picture to edit, and the largest ratio of its sides. Qwen's processor refuses a
+# ratio of 200, but only after the pipeline has rounded the short side, which can nearly double it.
+REFERENCE_LIMITS = _by_pipeline(
+    {
+        (64, 8): "Flux2KleinKV Flux2Klein Flux2 ZImageOmni",
+        (1, 100): "QwenImageEdit QwenImageEditPlus",
+    }
+)
+
+# With `strength`, these run steps x strength rounded up. The others round it down.
+ROUNDS_STEPS_UP = _pipelines("Chroma Flux QwenImage StableDiffusion3 ZImage")
 
 # `check_inputs` requires the width and height to be multiples of this many pixels.
 SIZE_MULTIPLE = _by_pipeline(
@@ -38,6 +113,9 @@ SIZE_MULTIPLE = _by_pipeline(
     }
 )
 
+# Their VAE adds three frames to an even number of latent frames, so the frame count takes double steps.
+ODD_LATENT_FRAMES = _pipelines("CogVideoXFunControl CogVideoXImageToVideo CogVideoXVideoToVideo")
+
 # These pack 2 x 2 latent pixels into a token themselves, so a side is a multiple of twice the VAE's stride.
 PACKS_LATENTS = _pipelines(
     "AuraFlow Bria Chroma Flux2KleinKV Flux2Klein Flux2 FluxKontext Flux HunyuanImage LongCatImage "
@@ -59,6 +137,7 @@ DEFAULT_SAMPLE_SIZE = _by_pipeline(
 DEFAULT_SIZE = _by_pipeline(
     {
         (704, 512): "LTXCondition",
+        (720, 480): "CogVideoXFunControl CogVideoXImageToVideo CogVideoXVideoToVideo",
         (848, 480): "Mochi",
     }
 )
@@ -69,7 +148,9 @@ FPS = _by_pipeline(
         8: "AnimateDiffPAG AnimateDiff AnimateDiffSDXL CogVideoX EasyAnimate Latte",
         15: "Allegro HunyuanVideo15 HunyuanVideo",
         16: "AnyFlowFAR AnyFlow Cosmos2_5_PredictBase SanaVideo Wan",
-        24: "Helios Kandinsky5T2V LTXCondition LTX MotifVideo SkyReelsV2DiffusionForcing SkyReelsV2",
+        24: (
+            "Helios Kandinsky5T2V LTXCondition LTX LucyEdit MotifVideo SkyReelsV2DiffusionForcing SkyReelsV2"
+        ),
         30: "CosmosTextToWorld Mochi",
     }
 )

@@ -4,10 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from models.families.common.configs import name_contains
+from models.families.generic.pipeline_table import base_of
 from models.loading.checkpoint import Checkpoint
 from models.spec.scheduler_names import read_scheduler_config
 
 SD3, Z_IMAGE = "StableDiffusion3Pipeline", "ZImagePipeline"
+# Without a negative prompt, their pipelines turn guidance off.
+QWEN_EDITS: Mapping[str, Mapping[str, Any]] = {
+    "QwenImageEditPipeline": {"negative_prompt": " "},
+    "QwenImageEditPlusPipeline": {"steps": 40, "negative_prompt": " "},
+}
 TURBO = {SD3: {"steps": 4, "guidance_scale": 0.0}, Z_IMAGE: {"steps": 8, "guidance_scale": 0.0}}
 
 
@@ -17,7 +23,17 @@ def looks_turbo(checkpoint: Checkpoint, pipeline: str) -> bool:
     return shift == 3 or name_contains(checkpoint, "turbo")
 
 
-def recommended(pipeline: str, denoiser: Mapping[str, Any], turbo: bool) -> dict[str, Any]:
+def recommended(
+    checkpoint: Checkpoint, pipeline: str, denoiser: Mapping[str, Any], turbo: bool
+) -> dict[str, Any]:
+    if pipeline in QWEN_EDITS:
+        return dict(QWEN_EDITS[pipeline])
+    if pipeline == "FluxControlPipeline":  # Depth and Canny have the same config files
+        depth = name_contains(checkpoint, "depth")
+        return {"steps": 30, "guidance_scale": 10.0} if depth else {"steps": 50, "guidance_scale": 30.0}
+    if pipeline == "HunyuanVideoImageToVideoPipeline":
+        return {"guidance_scale": 6.0, "fps": 24}
+    pipeline = base_of(pipeline)
     if turbo:
         return dict(TURBO[pipeline])
     if pipeline == SD3 and denoiser.get("dual_attention_layers"):  # 3.5 medium

@@ -178,10 +178,11 @@ def after_each_step(scheduler: Any, sampler: PipelineSampler) -> None:
     scheduler.step = watched
 
 
-def impose_schedule(scheduler: Any, spec: Spec) -> None:
+def impose_schedule(scheduler: Any, spec: Spec, skipped: int = 0) -> None:
     """Makes the scheduler take the request's `timesteps` or `sigmas`, whatever the pipeline gives it.
 
     We patch the scheduler because many pipelines lack these arguments, and the rest only pass them on to it.
+    `skipped` is how many of its first steps the pipeline will leave out.
     """
     if not (schedule := custom_schedule(spec)):
         return
@@ -192,7 +193,7 @@ def impose_schedule(scheduler: Any, spec: Spec) -> None:
         given = inspect.signature(set_timesteps).bind(*args, **kwargs).arguments
         set_timesteps(**schedule, **{name: given[name] for name in ("device", "mu") if name in given})
         if hasattr(scheduler, "set_begin_index"):  # a lookup by timestep fails where one repeats
-            scheduler.set_begin_index(0)
+            scheduler.set_begin_index(skipped * scheduler.order)
 
     scheduler.set_timesteps = imposed
 

@@ -1,6 +1,6 @@
 """Runs a whole diffusers pipeline, from prompt to pixels, in the denoiser stage.
 
-The text stage then does nothing, and the VAE stage only passes the finished frames on.
+The text stage then does nothing, and the VAE stage only passes on the inputs and the finished frames.
 """
 
 import copy
@@ -15,8 +15,8 @@ import torch
 from models import private_api
 from models.errors import GenerationError, SetupError
 from models.families.common.text import truncation_warning
-from models.families.generic import Generic
-from models.families.generic.card import DENOISERS, FRAME_COUNTS, FRAME_RATES
+from models.families.generic import Generic, media
+from models.families.generic.card import DENOISERS, FRAME_RATES
 from models.families.generic.stepping import (
     PipelineRunner,
     PipelineSampler,
@@ -24,11 +24,14 @@ from models.families.generic.stepping import (
     impose_schedule,
     pin_device,
 )
+from models.families.generic.tasks import FRAME_COUNTS
 from models.families.generic.truncation import TruncationWatcher
 from models.families.protocol import Batch, DenoiseStage, Encoding, Prompt, Sampler, VaeStage
 from models.families.sd.vae import FLAGGED
+from models.inputs import Inputs
 from models.loading.checkpoint import INDEX
 from models.loading.loader import Loader
+from models.sampling.noise import Noise
 from models.sampling.schedulers import make_scheduler
 from models.spec import SCHEDULE_FIELDS, Spec
 from models.spec.scheduler_names import read_scheduler_config
@@ -43,6 +46,13 @@ class NoText:
 
 
 class ReadyFrames(VaeStage):
+    def __init__(self, family: Generic) -> None:
+        self._family = family
+
+    def encode_inputs(self, spec: Spec, inputs: Inputs, noise: Noise) -> Tensors:
+        self._family.check_inputs(spec, inputs)
+        return media.to_tensors(self._family, spec, inputs)
+
     def decode(self, batch: Batch, latents: Tensors) -> Iterator[torch.Tensor]:
         for pixels in latents["pixels"].split(FRAMES_PER_CHUNK, dim=1):
             yield pixels.permute(0, 4, 1, 2, 3) / 127.5 - 1
@@ -66,19 +76,27 @@ class WholePipeline(DenoiseStage):
         self._runner = PipelineRunner(
             loader, [m for name, m in loader.modules.items() if name.startswith(DENOISERS)]
         )
-        length = {**family.call.defaults, **family.arguments}.get("max_sequence_length")
-        self._cuts = TruncationWatcher(components.values(), length)
+        self._cuts = TruncationWatcher(components.values(), family.text_limit)
         loader.effective |= family.arguments
         if "safety_checker" in components:
             loader.effective["safety_checker"] = True
 
     def start(self, batch: Batch) -> Sampler:
         family, spec = self._family, batch.spec
+        skipped = family.skipped_steps(spec)
+        inputs = media.to_arguments(family, spec, batch.pictures[0]) if batch.pictures else {}
+        if (
+            family.pipeline == "HunyuanVideo15ImageToVideoPipeline"
+        ):  # its call has no size, and asks this for one
+            self._pipeline.video_processor.calculate_default_height_width = lambda **_: (
+                spec.height,
+                spec.width,
+            )
         scheduler = copy.deepcopy(self._scheduler)
         if spec.flow_shift not in (None, family.card.defaults.get("flow_shift")):
             scheduler = make_scheduler(read_scheduler_config(family.checkpoint), spec)
         if scheduler is not None:
-            impose_schedule(scheduler, spec)
+            impose_schedule(scheduler, spec, skipped)
             self._pipeline.scheduler = scheduler
         unset = getattr(scheduler, "timesteps", None)
         callback = family.call.first("callback_on_step_end", "callback")
@@ -86,14 +104,16 @@ class WholePipeline(DenoiseStage):
         def count() -> int:
             timesteps: Any = getattr(scheduler, "timesteps", unset)
             # The legacy `callback` is not called for a solver's extra steps.
-            return spec.steps if callback == "callback" or timesteps is unset else len(timesteps)
+            if callback == "callback" or timesteps is unset:
+                return spec.steps - skipped
+            return len(timesteps) - skipped * getattr(scheduler, "order", 1)
 
         def work(sampler: PipelineSampler) -> Tensors:
             def on_step_end(_pipeline: Any, _step: int, _time: Any, tensors: Tensors) -> Tensors:
                 sampler.stepped(tensors["latents"])
                 return tensors
 
-            arguments = self._arguments(spec) | {"generator": batch.noise.generators[0]}
+            arguments = self._arguments(spec) | inputs | {"generator": batch.noise.generators[0]}
             if callback == "callback_on_step_end":
                 arguments[callback] = on_step_end
             elif callback:
@@ -115,6 +135,7 @@ class WholePipeline(DenoiseStage):
             "width": spec.width,
             "height": spec.height,
             "num_inference_steps": spec.steps,
+            "strength": self._family.strength(spec),
             "output_type": "np",
             "max_area": spec.width * spec.height,  # Kontext scales the size to this area
             call.first(*FRAME_COUNTS): spec.num_frames,
@@ -153,7 +174,7 @@ class WholePipeline(DenoiseStage):
 
 
 def _load_vae(loader: Loader, family: Generic) -> Any:
-    """Loads the VAE in `vae_dtype`. Most pipelines pass it latents in their own dtype, so we cast them."""
+    """Loads the VAE in `vae_dtype`. Most pipelines call it in their own dtype, so we cast."""
     config = loader.checkpoint.config("vae")
     upcasts = family.upcasts_vae
     overflows = upcasts and loader.dtype == torch.float16
@@ -169,7 +190,29 @@ def _load_vae(loader: Loader, family: Generic) -> Any:
         return decode(latents.to(dtype), *args, **kwargs)
 
     vae.decode = cast_and_decode
+    if any(inputs.roles for inputs in family.card.task_inputs.values()):
+        _cast_for_encoding(vae, dtype)
     return vae
+
+
+def _cast_for_encoding(vae: Any, dtype: torch.dtype) -> None:
+    """The latents come back in the dtype of the pixels, as the pipeline expects."""
+    encode = vae.encode
+
+    @functools.wraps(encode)
+    def cast_and_encode(pixels: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        output = encode(pixels.to(dtype), *args, **kwargs)
+        if pixels.dtype == dtype:
+            return output
+        found = output[0]  # latents, or a distribution of them
+        cast = (
+            found.to(pixels.dtype)
+            if torch.is_tensor(found)
+            else type(found)(found.parameters.to(pixels.dtype))
+        )
+        return (cast,) if isinstance(output, tuple) else type(output)(cast)
+
+    vae.encode = cast_and_encode
 
 
 def _assemble(loader: Loader, name: str, components: dict[str, Any]) -> Any:

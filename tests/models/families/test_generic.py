@@ -208,7 +208,7 @@ def test_extra_arguments_reach_the_stock_call(folder):
         (["my_code", "MyPipeline"], "has no pipeline"),
         ("DDPMPipeline", "from text alone"),
         ("StableAudioPipeline", "from text alone"),
-        ("FluxImg2ImgPipeline", "from text alone"),
+        ("FluxControlNetPipeline", "from text alone"),
         ("StableVideoDiffusionPipeline", "from text alone"),
     ],
 )

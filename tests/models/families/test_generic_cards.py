@@ -7,7 +7,7 @@ import diffusers
 import pytest
 
 from models.errors import SetupError
-from models.families.generic import NOT_FROM_TEXT, open_family, pipeline_table, signature
+from models.families.generic import open_family, pipeline_table, signature
 from models.loading.checkpoint import Checkpoint
 
 EXPECTED = json.loads(Path(__file__).with_name("generic_cards.json").read_text())
@@ -18,8 +18,8 @@ CONFIGS = {
 }
 
 
-def describe(folder, pipeline):
-    index = {"_class_name": pipeline} | {name: ["diffusers", "Model"] for name in CONFIGS}
+def describe(folder, pipeline, **settings):
+    index = {"_class_name": pipeline, **settings} | {name: ["diffusers", "Model"] for name in CONFIGS}
     (folder / "model_index.json").write_text(json.dumps(index))
     try:
         family = open_family(Checkpoint(str(folder)), {})
@@ -28,18 +28,50 @@ def describe(folder, pipeline):
     card = family.card
     guidance = {"guided_by": list(card.guided_by), "guided_above": card.guided_above}
     upcasts = {"upcasts_vae": True} if family.upcasts_vae else {}
-    return {**card.defaults, "multiple": card.grid.width.step, **guidance, **family.arguments, **upcasts}
+    tasks = {"tasks": [describe_task(task, card.inputs_of(task)) for task in card.tasks]}
+    return {
+        **card.defaults,
+        "multiple": card.grid.width.step,
+        **guidance,
+        **family.arguments,
+        **upcasts,
+        **(tasks if card.tasks != ("t2v",) else {}),
+    }
 
 
-def test_every_pipeline_that_can_be_served_has_its_recorded_card(tmp_path):
-    """A pipeline that is new in diffusers fails here. Add it to pipeline_table.py, then record its card."""
+def describe_task(task, inputs):
+    return " ".join(map(str, filter(None, (task, *inputs.roles, inputs.strength, inputs.max_references))))
+
+
+@pytest.fixture
+def folder(tmp_path):
     for name, config in CONFIGS.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.json").write_text(json.dumps(config))
     (tmp_path / "scheduler").mkdir()
     (tmp_path / "scheduler/scheduler_config.json").write_text("{}")
-    names = [name for name in dir(diffusers) if "Pipeline" in name and not NOT_FROM_TEXT.search(name)]
-    assert {name: card for name in names if (card := describe(tmp_path, name))} == EXPECTED
+    return tmp_path
+
+
+def test_every_pipeline_that_can_be_served_has_its_recorded_card(folder):
+    """A pipeline that is new in diffusers fails here. Add it to pipeline_table.py, then record its card."""
+    names = [name for name in dir(diffusers) if "Pipeline" in name]
+    assert {name: card for name in names if (card := describe(folder, name))} == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("settings", "tasks"),
+    [
+        ({}, ["i2v", "flf2v"]),
+        ({"expand_timesteps": True}, ["i2v"]),
+        ({"image_dim": 1280}, ["i2v"]),
+        ({"image_dim": 1280, "pos_embed_seq_len": 514}, ["flf2v"]),
+    ],
+)
+def test_a_last_frame_is_offered_only_if_the_checkpoint_can_use_it(folder, settings, tasks):
+    assert [
+        task.split()[0] for task in describe(folder, "WanImageToVideoPipeline", **settings)["tasks"]
+    ] == tasks
 
 
 def test_the_table_names_only_such_pipelines():
