@@ -53,7 +53,9 @@ FROM_REQUEST = {
     *("callback", "callback_steps", "callback_on_step_end", "callback_on_step_end_tensor_inputs"),
 }
 # With inputs, these would take the place of the request's pictures or of its strength.
-REPLACE_INPUTS = re.compile(r"^(image|video|strength|denoising_start|(\w+_)?(image|video)_latents)$")
+REPLACE_INPUTS = re.compile(
+    r"^(image|video|strength|denoising_start|(masked_|control_)?(image|video)_latents)$"
+)
 
 
 @dataclass
