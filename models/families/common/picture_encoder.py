@@ -57,7 +57,8 @@ class PictureEncoder:
         stride = vae_stride(self.vae.config)
         shape = self.vae.config.latent_channels, spec.height // stride, spec.width // stride
         pixels = to_pixels(inputs.frames("image")[0], spec.width, spec.height)
-        tensors, sampled = {}, False
+        tensors: Tensors = {}
+        sampled = False
         if not (sees_mask and from_noise):
             tensors["source"], sampled = self._encode(pixels, noise)
         tensors["noise"] = noise.draw(*shape).to(self.device)
