@@ -6,7 +6,16 @@ import re
 from pathlib import Path
 
 MAX_TEXT_BYTES = 64 * 2**20
-FORMATS = {"mp4": "mp4", "png": "png", "jpg": "jpeg", "jpeg": "jpeg", "webp": "webp"}  # by ending
+# By a file's ending.
+FORMATS = {
+    "mp4": "mp4",
+    "webm": "webm",
+    "gif": "gif",
+    "png": "png",
+    "jpg": "jpeg",
+    "jpeg": "jpeg",
+    "webp": "webp",
+}
 
 
 class BadInput(ValueError):

@@ -7,6 +7,7 @@ from typing import Any
 
 from reelserve.batch.columns import FIELDS
 from reelserve.files import BadInput
+from reelserve.media_fields import MEDIA_FIELDS
 
 SPREADSHEET_DIGITS = 15  # a spreadsheet replaces a number's further digits with zeros
 
@@ -27,7 +28,7 @@ def read_cell(name: str, cell: Any) -> Any:
         if isinstance(cell, str):
             if _FORMULA_ERROR.fullmatch(cell):
                 raise BadInput("is a spreadsheet's error value; mend the formula, or format the cell as text")
-            return _from_text(name, schema, cell)
+            return cell if name in MEDIA_FIELDS else _from_text(name, schema, cell)
         if kind == "integer" and isinstance(cell, float):
             if abs(cell) >= 10**SPREADSHEET_DIGITS:
                 raise BadInput(_ROUNDED)

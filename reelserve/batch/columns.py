@@ -37,6 +37,9 @@ _SUGGESTIONS = {
     "duration": "seconds",
     "picture": "image",
     "imagepath": "image",
+    "lastframe": "last_image",
+    "reference": "reference_images",
+    "denoisingstrength": "strength",
     "text": "prompt",
     "caption": "prompt",
 }

@@ -1,5 +1,6 @@
 """Turns a table's rows into requests, with the command's options as the defaults for empty cells."""
 
+import functools
 import hashlib
 import re
 from collections import defaultdict
@@ -11,9 +12,11 @@ from typing import Any
 from deployments.ingress.schemas.openai import MAX_N
 from reelserve.batch.cells import SPREADSHEET_DIGITS, read_cell, read_size
 from reelserve.batch.columns import similar_field
+from reelserve.batch.media_cells import read_media_cell
 from reelserve.batch.tables import Row, Table
-from reelserve.client.calls import MAX_FILE_BYTES
+from reelserve.client.bodies import MAX_UPLOAD_BYTES
 from reelserve.files import FORMATS, BadInput, read_bytes
+from reelserve.media_fields import MEDIA_FIELDS, MOVING_FIELDS, makes_clip, with_media
 
 # A cell in the first set replaces the options in the second, which say the same thing in another way.
 _SCHEDULE = {"steps", "num_inference_steps", "timesteps", "sigmas"}
@@ -23,7 +26,7 @@ _REPLACES = (
     ({"width", "height"}, {"size", "resolution"}),
     ({"resolution"}, {"size", "width", "height"}),
 )
-_ONLY_FOR_CLIPS = {"num_frames", "seconds", "fps", "audio"}
+_ONLY_FOR_CLIPS = {"num_frames", "seconds", "fps", "audio", "crf"}
 _TOTALS = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|totale|totaal):?", re.IGNORECASE)
 
 
@@ -33,8 +36,8 @@ class RowRequest:
     prompt: str
     n: int
     ending: str | None  # None leaves it to the model
-    fields: dict[str, Any]  # a picture is its Path, so that only the rows being sent hold theirs in memory
-    identity: dict[str, Any]  # what the output's name depends on: as `fields`, but a picture is its hash
+    fields: dict[str, Any]  # a file is its Path, so that only the rows being sent hold theirs in memory
+    identity: dict[str, Any]  # what the output's name depends on: as `fields`, but a file is its hash
 
 
 @dataclass
@@ -45,14 +48,16 @@ class Requests:
 
 
 def requests_of(table: Table, defaults: Mapping[str, Any]) -> Requests:
-    """`defaults` are request fields, with `n`, `output_format` and the Path of an `image`."""
-    requests, hashes = Requests(warnings=table.warnings + _misspelt_columns(table)), dict[Path, str]()
+    """`defaults` are request fields, with `n`, `output_format` and a Path for each file."""
+    requests = Requests(warnings=table.warnings + _misspelt_columns(table))
+    hashed = functools.cache(_file_hash)  # many rows may share a file
     for row in table.rows:
         try:
             fields = _with_defaults(_own_fields(table, row), defaults)
             identity = {name: value for name, value in fields.items() if name != "priority"}
-            if isinstance(picture := fields.get("image"), Path):
-                identity["image"] = hashes[picture] = hashes.get(picture) or _picture_hash(picture)
+            identity = with_media(
+                identity, lambda name, file: hashed(name, file) if isinstance(file, Path) else file
+            )
         except BadInput as error:
             requests.faults[row.number] = str(error)
             continue
@@ -111,27 +116,25 @@ def _checked(name: str, value: Any, folder: Path) -> Any:
         if (ending := value.lower().lstrip(".")) not in FORMATS:
             raise BadInput(f"format must be one of {', '.join(FORMATS)}; not {value[:60]!r}")
         return ending
-    if name == "image" and not value.startswith("data:"):
-        if re.match("https?://", value, re.IGNORECASE):
-            raise BadInput("image is a URL, which is not fetched; download the file, and give its path")
-        return folder / value.strip('"').replace("\\", "/")  # Windows' "Copy as path" adds the quotes
-    return value
+    return read_media_cell(name, value, folder) if name in MEDIA_FIELDS else value
 
 
 def _with_defaults(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     replaced = {name for cells, options in _REPLACES if cells & own.keys() for name in options}
-    if own.get("output_format", "mp4") != "mp4":  # so that one table can hold both clips and images
+    # So that one table can hold both clips and images. --frames does not make a row's webp an animation.
+    moving = {name: defaults.get(name) for name in MOVING_FIELDS}
+    if not makes_clip(own.get("output_format", "mp4"), moving | dict(own)):
         replaced |= _ONLY_FOR_CLIPS
     return {name: value for name, value in defaults.items() if name not in replaced} | dict(own)
 
 
-def _picture_hash(path: Path) -> str:
+def _file_hash(name: str, path: Path) -> str:
     try:
         if not path.is_file():
-            raise BadInput(f"image: there is no file {path}; give its path from the table's folder")
-        return hashlib.sha256(read_bytes(path, MAX_FILE_BYTES)).hexdigest()
+            raise BadInput(f"{name}: there is no file {path}; give its path from the table's folder")
+        return hashlib.sha256(read_bytes(path, MAX_UPLOAD_BYTES)).hexdigest()
     except OSError as error:
-        raise BadInput(f"image: {str(path)[:300]}: {error.strerror}") from None
+        raise BadInput(f"{name}: {str(path)[:300]}: {error.strerror}") from None
 
 
 def _looks_rounded(fields: Mapping[str, Any]) -> bool:

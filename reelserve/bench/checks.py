@@ -11,6 +11,7 @@ from reelserve.bench.exchange import Exchange
 from reelserve.bench.fixtures import PINS
 from reelserve.bench.pixels import Decoded, Undecodable, decode
 from reelserve.bench.workload import Request, Workload
+from reelserve.media_fields import MEDIA_FIELDS
 
 Record = dict[str, Any]
 
@@ -19,7 +20,7 @@ IDENTITY = (*PINS, "device", "attention", "compile", "offload", "cfg_parallel", 
 _RENAMED = {"steps": "steps_run", "num_frames": "frames", "output_width": "width", "output_height": "height"}
 # `effective` need not repeat these, but must not contradict them.
 _OPTIONAL = ("prompt", "task", "noise_seed", "acceleration", "output_format", "output_compression")
-_UNREPORTED = ("image", "user", "store", "metadata")
+_UNREPORTED = (*MEDIA_FIELDS, "user", "store", "metadata")
 
 
 class Checker:

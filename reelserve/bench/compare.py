@@ -13,6 +13,7 @@ from reelserve.bench.folder import Run
 from reelserve.bench.pixels import psnr
 from reelserve.bench.summary import NOT_QUALITY, caveats, median_with_interval, round_means
 from reelserve.files import BadInput
+from reelserve.media_fields import MEDIA_FIELDS
 
 # Fixtures may differ in how they are made, which is reported, but not in what they ask for.
 _SAME_OUTPUT = (
@@ -22,7 +23,7 @@ _SAME_OUTPUT = (
     "num_frames",
     "fps",
     "task",
-    "image",
+    *MEDIA_FIELDS,
     "output_width",
     "output_height",
 )

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from deployments.settings.validation import explain
 from reelserve.files import BadInput, read_lines
+from reelserve.media_fields import MEDIA_FIELDS
 
 EXAMPLE = Path(__file__).with_name("demo.jsonl")
 MAX_FIXTURES = 10_000
@@ -41,7 +42,7 @@ class Fixture(BaseModel):
     steps: Count
     guidance_scale: float | None  # null for a model that has none
     settings: Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else v)] = Field({})
-    task: Literal["t2v", "i2v"] | None = None
+    task: Literal["t2v", "i2v", "flf2v", "keyframes", "v2v", "control"] | None = None
     num_frames: Count | None = None
     fps: float | None = Field(None, gt=0)
 
@@ -78,7 +79,7 @@ class Fixture(BaseModel):
     @property
     def shape(self) -> str:
         """A key that is equal for fixtures which can share one warm-up."""
-        content = ("prompt", "negative_prompt", "image")
+        content = ("prompt", "negative_prompt", *MEDIA_FIELDS)
         return json.dumps({k: k in content or v for k, v in self.fields.items()}, sort_keys=True)
 
 
@@ -109,9 +110,12 @@ def _parse(line: str) -> Fixture:
     if not isinstance(content, dict):
         raise ValueError(form)
     try:
-        return Fixture.model_validate(content)
+        fixture = Fixture.model_validate(content)
     except ValidationError as error:
         raise ValueError(explain(error, Fixture, "key")) from None
+    if fixture.is_clip and fixture.settings.get("output_format", "mp4") != "mp4":
+        raise ValueError("the benchmark checks clips only as mp4; omit output_format")
+    return fixture
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import typer
 
 from models.errors import SetupError
-from reelserve.cli import ask, bench, check, generate, plan, up
+from reelserve.cli import ask, bench, check, edit, generate, plan, up
 from reelserve.cli.console import Exit, Failure, say
 from reelserve.files import BadInput
 
@@ -17,7 +17,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (up.up, generate.generate, ask.ask, plan.plan, check.check, bench.bench):
+for command in (
+    up.up,
+    generate.generate,
+    edit.edit,
+    edit.extend,
+    ask.ask,
+    plan.plan,
+    check.check,
+    bench.bench,
+):
     app.command()(command)
 app.command("bench compare")(bench.compare)
 

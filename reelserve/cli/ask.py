@@ -29,7 +29,7 @@ def ask(
 ) -> None:
     """Ask the vision-language model about a picture, a video, or each one in a folder."""
     from reelserve.cli.ask_folder import ask_each, media_files
-    from reelserve.client.calls import MAX_FILE_BYTES
+    from reelserve.client.bodies import MAX_BASE64_BYTES
 
     if not question.strip():
         raise BadInput("the question is blank")
@@ -46,7 +46,7 @@ def ask(
         ):
             return ask_each(client, file, files, question, settings, lines, with_completion=as_json)
 
-    if not (media := read_bytes(file, MAX_FILE_BYTES)):
+    if not (media := read_bytes(file, MAX_BASE64_BYTES)):
         raise BadInput(f"{file} is empty")
     if output:
         raise BadInput("-o is for a folder; the answer about one file goes to standard output")

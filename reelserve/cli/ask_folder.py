@@ -10,7 +10,7 @@ from reelserve.batch.concurrently import InFlight
 from reelserve.cli.console import Exit, Failure, out, progress, say
 from reelserve.cli.making import affects_one_request, queue_limit
 from reelserve.client import Client, ServiceError
-from reelserve.client.calls import MAX_FILE_BYTES
+from reelserve.client.bodies import MAX_BASE64_BYTES
 from reelserve.files import BadInput, read_bytes
 
 MAX_FILES = 100_000
@@ -54,7 +54,7 @@ def ask_each(
     def ask(path: Path) -> dict[str, Any]:
         if not path.is_file():  # reading a named pipe would never end
             raise BadInput("it is a broken link, or not a regular file")
-        if not (media := read_bytes(path, MAX_FILE_BYTES)):
+        if not (media := read_bytes(path, MAX_BASE64_BYTES)):
             raise BadInput("the file is empty")
         return client.ask(media, question, **settings)
 

@@ -86,6 +86,8 @@ def _refusals(client: Client, requests: Mapping[int, Request]) -> dict[int, str]
     for number, future in InFlight(check, requests, MAX_CHECKS_AT_ONCE):
         try:
             future.result()
+        except BadInput as error:  # its files together are too large to send
+            refusals[number] = str(error)
         except ServiceError as error:
             if error.status == 405 or (error.status == 404 and str(error) == "Not Found"):
                 raise Failure("this service is too old to check a table; upgrade it", Exit.FAILED) from None

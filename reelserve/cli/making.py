@@ -1,4 +1,4 @@
-"""`reelserve generate`: sends the requests, shows their progress, and saves the files."""
+"""Sends the requests of `generate`, `edit` and `extend`, shows their progress, and saves the files."""
 
 import contextlib
 import dataclasses
@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from reelserve.batch.concurrently import InFlight
 from reelserve.cli.console import Exit, Failure, bar, err, out, progress, say, show, show_json, table
 from reelserve.cli.targets import Target
 from reelserve.client import Client, Job, Output, Report, ServiceError, Unreachable
 from reelserve.files import FORMATS, BadInput, write_whole
+from reelserve.media_fields import makes_clip
 
 if TYPE_CHECKING:
     from reelserve.batch.manifest import Manifest
@@ -29,10 +30,15 @@ class Request:
     fields: Mapping[str, Any]
     ending: str  # of its files
     label: str  # names it in a message
+    action: Literal["generate", "edit", "extend"] = "generate"
 
     @property
     def format(self) -> str:
         return FORMATS[self.ending.lower()]
+
+    @property
+    def is_clip(self) -> bool:
+        return makes_clip(self.format, self.fields)
 
     @property
     def paths(self) -> list[Path]:
@@ -75,8 +81,8 @@ class Maker:
     def make(self, requests: Sequence[Request]) -> None:
         self._bars.update(self._total, total=len(requests))
         with self._bars:
-            self._make_images([request for request in requests if request.format != "mp4"])
-            self._make_clips([request for request in requests if request.format == "mp4"])
+            self._make_images([request for request in requests if not request.is_clip])
+            self._make_clips([request for request in requests if request.is_clip])
         if self._failures:
             count = f"{len(self._failures)} of {len(requests)} {self._unit}"
             raise Failure(f"{count} failed; run it again to retry them", Exit.FAILED)
@@ -110,7 +116,7 @@ class Maker:
         self._attempts += 1
         try:
             outputs = wait()
-        except (ServiceError, BadInput, OSError) as error:  # the last two: a row's picture has gone
+        except (ServiceError, BadInput, OSError) as error:  # the last two: a row's file has gone
             if not (self._batch and affects_one_request(error)):
                 raise
             self._delete_job(request.target)
@@ -137,8 +143,8 @@ class Maker:
         say(f"failed: {request.label}: {message}", "red")
 
     def _fetch_images(self, request: Request) -> list[Output]:
-        target = request.target
-        return self._client.images(target.prompt, target.n, request.format, **request.fields)  # type: ignore[arg-type]
+        send = self._client.edit_image if request.action == "edit" else self._client.images
+        return send(**_arguments(request))
 
     def _wait_for_images(self, future: futures.Future[list[Output]]) -> list[Output]:
         with self._progress_bar():
@@ -173,12 +179,17 @@ class Maker:
     def _submit(self, request: Request) -> Job:
         if (target := request.target) not in self._jobs:
             # With this idempotency key, a batch that was killed finds its jobs again.
-            # At another priority it is another request, which the service would refuse under the same key.
-            priority = str(request.fields.get("priority") or "").encode()
-            key = (
-                hashlib.sha256(bytes(target.stem.absolute()) + priority).hexdigest() if self._batch else None
-            )
-            self._jobs[target] = self._client.submit(target.prompt, target.n, key, **request.fields)
+            # At another priority or in another format it is another request, which the service would
+            # refuse under the same key.
+            variant = f"{request.fields.get('priority') or ''}.{request.format}".encode()
+            key = hashlib.sha256(bytes(target.stem.absolute()) + variant).hexdigest() if self._batch else None
+            client = self._client
+            senders: dict[str, Callable[..., Job]] = {
+                "generate": client.submit,
+                "edit": client.edit_video,
+                "extend": client.extend,
+            }
+            self._jobs[target] = senders[request.action](key=key, **_arguments(request))
         return self._jobs[target]
 
     def _delete_job(self, target: Target) -> None:
@@ -196,6 +207,8 @@ class Maker:
                 write_whole(Path(f"{path}.steps.safetensors"), self._client.step_dump(output))
             output.save(path)
             self._announce(request, path, output.report, seconds)
+        for path, output in zip(request.target.last_frame_paths, outputs, strict=False):
+            say(f"Last frame: {output.last_frame().save(path)}")
 
     def _announce(self, request: Request, path: Path, report: Report, seconds: float) -> None:
         for warning in report.warnings:
@@ -207,6 +220,12 @@ class Maker:
             _show_timings(report, seconds)
         # Only the console that draws the bars can print above them.
         (say if out.is_terminal and err.is_terminal else show)(str(path))
+
+
+def _arguments(request: Request) -> dict[str, Any]:
+    """The format is always named, because a file's ending must be true whatever the service's default is."""
+    target = request.target
+    return {**request.fields, "prompt": target.prompt, "n": target.n, "output_format": request.format}
 
 
 def _show_timings(report: Report, seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""The files that `generate` writes. They are checked before any work is done."""
+"""The files that `generate`, `edit` and `extend` write. They are checked before any work is done."""
 
 import hashlib
 import itertools
@@ -19,10 +19,15 @@ class Target:
     stem: Path  # the path without its ending
     ending: str | None  # None leaves it to the model: mp4, or png if it makes only images
     n: int
+    last_frame: Path | None = None  # where the clip's last frame is saved too
 
     def paths(self, ending: str) -> list[Path]:
-        numbers = [""] if self.n == 1 else [f"-{k + 1}" for k in range(self.n)]
-        return [self.stem.with_name(f"{self.stem.name}{number}.{ending}") for number in numbers]
+        return self._numbered(self.stem, ending)
+
+    @property
+    def last_frame_paths(self) -> list[Path]:
+        path = self.last_frame
+        return self._numbered(path.with_suffix(""), path.suffix[1:]) if path else []
 
     @property
     def endings(self) -> list[str]:
@@ -32,20 +37,30 @@ class Target:
     def done(self) -> bool:
         return any(all(path.exists() for path in self.paths(ending)) for ending in self.endings)
 
+    def _numbered(self, stem: Path, ending: str) -> list[Path]:
+        numbers = [""] if self.n == 1 else [f"-{k + 1}" for k in range(self.n)]
+        return [stem.with_name(f"{stem.name}{number}.{ending}") for number in numbers]
 
-def single(prompt: str, output: Path | None, kind: str | None, n: int) -> Target:
+
+def single(
+    prompt: str, output: Path | None, kind: str | None, n: int, last_frame: Path | None = None
+) -> Target:
     ending = _ending(kind, "--format")
+    if last_frame:
+        if last_frame.suffix.lower() != ".png" or last_frame.is_dir():
+            raise BadInput(f"--save-last-frame writes a PNG, so it must name a .png file, not {last_frame}")
+        _writable(last_frame.parent)
     if output is None or output.is_dir():  # choose a name that overwrites nothing
         folder = _writable(output or Path())
         names = (_slug(prompt) + (f"_{k}" if k > 1 else "") for k in itertools.count(1))
-        free = (Target(prompt, folder / name, ending, n) for name in names)
+        free = (Target(prompt, folder / name, ending, n, last_frame) for name in names)
         return next(t for t in free if not any(p.exists() for e in t.endings for p in t.paths(e)))
     own = output.suffix[1:]
     if ending and FORMATS[ending] != FORMATS.get(own.lower()):
         raise BadInput(f"--format {kind} disagrees with -o {output}")
     _ending(own, f"the ending of -o {output}")
     _writable(output.parent)
-    return Target(prompt, output.with_suffix(""), own, n)
+    return Target(prompt, output.with_suffix(""), own, n, last_frame)
 
 
 def in_folder(

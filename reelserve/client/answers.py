@@ -1,49 +1,19 @@
-"""The client's types: a request's fields, an output with its report, and a job."""
+"""The client's types: an output with its report, and a job."""
 
+import io
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Self
 
-from reelserve.files import write_whole
+from reelserve.files import BadInput, write_whole
 
-
-class Fields(TypedDict, total=False):
-    """The fields of a generation request. An omitted one takes the model's recommended value."""
-
-    model: str
-    task: Literal["t2v", "i2v"]
-    negative_prompt: str
-    image: bytes | Path | str  # a file's bytes, its Path, or text in base64
-    width: int
-    height: int
-    num_frames: int
-    fps: float
-    steps: int
-    timesteps: list[float]
-    sigmas: list[float]
-    guidance_scale: float
-    guidance_scale_2: float
-    true_cfg_scale: float
-    audio_guidance_scale: float
-    flow_shift: float
-    scheduler: str
-    seed: int
-    noise_seed: int
-    audio: bool
-    output_width: int
-    output_height: int
-    lora: dict[str, float]
-    acceleration: Literal["exact", "fast", "fastest"]
-    enhance_prompt: bool
-    best_of: int
-    priority: Literal["low", "normal", "high"]
-    step_dump: bool
-    model_revision: str
-    dtype: str
-    quant: str
-    boundary_ratio: float
+# The parts of a job that an older service does not send.
+_OPTIONAL = (
+    *("priority", "signed_url", "signed_urls", "queue_position", "eta_s"),
+    *("format", "inputs", "remixed_from_video_id"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,12 +36,28 @@ class Output:
 
     data: bytes = field(repr=False)
     report: Report
+    format: str = field(default="mp4", kw_only=True)  # or "webm", "gif", "webp", "png" or "jpeg"
+    is_clip: bool = field(default=True, kw_only=True)  # a WebP may be a clip or a still image
+    # The service's name for it, if it keeps a copy; and for a job's clip, which one it is.
+    id: str | None = field(default=None, kw_only=True, compare=False)
+    index: int = field(default=0, kw_only=True, repr=False, compare=False)
     # Where the service keeps the step dump, if the request asked for one.
     step_dump_route: str | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes the file atomically, and returns its path."""
         return write_whole(Path(path), self.data)
+
+    def last_frame(self) -> "Output":
+        """A clip's last frame, as the PNG that the service gives for a job. It has the clip's report."""
+        from deployments.media.provenance import Provenance
+        from deployments.media.thumbnails import last_frame
+
+        if not self.is_clip:
+            raise BadInput("this result is a still image, so it has no last frame; use it as it is")
+        tags = Provenance(self.report.effective["model"])
+        picture = last_frame(io.BytesIO(self.data), self.format, tags)  # type: ignore[arg-type]
+        return Output(picture, self.report, format="png", is_clip=False)
 
 
 @dataclass(frozen=True)
@@ -90,6 +76,10 @@ class Job:
     signed_urls: list[str] = field(default_factory=list, repr=False)  # one for each clip
     queue_position: int | None = None  # from 1 while it waits, and 0 while it runs
     eta_s: float | None = None
+    format: str = "mp4"
+    # Its media fields, as ids. Passed to another call, they use the same files without an upload.
+    inputs: dict[str, Any] = field(default_factory=dict, repr=False)
+    remixed_from_video_id: str | None = None  # the job that this one is an edit of
 
     @property
     def finished(self) -> bool:
@@ -98,6 +88,5 @@ class Job:
     @classmethod
     def of(cls, body: Mapping[str, Any]) -> Self:
         state = {name: body[name] for name in ("id", "status", "progress", "stage", "step", "steps", "clips")}
-        optional = ("priority", "signed_url", "signed_urls", "queue_position", "eta_s")
-        state |= {name: body[name] for name in optional if name in body}
+        state |= {name: body[name] for name in _OPTIONAL if name in body}
         return cls(**state, waiting_for=body.get("waiting_for"), error=(body["error"] or {}).get("message"))

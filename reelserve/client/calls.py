@@ -2,20 +2,21 @@
 
 import base64
 import hashlib
-import io
 import json
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Self, Unpack
 from urllib.parse import quote, urlencode
 
-from reelserve.client.answers import Fields, Job, Output, Report
+from reelserve.client.answers import Job, Output, Report
+from reelserve.client.bodies import MAX_BASE64_BYTES, request_body
+from reelserve.client.fields import ClipFormat, CommonFields, Fields, ImageFormat, Media, VideoEditFields
+from reelserve.client.sniffing import is_video
 from reelserve.client.transport import ServiceError, Transport, Unreachable
 from reelserve.files import read_bytes
-
-MAX_FILE_BYTES = 47 * 2**20  # as base64 it still fits the service's 64 MiB
+from reelserve.media_fields import makes_clip
 
 
 class Client:
@@ -62,25 +63,38 @@ class Client:
         """This tenant's `requests` and `stage_seconds`, for each `day` and `model`."""
         return self.transport.json("GET", "/v1/usage")["data"]
 
-    def clip(self, prompt: str, **fields: Unpack[Fields]) -> Output:
+    def clip(
+        self, prompt: str, *, output_format: ClipFormat | None = None, **fields: Unpack[Fields]
+    ) -> Output:
         """Waits for one clip. If the connection drops, the work is lost; `submit` survives that."""
-        body = self._post("/v1/clips", _body(prompt, fields))
+        body = self._post("/v1/clips", **_body(prompt, fields, output_format=output_format))
         if "video_b64" in body:
             data = base64.b64decode(body["video_b64"])
         else:
             data = self._get(f"/v1/clips/{quote(body['id'], safe='')}/content")
-        return _checked(data, body, _step_dump_route(body))
+        return Output(
+            _checked(data, body),
+            Report.of(body),
+            format=body.get("format", "mp4"),
+            id=body.get("id"),
+            step_dump_route=_step_dump_route(body),
+        )
 
     def images(
+        self, prompt: str, n: int = 1, output_format: ImageFormat = "png", **fields: Unpack[Fields]
+    ) -> list[Output]:
+        return self._images("generations", prompt, n, output_format, fields)
+
+    def edit_image(
         self,
+        image: Media,
         prompt: str,
         n: int = 1,
-        output_format: Literal["png", "jpeg", "webp"] = "png",
-        **fields: Unpack[Fields],
+        output_format: ImageFormat = "png",
+        **fields: Unpack[CommonFields],
     ) -> list[Output]:
-        sent = _body(prompt, fields) | {"n": n, "output_format": output_format, "response_format": "b64_json"}
-        body = self._post("/v1/images/generations", sent)
-        return [_image(body, item) for item in body["data"]]
+        """Redraws `image`, repaints it under `mask`, or edits it by instruction. It keeps its size."""
+        return self._images("edits", prompt, n, output_format, {**fields, "image": image})
 
     def submit(
         self,
@@ -88,6 +102,7 @@ class Client:
         n: int = 1,
         key: str | None = None,
         *,
+        output_format: ClipFormat | None = None,
         webhook_url: str | None = None,
         **fields: Unpack[Fields],
     ) -> Job:
@@ -95,20 +110,63 @@ class Client:
 
         The service posts a signed event to `webhook_url` when the job completes or fails.
         """
-        body = _body(prompt, fields) | {"n": n}
-        if webhook_url is not None:
-            body["webhook_url"] = webhook_url
-        headers = {"Idempotency-Key": key or secrets.token_hex(16)}
-        return Job.of(self._post("/v1/videos", body, headers=headers))
+        body = _body(prompt, fields, n=n, output_format=output_format, webhook_url=webhook_url)
+        return self._new_job("/v1/videos", body, key)
+
+    def edit_video(
+        self,
+        video: Media,
+        prompt: str,
+        n: int = 1,
+        key: str | None = None,
+        *,
+        output_format: ClipFormat | None = None,
+        webhook_url: str | None = None,
+        **fields: Unpack[VideoEditFields],
+    ) -> Job:
+        """Like `submit`, for a job that redraws `video`. It keeps its size and frame rate."""
+        body = _body(prompt, fields, video=video, n=n, output_format=output_format, webhook_url=webhook_url)
+        return self._new_job("/v1/videos/edits", body, key)
+
+    def remix(
+        self,
+        job: Job | str,
+        prompt: str,
+        n: int = 1,
+        key: str | None = None,
+        *,
+        output_format: ClipFormat | None = None,
+        webhook_url: str | None = None,
+        **fields: Unpack[VideoEditFields],
+    ) -> Job:
+        """`edit_video` of a completed job, or of the job with this id."""
+        body = _body(prompt, fields, n=n, output_format=output_format, webhook_url=webhook_url)
+        return self._new_job(f"{_video(job if isinstance(job, str) else job.id)}/remix", body, key)
+
+    def extend(
+        self,
+        video: Media,
+        prompt: str,
+        seconds: float,
+        n: int = 1,
+        key: str | None = None,
+        *,
+        output_format: ClipFormat | None = None,
+        webhook_url: str | None = None,
+        **fields: Unpack[CommonFields],
+    ) -> Job:
+        """Like `submit`, for a job whose clip is `video` followed by `seconds` more."""
+        sent = {**fields, "video": video, "seconds": seconds}
+        body = _body(prompt, sent, n=n, output_format=output_format, webhook_url=webhook_url)
+        return self._new_job("/v1/videos/extensions", body, key)
 
     def validate(
-        self, prompt: str, n: int = 1, output_format: str = "mp4", **fields: Unpack[Fields]
+        self, prompt: str, n: int = 1, output_format: str | None = None, **fields: Unpack[Fields]
     ) -> list[str]:
         """Raises what `submit` or `images` would be refused with, or returns the warnings. Nothing runs."""
-        body = _body(prompt, fields) | {"n": n}
-        if output_format == "mp4":
-            return self._post("/v1/videos/validate", body)["warnings"]
-        return self._post("/v1/images/validate", body | {"output_format": output_format})["warnings"]
+        kind = "videos" if makes_clip(output_format or "mp4", fields) else "images"
+        body = _body(prompt, fields, n=n, output_format=output_format)
+        return self._post(f"/v1/{kind}/validate", **body)["warnings"]
 
     def job(self, job_id: str) -> Job:
         return Job.of(self.transport.json("GET", _video(job_id)))
@@ -144,13 +202,25 @@ class Client:
 
     def download(self, job: Job) -> list[Output]:
         """The clips of a job that `wait` returned."""
-        if job.status != "completed":
-            raise ServiceError(f"the job is {job.status}, so it has no clips")
+        _require_completed(job)
         paths = [f"{_video(job.id)}/content?index={k}" for k in range(len(job.clips))]
         return [
-            _checked(self._get(path), clip, f"{path}&variant=steps")
-            for path, clip in zip(paths, job.clips, strict=True)
+            Output(
+                _checked(self._get(path), clip),
+                Report.of(clip),
+                format=job.format,
+                id=job.id,
+                index=index,
+                step_dump_route=f"{path}&variant=steps",
+            )
+            for index, (path, clip) in enumerate(zip(paths, job.clips, strict=True))
         ]
+
+    def last_frame(self, job: Job, index: int = 0) -> Output:
+        """The last frame of a completed job's clip, as a PNG, without downloading the clip."""
+        _require_completed(job)
+        data = self._get(f"{_video(job.id)}/content?{urlencode({'variant': 'last_frame', 'index': index})}")
+        return Output(data, Report.of(job.clips[index]), format="png", is_clip=False)
 
     def step_dump(self, output: Output) -> bytes:
         """The latents after each step, as safetensors, if the output's request had `step_dump`."""
@@ -177,7 +247,17 @@ class Client:
             yield chunk
         raise Unreachable("the answer broke off")
 
-    def _post(self, path: str, body: Any, **options: Any) -> Any:
+    def _images(
+        self, route: str, prompt: str, n: int, output_format: str, fields: Mapping[str, Any]
+    ) -> list[Output]:
+        sent = _body(prompt, fields, n=n, output_format=output_format, response_format="b64_json")
+        body = self._post(f"/v1/images/{route}", **sent)
+        return [_image(body, item, output_format) for item in body["data"]]
+
+    def _new_job(self, path: str, body: Mapping[str, Any], key: str | None) -> Job:
+        return Job.of(self._post(path, headers={"Idempotency-Key": key or secrets.token_hex(16)}, **body))
+
+    def _post(self, path: str, body: Any = None, **options: Any) -> Any:
         deadline = time.monotonic() + self.patience_s
         while True:
             try:
@@ -196,55 +276,37 @@ def _video(job_id: str) -> str:
     return f"/v1/videos/{quote(job_id, safe='')}"
 
 
-def _bytes(file: bytes | Path) -> bytes:
-    return file if isinstance(file, bytes) else read_bytes(Path(file), MAX_FILE_BYTES)
+def _require_completed(job: Job) -> None:
+    if job.status != "completed":
+        raise ServiceError(f"the job is {job.status}, so it has no clips")
 
 
-def _body(prompt: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-    body = {**fields, "prompt": prompt}
-    if isinstance(image := body.get("image"), bytes | Path):
-        body["image"] = base64.b64encode(_bytes(image)).decode()
-    return body
+def _body(prompt: str, fields: Mapping[str, Any], **arguments: Any) -> dict[str, Any]:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    return request_body({**fields, **given, "prompt": prompt})
 
 
 def _chat(media: bytes | Path, question: str) -> dict[str, Any]:
-    data = _bytes(media)
-    kind = "video_url" if _is_video(data) else "image_url"
+    data = media if isinstance(media, bytes) else read_bytes(Path(media), MAX_BASE64_BYTES)
+    kind = "video_url" if is_video(data) else "image_url"
     url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
     parts = [{"type": kind, kind: {"url": url}}, {"type": "text", "text": question}]
     return {"messages": [{"role": "user", "content": parts}]}
 
 
-def _is_video(data: bytes) -> bool:
-    """Judges by content, not by name. An unknown format is sent as a video, and the service refuses it."""
-    import pillow_heif
-    from PIL import Image
-
-    pillow_heif.register_heif_opener()
-    try:
-        with Image.open(io.BytesIO(data)) as picture:
-            # A TIFF's pages and a phone photo's extra pictures also count as frames in Pillow.
-            animates = picture.format in ("GIF", "PNG", "WEBP", "AVIF")
-            moving = animates and getattr(picture, "is_animated", False)
-            return moving or picture.format == "MPEG"
-    except Image.DecompressionBombError:
-        return False
-    except OSError:
-        return True
-
-
-def _image(body: dict[str, Any], item: Mapping[str, Any]) -> Output:
+def _image(body: dict[str, Any], item: Mapping[str, Any], output_format: str) -> Output:
     """The response's `effective` describes the first image, so give each image its own seeds."""
     own = {name: item[name] for name in ("seed", "noise_seed", "noise_sha256")}
     report = Report.of(body | {"effective": body["effective"] | own})
-    return Output(base64.b64decode(item["b64_json"]), report, step_dump_route=_step_dump_route(item))
+    data, route = base64.b64decode(item["b64_json"]), _step_dump_route(item)
+    return Output(data, report, format=output_format, is_clip=False, id=item.get("id"), step_dump_route=route)
 
 
 def _step_dump_route(stored: Mapping[str, Any]) -> str | None:
     return f"/v1/clips/{quote(stored['id'], safe='')}/steps" if stored.get("id") else None
 
 
-def _checked(data: bytes, body: Mapping[str, Any], step_dump_route: str | None) -> Output:
+def _checked(data: bytes, body: Mapping[str, Any]) -> bytes:
     if hashlib.sha256(data).hexdigest() != body["video_sha256"]:
         raise ServiceError("the clip arrived damaged: its SHA-256 is not the one announced")
-    return Output(data, Report.of(body), step_dump_route=step_dump_route)
+    return data

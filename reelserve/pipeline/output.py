@@ -1,12 +1,14 @@
 """What `Pipeline.generate` returns: the file, its frames and its report."""
 
 import base64
+import io
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from PIL import Image
 
 from deployments.generation.writers import OutputFile
 from reelserve.client import Output, Report
@@ -17,17 +19,25 @@ from reelserve.files import FORMATS, BadInput
 class PipelineOutput(Output):
     """The client's `Output`, with what is at hand only in the process that made it."""
 
-    format: str  # "mp4", "png", "jpeg" or "webp"
     # uint8 [frames, height, width, 3] as the VAE decoded them, before resizing and compression.
+    # An extension has only its new frames here.
     frames: np.ndarray = field(repr=False, compare=False)
     step_dump: bytes | None = field(repr=False)  # safetensors, if the request had `step_dump`
 
     @classmethod
-    def read(cls, file: OutputFile, started: float) -> Self:
+    def read(cls, file: OutputFile, started: float, is_clip: bool) -> Self:
         assert file.frames is not None
         report = Report.of(file.report.body(started))
         dump = file.step_dump.read_bytes() if file.step_dump else None
-        return cls(file.path.read_bytes(), report, file.path.suffix[1:], file.frames, dump)
+        return cls(
+            file.path.read_bytes(), report, file.frames, dump, format=file.path.suffix[1:], is_clip=is_clip
+        )
+
+    def last_frame(self) -> "PipelineOutput":
+        """A clip's last frame as a PNG: the one in its file, as the service gives it for a job."""
+        still = super().last_frame()
+        frames = np.array(Image.open(io.BytesIO(still.data)).convert("RGB"))[None]
+        return PipelineOutput(still.data, still.report, frames, None, format="png", is_clip=False)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes `data` atomically. It does not convert, so it refuses the ending of another format."""
@@ -41,6 +51,6 @@ class PipelineOutput(Output):
     def _repr_html_(self) -> str:
         """Shows the result in a notebook."""
         data = base64.b64encode(self.data).decode()
-        if self.format == "mp4":
-            return f'<video controls loop src="data:video/mp4;base64,{data}"></video>'
+        if self.format in ("mp4", "webm"):
+            return f'<video controls loop src="data:video/{self.format};base64,{data}"></video>'
         return f'<img src="data:image/{self.format};base64,{data}">'

@@ -240,7 +240,7 @@ def test_text_stays_text_in_the_manifest(generate, service):
     [
         ("t.xlsx", [], 'export its sheet as "CSV UTF-8"'),
         ("manifest.csv", ["-o", "."], "would replace manifest.csv"),
-        ("t.csv", ["--format", "gif"], "--format must be one of"),
+        ("t.csv", ["--format", "avi"], "--format must be one of"),
         ("t.csv", ["-o", "a.mp4"], "names a folder"),
     ],
 )

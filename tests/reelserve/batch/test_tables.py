@@ -95,7 +95,12 @@ def test_a_cell_is_read_as_its_fields_type(read, column, cell, fields):
         ("negative_prompt", "#NAME?", "error value"),
         ("size", "big", "WIDTHxHEIGHT"),
         ("size\twidth", "64x64\t32", "width is 32 but size says 64"),
-        ("format", "gif", "one of mp4"),
+        ("format", "avi", "one of mp4"),
+        ("mask", "none.png", "mask: there is no file"),
+        ("video", "https://example.com/a.mp4", "is not fetched"),
+        ("video", '{"id": 1', "not valid JSON"),
+        ("keyframes", "a.png", "FRAME=FILE"),
+        ("reference_images", '["a.png", null]', "names a file"),
         ("n", "1000000000", "from 1 to 16"),
         ("image", "none.png", "there is no file"),
         ("image", ".", "there is no file"),
@@ -183,6 +188,38 @@ def test_a_pictures_path_starts_at_the_table(read, tmp_path):
     (picture := Path(tmp_path, "in/a b.png")).write_bytes(b"1")
     requests = read(f"prompt,image\nx,in\\a b.png\nx,./in/a b.png\nx,{picture}")
     assert [each.fields["image"] for each in requests.valid] == [picture] * 3
+
+
+def test_every_input_is_a_column_and_a_changed_file_changes_its_rows_identity(read, tmp_path):
+    (a := tmp_path / "a.png").write_bytes(b"a")
+    (b := tmp_path / "[b].png").write_bytes(b"b")
+    url, result = "data:image/png;base64,AAAA", {"id": "video_1"}
+    cells = [
+        ("Last Image", "[b].png", {"last_image": b}),
+        ("video", "[b].png", {"video": b}),
+        ("control_video", "[b].png", {"control_video": b}),
+        ("mask", "[b].png", {"mask": b}),
+        ("reference_images", f"a.png; {url}; [b].png", {"reference_images": [a, url, b]}),
+        ("reference_images", '["[b].png", {"id": "video_1"}]', {"reference_images": [b, result]}),
+        ("keyframes", '[{"image": "[b].png", "frame": 2}]', {"keyframes": [{"image": b, "frame": 2}]}),
+        (
+            "keyframes",
+            "0=a.png; 8:0,5=[b].png",
+            {"keyframes": [{"image": a, "frame": 0}, {"image": b, "frame": 8, "strength": 0.5}]},
+        ),
+    ]
+    for column, cell, fields in cells:
+        text = f"prompt\t{column}\tstrength\tfit\nx\t{cell}\t0,5\tCrop"
+        [before] = read(text).valid
+        assert before.fields == fields | {"strength": 0.5, "fit": "crop"}
+        assert read(text).valid[0].identity == before.identity
+        b.write_bytes(b.read_bytes() + b"!")
+        assert read(text).valid[0].identity != before.identity
+
+
+def test_a_rows_webp_is_animated_only_by_its_own_cells(read):
+    rows = read("prompt,format,frames\na,webp,\nb,webp,5\nc,gif,", num_frames=9, fps=4).valid
+    assert [row.fields for row in rows] == [{}, {"num_frames": 5, "fps": 4}, {"num_frames": 9, "fps": 4}]
 
 
 def test_what_may_be_a_mistake_gets_a_warning(read):

@@ -15,11 +15,12 @@ from reelserve import packages
 from reelserve.cli import targets
 from reelserve.cli.loading import Downloads
 from reelserve.client import Client, Job, ServiceError
-from reelserve.client.calls import _is_video
+from reelserve.client.sniffing import is_video
 from reelserve.config import DEFAULT, private_config, settings_of
 from reelserve.launch import Service, serve_config
 
 ROOT = Path(__file__).parents[3]
+INPUTS = ROOT / "tests/data/inputs"
 
 
 def test_help_imports_nothing_heavy():
@@ -39,7 +40,16 @@ def test_help_imports_nothing_heavy():
         (["generate", " "], "blank"),
         (["generate", "x", "--steps", "many"], "--steps"),
         (["generate", "x", "--size", "big"], "WIDTHxHEIGHT"),
-        (["generate", "x", "-o", "out.gif"], "one of mp4, png"),
+        (["generate", "x", "-o", "out.avi"], "one of mp4, webm, gif, png"),
+        (["generate", "x", "--keyframe", "a.png"], "FRAME=FILE"),
+        (["generate", "x", "--keyframe", "3=none.png"], "none.png: No such file"),
+        (["generate", "x", "--set", "mask=a.png"], "use --mask"),
+        (["generate", "x", "--save-last-frame", "a.jpg"], "must name a .png"),
+        (["generate", "x", "-o", "a.webp", "--save-last-frame", "a.png"], "needs a clip"),
+        (["generate", "--prompts", "p.txt", "--save-last-frame", "a.png"], "with --prompts"),
+        (["edit", INPUTS / "reference.png", "x", "-o", "a.gif"], "is a picture"),
+        (["edit", INPUTS / "reference.mp4", "x", "-o", "a.png"], "taken as a video"),
+        (["extend", INPUTS / "reference.mp4", "x"], "--seconds"),
         (["generate", "x", "-o", "out.png", "--format", "mp4"], "disagrees"),
         (["generate", "x", "--image", "none.png"], "none.png: No such file"),
         (["generate", "x", "--seed", "1", "--set", "seed=2"], "seed is given twice"),
@@ -157,14 +167,14 @@ def test_media_is_told_by_its_bytes():
     videos = ("reference.mp4", "live.webm", "animated.gif", "truncated.mp4")
     pictures = ("reference.png", "still.heic", "still.avif", "cmyk.jpg", "truncated.jpg", "lossy.webp")
     for name in videos + pictures:
-        assert _is_video((ROOT / "tests/data/inputs" / name).read_bytes()) == (name in videos), name
+        assert is_video((ROOT / "tests/data/inputs" / name).read_bytes()) == (name in videos), name
 
 
 @pytest.mark.parametrize("ending", ["png", "webp", "avif", "tiff"])
 def test_an_animation_is_a_video_but_pages_are_not(tmp_path, ending):
     first, second = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue"))
     first.save(path := tmp_path / f"two.{ending}", save_all=True, append_images=[second])
-    assert _is_video(path.read_bytes()) == (ending != "tiff")
+    assert is_video(path.read_bytes()) == (ending != "tiff")
 
 
 def job(status, **more):
