@@ -80,6 +80,11 @@ MAX_REFERENCES = _by_pipeline(
     }
 )
 
+# These bring the picture to the result's size. The other editing pipelines keep its proportions.
+STRETCHES_REFERENCE = _pipelines(
+    "DreamLiteMobile DreamLite StableDiffusionInstructPix2Pix StableDiffusionXLInstructPix2Pix"
+)
+
 # The shortest side of a picture to edit, and the largest ratio of its sides. Qwen's processor refuses a
 # ratio of 200, but only after the pipeline has rounded the short side, which can nearly double it.
 REFERENCE_LIMITS = _by_pipeline(

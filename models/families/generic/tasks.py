@@ -22,7 +22,10 @@ FRAME_COUNTS = ("num_frames", "video_length", "frames")
 def input_tasks(pipeline: str, call: Signature, configs: Mapping[str, Any]) -> dict[str, TaskInputs]:
     """The tasks that take pictures or video. `configs` merges the index and the denoiser's config."""
     if pipeline in table.MAX_REFERENCES:
-        return {"edit": TaskInputs(("reference_images",), max_references=table.MAX_REFERENCES[pipeline])}
+        most, stretches = table.MAX_REFERENCES[pipeline], pipeline in table.STRETCHES_REFERENCE
+        return {"edit": TaskInputs(("reference_images",), max_references=most, stretches=stretches)}
+    if pipeline == "HunyuanVideo15ImageToVideoPipeline":  # it crops
+        return {"i2v": TaskInputs(("image",), stretches=False)}
     if pipeline not in table.VARIANT_OF and pipeline not in table.TAKES_FIRST_FRAME:
         return {}
     strength = call.defaults.get("strength")

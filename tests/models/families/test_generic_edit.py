@@ -90,6 +90,7 @@ def test_cards(folder):
     cards = [open_family(folder(form)).card for form in ("edit", "edit-plus", "flux2")]
     assert [card.tasks for card in cards] == [("edit",), ("edit",), ("t2v", "edit")]
     assert [card.inputs_of("edit").max_references for card in cards] == [1, 3, 6]
+    assert not any(card.inputs_of("edit").stretches for card in cards)
     assert [card.text_sees_inputs for card in cards] == [True, True, False]
     assert [card.cfg_degrees + card.sequence_degrees for card in cards] == [(1, 1)] * 3
     defaults = [
