@@ -1,8 +1,10 @@
 """The TextEncoder deployment: turns prompts into embeddings."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
+from deployments.media.stored_inputs import StoredInputs
 from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.stage_device import StageDevice
 from deployments.runtime.worker import Worker
@@ -32,12 +34,14 @@ class TextEncoder:
         with worker.loading(), self._device.warm_up_turn() if setup.options.cache_negative else nullcontext():
             self._engine = _load(family, self._device.options)
 
-    async def encode(self, specs: list[Spec], ticket: Ticket) -> EncodedText:
+    async def encode(
+        self, specs: list[Spec], ticket: Ticket, inputs: Sequence[StoredInputs] = ()
+    ) -> EncodedText:
         # A prompt costs the same whatever it is for, so the work that it holds up decides what is short.
         with self._scheduler.queued(run := Run(ticket, 1, specs[0].steps * batch_volume(specs))):
             await self._scheduler.acquire(run)
-            return await self._worker.run(self._encode, specs)
+            return await self._worker.run(self._encode, specs, inputs)
 
-    def _encode(self, specs: list[Spec]) -> EncodedText:
+    def _encode(self, specs: list[Spec], inputs: Sequence[StoredInputs]) -> EncodedText:
         with self._device.turn(specs):
-            return self._engine.encode(specs)
+            return self._engine.encode(specs, [each.load() for each in inputs])

@@ -1,9 +1,9 @@
-"""The VaeDecoder deployment: turns latents into frames. It also encodes input pictures."""
+"""The VaeDecoder deployment: turns latents into frames. It also encodes input pictures and videos."""
 
 from collections.abc import AsyncIterator, Generator, Sequence
 from typing import TYPE_CHECKING
 
-from deployments.media.stored_picture import StoredPicture
+from deployments.media.stored_inputs import StoredInputs
 from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.stage_device import StageDevice
 from deployments.runtime.worker import Worker
@@ -23,7 +23,7 @@ MAX_PAUSED = 2
 
 
 class VaeRun(Run):
-    """A decode, whose steps are its frames, or the encoding of a picture."""
+    """A decode, whose steps are its frames, or the encoding of a request's inputs."""
 
     def __init__(self, ticket: Ticket, specs: list[Spec], frames: int) -> None:
         super().__init__(ticket, frames, batch_volume(specs) / specs[0].num_frames)
@@ -50,12 +50,11 @@ class VaeDecoder:
         self._pauses = can_pause_decode(family)
         self._scheduler = Scheduler(self._admit)
 
-    async def encode(
-        self, specs: list[Spec], pictures: list[StoredPicture], ticket: Ticket
-    ) -> EncodedPictures:
-        with self._scheduler.queued(run := VaeRun(ticket, specs, frames=1)):
+    async def encode(self, specs: list[Spec], inputs: list[StoredInputs], ticket: Ticket) -> EncodedPictures:
+        frames = sum(media.condition.frames for media in inputs[0].media)
+        with self._scheduler.queued(run := VaeRun(ticket, specs, frames)):
             await self._scheduler.acquire(run)
-            return await self._worker.run(self._encode, specs, pictures)
+            return await self._worker.run(self._encode, specs, inputs)
 
     async def decode(
         self, specs: list[Spec], latents: Latents, ticket: Ticket, part: int = 0, parts: int = 1
@@ -93,9 +92,9 @@ class VaeDecoder:
 
         return [run for run in runs if run.begun or not begun or may_begin(run)]
 
-    def _encode(self, specs: list[Spec], pictures: list[StoredPicture]) -> EncodedPictures:
+    def _encode(self, specs: list[Spec], inputs: list[StoredInputs]) -> EncodedPictures:
         with self._device.turn(specs):
-            return self._engine.encode(specs, [picture.load() for picture in pictures])
+            return self._engine.encode(specs, [each.load() for each in inputs])
 
     def _decode(
         self, specs: list[Spec], latents: Latents, part: int, parts: int

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from deployments.generation.input_files import without_media
 from deployments.settings.model import ModelSettings
 from models.errors import Refused
 from models.spec import SCHEDULE_FIELDS
@@ -22,21 +23,25 @@ _SIZE = ("resolution", "width", "height")
 
 
 def with_configured_defaults(model: "ServedModel", sent: Mapping[str, Any]) -> dict[str, Any]:
-    """The first merge: what was sent, over the config's `defaults`. The picture is left out."""
+    """The first merge: what was sent, over the config's `defaults`. The files are left out."""
     configured = _configured(model.settings)
     if "guidance_scale" in sent:  # as in the stock pipeline, the second expert then follows the first
         configured.pop("guidance_scale_2", None)
+    if sent.get("output_format") not in (None, configured.get("output_format", "mp4")):
+        configured.pop("crf", None)  # each format has a scale of its own
     if "seed" in sent:  # otherwise every seed would give the same clip
         configured.pop("noise_seed", None)
     if _SCHEDULE & sent.keys():  # any one of them replaces the whole configured schedule
         configured = {name: value for name, value in configured.items() if name not in _SCHEDULE}
-    fields = configured | {name: value for name, value in sent.items() if name != "image"}
+    fields = configured | without_media(sent)
     return fields | _named_size(model, sent, configured)
 
 
-def with_card_defaults(card: Card, fields: Mapping[str, Any]) -> dict[str, Any]:
+def with_card_defaults(card: Card, fields: Mapping[str, Any], task: str) -> dict[str, Any]:
     """The second merge: `fields` over the values that the model's authors recommend. It draws the seed."""
-    recommended = {"audio": card.sample_rate is not None, **card.defaults}
+    inputs = card.inputs_of(task)
+    card = replace(card, defaults={**card.defaults, **inputs.defaults})
+    recommended = {"audio": card.sample_rate is not None, "strength": inputs.strength, **card.defaults}
     if "guidance_scale" in fields:
         recommended.pop("guidance_scale_2", None)
     values = {**recommended, **fields, **_schedule(card, fields)}
@@ -45,6 +50,23 @@ def with_card_defaults(card: Card, fields: Mapping[str, Any]) -> dict[str, Any]:
     if "scheduler" in values:
         values["scheduler"] = scheduler_class_name(values["scheduler"], card.schedulers)
     return values
+
+
+def frames_for(
+    model: "ServedModel", seconds: float, fps: float, num_frames: int | None
+) -> tuple[int, list[str]]:
+    """The valid length that is nearest to `seconds`, and warnings. `num_frames`, if sent, must agree."""
+    valid, wanted = model.card.grid.num_frames, seconds * fps
+    frames = valid.neighbours(wanted)[0]
+    if len(valid.values) == 1 and frames > 1 and abs(wanted - frames) > valid.step:
+        raise Refused(f"seconds must be {frames / fps:.3g}, the only length of {model.name}", "seconds")
+    if wanted - frames > valid.step:
+        most = f"seconds must be at most {frames / fps:.3g} at {fps:g} fps"
+        raise Refused(f"{most}; /v1/videos/extensions makes a clip longer", "seconds")
+    if num_frames not in (None, frames):
+        raise Refused(f"num_frames is {num_frames} but seconds says {frames}; send one of them", "seconds")
+    far = frames - wanted > valid.step
+    return frames, [f"the shortest clip of {model.name} is {frames / fps:.3g} seconds"] if far else []
 
 
 def draw_seed() -> int:
@@ -73,7 +95,9 @@ def without_defaults(model: "ServedModel") -> "ServedModel":
     A job omits the optional settings that had no value then, so the card must not fill those in either.
     """
     card, family = model.card, copy.copy(model.family)
-    optional = {"negative_prompt", "scheduler"} | ({"flow_shift", *SCHEDULE_FIELDS} & card.settings)
+    optional = {"negative_prompt", "scheduler"} | (
+        {"flow_shift", "two_stage", *SCHEDULE_FIELDS} & card.settings
+    )
     family.card = replace(card, defaults={k: v for k, v in card.defaults.items() if k not in optional})
     return replace(model, family=family, settings=model.settings.model_copy(update={"defaults": {}}))
 

@@ -45,14 +45,14 @@ def centre_box(frame: Size, wanted: Size) -> Box:
 
 
 def place_picture(picture: Image.Image, frame: Size, box: Box) -> Image.Image:
-    """A first frame that has `picture` in `box`, and its mirrored edges in the margins that are cropped.
+    """A frame that has `picture` in `box`, and its mirrored edges in the margins that are cropped.
 
     Stretching it over the whole frame would distort it, and the crop would then cut its edges off.
     """
     left, top, right, bottom = box
     pixels = np.asarray(picture.resize((right - left, bottom - top), Image.Resampling.LANCZOS))
     margins = (top, frame[1] - bottom), (left, frame[0] - right), (0, 0)
-    return Image.fromarray(np.pad(pixels, margins, mode="symmetric"))
+    return Image.fromarray(np.pad(pixels, margins[: pixels.ndim], mode="symmetric"))
 
 
 def _covering_size(card: Card, wanted: Size) -> Size:

@@ -36,6 +36,8 @@ class Report:
         spec, model = resolved.spec, resolved.model
         settings = {name: value for name, value in dataclasses.asdict(spec).items() if value is not None}
         del settings["conditions"]
+        if spec.conditions:
+            settings["inputs"] = [dataclasses.asdict(condition) for condition in spec.conditions]
         del settings["lora_files"]  # they hold paths; the denoiser reports the hashes
         width, height = resolved.output_size
         effective = {

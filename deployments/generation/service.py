@@ -1,6 +1,7 @@
 """The one path that every clip, image and job takes: `resolve` a request, then `generate` its file."""
 
 import asyncio
+import contextlib
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,18 +12,21 @@ from typing import Any
 from deployments.backends.protocol import Backend
 from deployments.generation.admission import Admission
 from deployments.generation.batching import Batcher
-from deployments.generation.input_picture import read_picture
+from deployments.generation.extension import extend, plan_extension
+from deployments.generation.input_defaults import input_defaults
+from deployments.generation.input_files import input_files, without_base64
 from deployments.generation.loras import with_lora_files
 from deployments.generation.memory_check import GpuWatcher, check_memory
 from deployments.generation.progress import OnProgress, Progress
+from deployments.generation.read_inputs import read_inputs
 from deployments.generation.resolve import ImageFormat, ResolvedRequest, resolve
 from deployments.generation.retries import Crashes, Retrier
 from deployments.generation.stage_runner import Batch, StageRunner
+from deployments.generation.tasks import EXTEND, choose_task
 from deployments.generation.vlm_assist import VlmAssistant
 from deployments.generation.vlm_client import VlmClients
 from deployments.generation.writers import OutputFile, decoding, open_writer
-from deployments.media.mp4 import check_even
-from deployments.media.stored_picture import OpenSpool
+from deployments.media.stored_inputs import OpenSpool
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
 from deployments.runtime.errors import ApiError
@@ -56,12 +60,18 @@ class _BatchItem:
 
 class GenerationService:
     def __init__(
-        self, models: Sequence[ServedModel], vlms: Sequence[ServedVlm], backend: Backend, max_queue: int
+        self,
+        models: Sequence[ServedModel],
+        vlms: Sequence[ServedVlm],
+        backend: Backend,
+        max_queue: int,
+        embed_prompt: bool = False,
     ) -> None:
         self.models = {model.name: model for model in models}
         self.runners = {model.name: StageRunner(model, backend) for model in models}
         self.admission = Admission(max_queue)
-        self.open_spool: OpenSpool = tempfile.TemporaryFile  # for pictures that wait
+        self.open_spool: OpenSpool = tempfile.TemporaryFile  # for decoded inputs that wait
+        self._embed_prompt = embed_prompt
         self._retrier = Retrier(backend.record)
         self.vlms = VlmClients(vlms, backend, self._retrier)
         self._assistant = VlmAssistant(self.vlms)
@@ -93,37 +103,56 @@ class GenerationService:
         image_format: ImageFormat | None = None,
         *,
         tenant: Tenant = EVERYONE,
+        like_source: bool = False,
         stored_job_model: ServedModel | None = None,
     ) -> ResolvedRequest:
         """Fills in defaults and makes every check that needs no weights. Raises `Refused` or `ApiError`.
 
-        `sent` has the validated `ClipFields` that were not omitted; its `image` may also be a file's bytes.
-        Without `image_format` the result is a clip.
+        `sent` has the validated `ClipFields` that were not omitted. Its media may also be bytes or paths, but
+        no ids. Without `image_format` the result is a clip. An edit is `like_source` in size and frame rate.
         """
-        request = resolve(stored_job_model or self.model(sent.get("model")), sent)
-        request = replace(request, ticket=tenant.ticket(sent.get("priority")))
+        model = stored_job_model or self.model(sent.get("model"))
+        choose_task(model, sent)  # a wrong input is refused before any is decoded
+        files, warnings = await without_base64(input_files(sent)), list[str]()
+        if files and not stored_job_model:  # a stored job has been admitted, and has its defaults
+            self.admission.check(tenant)  # refuse now, before decoding costs time and memory
+            added, warnings = await input_defaults(model, sent, files[0], like_source=like_source)
+            sent = {**sent, **added}
+        request = (
+            _as_image(resolve(model, sent), image_format) if image_format else _as_clip(resolve(model, sent))
+        )
+        request = replace(
+            request, ticket=tenant.ticket(sent.get("priority")), embed_prompt=self._embed_prompt
+        )
+        request.warnings.extend(warnings)
         self._assistant.check(request)
-        request = replace(request, spec=await with_lora_files(request.model, request.spec))
+        request = replace(request, spec=await with_lora_files(model, request.spec))
         await self._gpu_watcher.update_plans()
-        check_memory(request.model, request.spec)
-        if "image" in sent:
-            if not stored_job_model:  # a stored job has been admitted already
-                self.admission.check(tenant)  # refuse now, before decoding the picture costs time and memory
-            request = replace(request, picture=await read_picture(sent["image"], request, self.open_spool))
-            if image_format and request.model.card.grid.num_frames.values[-1] > 1:
-                request.warnings.append(
-                    f"{request.model.name} is a video model and takes image as its first frame, so the "
-                    "result is that picture again, not an edit; to animate it, send it to /v1/videos"
-                )
-        if not image_format:
-            _check_even_size(request)
-        return replace(request, image_format=image_format)
+        check_memory(model, request.spec)
+        if EXTEND in sent:
+            request = await plan_extension(request, files[0], self.open_spool)
+        elif files:
+            request = await read_inputs(request, files, self.open_spool)
+        if files:
+            check_memory(model, request.spec)  # again, now that the pictures' sizes are known
+        return request
+
+    def model_for(self, sent: Mapping[str, Any], preferred: str | None = None) -> ServedModel:
+        """The model that `sent` names. Otherwise the first that can do this edit, `preferred` before all."""
+        if "model" not in sent:
+            for model in sorted(self.models.values(), key=lambda model: model.name != preferred):
+                with contextlib.suppress(Refused):
+                    if choose_task(model, sent) != "i2v" or EXTEND in sent:  # a first frame is no edit
+                        return model
+        return self.model(sent.get("model"))
 
     async def generate(
         self, request: ResolvedRequest, scratch: Path, on_progress: OnProgress = lambda _: None
     ) -> OutputFile:
         """Writes the clip or image under `scratch`, which the caller removes."""
         generate_one = partial(self._generate_one, scratch=scratch, on_progress=on_progress)
+        if request.extension:
+            generate_one = partial(extend, scratch=scratch, open_spool=self.open_spool, generate=generate_one)
         return await self._assistant.generate(request, generate_one)
 
     async def _generate_one(
@@ -180,9 +209,22 @@ def with_source(models: Iterable[ServedModel], source: str) -> ServedModel | Non
     return next((m for m in models if source in (m.settings.source, m.family.checkpoint.source)), None)
 
 
-def _check_even_size(request: ResolvedRequest) -> None:
-    width, height = request.output_size
-    if request.fields.get("size") == f"{width}x{height}" and (width % 2 or height % 2):
+def _as_clip(request: ResolvedRequest) -> ResolvedRequest:
+    (width, height), spec = request.output_size, request.spec
+    odd_size = request.fields.get("size") == f"{width}x{height}" and (width % 2 or height % 2)
+    if odd_size and request.clip_format.name == "mp4":
         side = "width" if width % 2 else "height"
         raise Refused(f"the {side} in size must be even for H.264, but size is {width}x{height}", side)
-    check_even(width, height)
+    request.warnings.extend(request.clip_format.check((width, height), spec.fps, spec.num_frames))
+    return request
+
+
+def _as_image(request: ResolvedRequest, image_format: ImageFormat) -> ResolvedRequest:
+    if request.spec.task == "i2v":
+        request.warnings.append(
+            f"{request.model.name} is a video model and takes image as its first frame, so the result is "
+            "that picture again, not an edit; send it to /v1/videos to animate it, or to /v1/images/edits"
+        )
+    # The config's defaults may have these, for clips.
+    fields = {name: value for name, value in request.fields.items() if name not in ("output_format", "crf")}
+    return replace(request, fields=fields, image_format=image_format)

@@ -118,8 +118,10 @@ class StageRunner:
             if (saved := await checkpoints.load(first.spec.seed)) and batch.steps_seen < saved.step:
                 async for step in checkpoints.steps_before(first.spec.seed, saved):
                     await batch.on_output(step)
-        encoders = [self._text_encoder.call("encode", specs, batch.ticket)]
-        if pictures := [request.picture for request in batch.requests if request.picture]:
+        pictures = [request.inputs for request in batch.requests if request.inputs]
+        seen = pictures if self.model.card.text_sees_inputs else []
+        encoders = [self._text_encoder.call("encode", specs, batch.ticket, seen)]
+        if pictures:
             encoders.append(self._vae_decoder.call("encode", specs, pictures, batch.ticket))
         calls += encoders
         inputs = specs, encoders[0], encoders[1] if pictures else None, options, saved

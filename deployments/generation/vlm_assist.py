@@ -59,12 +59,13 @@ class VlmAssistant:
 
 async def _enhance_prompt(vlm: VlmClient, request: ResolvedRequest) -> ResolvedRequest:
     def question() -> ChatRequest:
-        picture = request.picture.load() if request.picture else None
+        picture = stored.load().frames[0] if stored else None
         return assist_prompts.rewrite_request(
             request.spec.prompt, picture, still=request.spec.num_frames == 1
         )
 
-    pixels = math.prod(request.picture.size) if request.picture else 0
+    stored = request.inputs.find("image") if request.inputs else None
+    pixels = stored.condition.width * stored.condition.height if stored else 0
     chat = await CODECS.run(PICTURE_BYTES_PER_PIXEL * pixels, question)
     prompt = assist_prompts.rewritten_prompt(await _ask(vlm, "enhance_prompt", "complete", chat))
     if not prompt:
@@ -107,10 +108,10 @@ async def _best_of(
 
 
 def _frames_to_judge(request: ResolvedRequest, output: OutputFile, count: int) -> VideoPart:
-    data, side = output.path.read_bytes(), FRAME_SIDE["auto"]
+    side = FRAME_SIDE["auto"]
     if request.image_format:
-        return VideoPart([downscale(load_picture(data), side)], times=[0.0], duration=0.0)
-    return sample_video(data, request.spec.fps, count, side)
+        return VideoPart([downscale(load_picture(output.path.read_bytes()), side)], times=[0.0], duration=0.0)
+    return sample_video(output.path.read_bytes(), request.spec.fps, count, side)
 
 
 async def _ask(vlm: VlmClient, field: str, method: str, question: object) -> Any:

@@ -1,4 +1,4 @@
-"""Turns what the stages stream back (steps, sound and frames) into an MP4 or an image file."""
+"""Turns what the stages stream back (steps, sound and frames) into a clip or an image file."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,8 +19,10 @@ from PIL import Image
 from deployments.generation.report import Report
 from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.step_dump import StepDump
-from deployments.media.mp4 import Mp4Writer, encoder_bytes
+from deployments.media.clip_files import ClipFile, open_clip
+from deployments.media.provenance import save_picture
 from deployments.runtime.budgets import CODECS
+from models.spec import Spec
 from models.wire import Denoised, Frames, Sound, Span, Step
 
 T = TypeVar("T")
@@ -42,7 +45,13 @@ class OutputFile:
 
 def open_writer(request: ResolvedRequest, scratch: Path, index: int) -> "Writer":
     """The writer of item `index` of a batch."""
-    return (ImageWriter if request.image_format else ClipWriter)(request, scratch, index)
+    kind = ImageWriter if request.image_format else RawWriter if request.extension else ClipWriter
+    return kind(request, scratch, index)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextlib.asynccontextmanager
@@ -129,15 +138,13 @@ class Writer(ABC):
         return Path(tempfile.mkdtemp(dir=self._scratch), name)
 
     def _describe(self, path: Path, result: Denoised, frame_count: int) -> OutputFile:
-        with path.open("rb") as file:
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         dump = None
         if self.request.spec.step_dump:
             (self._dump or StepDump(path.parent)).save(dump := path.with_suffix(".safetensors"))
         step_ms = [ms for _, ms in sorted(self._step_ms.items())]
         report = Report.of(self.request, result, self._index, step_ms, frame_count)
-        frames = np.concatenate(self._frames) if self.request.keep_frames else None
-        return OutputFile(path, sha256, path.stat().st_size, dump, report, frames)
+        frames = np.concatenate(self._frames) if self.request.keep_frames and self._frames else None
+        return OutputFile(path, file_sha256(path), path.stat().st_size, dump, report, frames)
 
 
 class ClipWriter(Writer):
@@ -145,12 +152,12 @@ class ClipWriter(Writer):
 
     def __init__(self, request: ResolvedRequest, scratch: Path, index: int) -> None:
         super().__init__(request, scratch, index)
-        self._mp4: Mp4Writer | None = None
+        self._clip: ClipFile | None = None
         self._spans: list[Span] = []
 
     @property
     def encoder_bytes(self) -> int:
-        return encoder_bytes(self.request.output_size, self.request.spec.num_frames)
+        return self.request.clip_format.encoder_bytes(self.request.output_size, self.request.spec.num_frames)
 
     async def add(self, output: Step | Sound | Frames) -> None:
         self._scratch.mkdir(parents=True, exist_ok=True)  # in case someone has cleared it during the run
@@ -175,24 +182,75 @@ class ClipWriter(Writer):
         return result
 
     def _write(self, chunk: Sound | Frames) -> None:
-        spec = self.request.spec
-        self._mp4 = self._mp4 or Mp4Writer(self._new_path("clip.mp4"), self.request.output_size, spec.fps)
+        """The sound comes first, if there is any."""
+        request, spec = self.request, self.request.spec
+        if self._clip is None:
+            sound = (chunk.rate, chunk.samples.shape[1]) if isinstance(chunk, Sound) else None
+            path, size = self._new_path(f"clip.{request.clip_format.name}"), request.output_size
+            self._clip = open_clip(path, request.clip_format, size, spec.fps, request.provenance, sound)
         if isinstance(chunk, Sound):
-            self._mp4.add_audio(chunk.samples[self._index], chunk.rate, spec.num_frames)
+            length = round(spec.num_frames / spec.fps * chunk.rate)
+            self._clip.add_sound(chunk.samples[self._index, :, :length], chunk.rate)
+            self._clip.pad_sound(spec.num_frames)
         else:
-            self._mp4.add_frames(self._own_pixels(chunk))
+            self._clip.add_frames(self._own_pixels(chunk))
 
     def _finish(self, result: Denoised) -> OutputFile:
-        assert self._mp4 is not None
-        self._mp4.finish()
-        mp4, self._mp4 = self._mp4, None
-        return self._describe(mp4.path, result, mp4.frames)
+        assert self._clip is not None
+        self._clip.finish()
+        clip, self._clip = self._clip, None
+        return self._describe(clip.path, result, clip.frames)
 
     def _discard(self) -> None:
-        mp4, self._mp4 = self._mp4, None
-        if mp4:
-            mp4.path.unlink(missing_ok=True)
-            mp4.close()
+        clip, self._clip = self._clip, None
+        if clip:
+            clip.close()
+            clip.path.unlink(missing_ok=True)
+
+
+class RawWriter(Writer):
+    """Keeps one generation of an extension uncompressed, so that the next starts from its exact pixels."""
+
+    _path: Path | None = None
+
+    @property
+    def encoder_bytes(self) -> int:
+        return 0
+
+    async def add(self, output: Step | Sound | Frames) -> None:
+        self._scratch.mkdir(parents=True, exist_ok=True)  # in case someone has cleared it during the run
+        if isinstance(output, Step):
+            return await super().add(output)
+        self._path = self._path or self._new_path("frames.rgb")
+        await self._in_thread(partial(self._write, self._path), output)
+
+    async def finish(self, result: Denoised) -> OutputFile:
+        assert self._path is not None
+        describe = partial(self._describe, self._path, frame_count=self.request.spec.num_frames)
+        return await self._in_thread(describe, result)
+
+    def restart_decode(self) -> None:
+        self._path = None
+
+    def _write(self, path: Path, chunk: Sound | Frames) -> None:
+        if isinstance(chunk, Sound):
+            np.savez(path.with_suffix(".npz"), samples=chunk.samples[self._index], rate=chunk.rate)
+            return
+        with path.open("ab") as file:
+            file.write(np.ascontiguousarray(chunk.pixels[self._index]).data)
+
+
+def raw_frames(output: OutputFile, spec: Spec) -> np.ndarray:
+    """What a `RawWriter` wrote, uint8 [frames, height, width, 3]. It is read from the disk as it is used."""
+    return np.memmap(output.path, np.uint8, "r").reshape(-1, spec.height, spec.width, 3)
+
+
+def raw_sound(output: OutputFile) -> tuple[np.ndarray, int] | None:
+    """The samples, [channels, time], and their rate."""
+    if not (path := output.path.with_suffix(".npz")).exists():
+        return None
+    with np.load(path) as sound:
+        return sound["samples"], int(sound["rate"])
 
 
 class ImageWriter(Writer):
@@ -220,7 +278,7 @@ class ImageWriter(Writer):
         assert image_format is not None
         path = self._new_path(f"image.{image_format.name}")
         image = Image.fromarray(self._frames[0][0]).resize(self.request.output_size, Image.Resampling.LANCZOS)
-        image.save(path, quality=image_format.quality, compress_level=1)  # each format reads its own option
+        save_picture(image, path, image_format.name, image_format.quality, self.request.provenance)
         return self._describe(path, result, frame_count=1)
 
     def _dump_step(self, index: int, latents: np.ndarray) -> None:

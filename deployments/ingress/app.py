@@ -13,6 +13,7 @@ from deployments.ingress.middleware.api_keys import ApiKeys
 from deployments.ingress.middleware.browsers import add_browser_rules
 from deployments.ingress.middleware.caller import CallerMiddleware
 from deployments.ingress.middleware.errors import add_error_handlers
+from deployments.ingress.own_results import OwnResults
 from deployments.ingress.routes import chat, clips, health, images, studio, usage, videos
 from deployments.ingress.routes import models as model_list
 from deployments.ingress.uploads import Uploads
@@ -34,9 +35,10 @@ def create_app(
     lifespan: Lifespan[FastAPI] | None = None,
 ) -> FastAPI:
     """`lifespan` starts before the job runner and stops after it."""
-    generation = GenerationService(models, vlms, backend, settings.max_queue)
+    generation = GenerationService(models, vlms, backend, settings.max_queue, settings.embed_prompt)
     keys, store = ApiKeys(settings.api_keys_env, settings.tenants), ClipStore(settings)
     jobs = open_runner(settings, generation, store, backend, keys.tenants)
+    results = OwnResults(jobs.executor)
     meter = UsageMeter(table := jobs.executor.table)
     links = SignedUrls(signing_secret(table.engine), settings.signed_url_s)
     webhooks = WebhookSender(table, settings.media)
@@ -67,10 +69,12 @@ def create_app(
     app.include_router(health.router(generation, store, backend, about))
     app.include_router(model_list.router(models, vlms))
     app.include_router(chat.router(generation.vlms, settings, meter))
-    app.include_router(clips.router(generation, store, settings.answer, meter), dependencies=needs_disk)
-    app.include_router(images.router(generation, store, meter), dependencies=needs_disk)
+    app.include_router(
+        clips.router(generation, store, results, settings.answer, meter), dependencies=needs_disk
+    )
+    app.include_router(images.router(generation, store, results, meter), dependencies=needs_disk)
     app.include_router(studio.router())
-    app.include_router(videos.router(jobs, backend.record, links, webhooks), dependencies=needs_disk)
+    app.include_router(videos.router(jobs, results, backend.record, links, webhooks), dependencies=needs_disk)
     app.include_router(usage.router(meter, table))
     app.include_router(APIRouter(lifespan=webhooks.running))  # last, so it stops before the database closes
     return app

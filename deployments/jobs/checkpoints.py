@@ -73,7 +73,12 @@ class JobCheckpoints:
             latents = None
             if fields.get("step_dump"):
                 latents = (await self._read(f"state-{seed}-{index}")).arrays["latents"]
-            yield Step(index, fields["steps"], self._step_ms[seed].get(index, 0.0), latents)
+            yield Step(
+                index,
+                saved.values.get("steps", fields["steps"]),
+                self._step_ms[seed].get(index, 0.0),
+                latents,
+            )
 
     def _start_over(self, error: Exception) -> None:
         logger.warning("Job %s starts over, because its state cannot be read: %s", self._job.id, error)

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from deployments.generation.writers import OutputFile
 from deployments.ingress.middleware.errors import as_api_error, printable
 from deployments.jobs.active import ActiveJob
 from deployments.jobs.checkpoints import JobCheckpoints
+from deployments.jobs.inputs import InputsUnreachable, JobInputs
 from deployments.jobs.job import Job
 from deployments.jobs.results import JobFiles
 from deployments.jobs.table import DatabaseDown, JobTable
@@ -64,6 +66,7 @@ class JobExecutor:
     store: ClipStore
     table: JobTable
     files: JobFiles
+    inputs: JobInputs
     expire_after_s: float | None
     record: metrics.Record
     checkpoint_every_s: float | None
@@ -80,7 +83,7 @@ class JobExecutor:
         try:
             if job.starts >= MAX_STARTS:
                 raise ApiError(500, f"the ingress died {MAX_STARTS} times during this job", code="crashed")
-            result = await self._generate(active, await self._resolve_in_budget(job))
+            result = await self._run_with_inputs(active)
         except (CannotRunHere, DatabaseDown):
             raise
         except Exception as raised:
@@ -90,20 +93,28 @@ class JobExecutor:
         active.finishing = True
         await self._store_result(active.job, result)
 
-    async def _resolve_in_budget(self, job: Job) -> ResolvedRequest:
-        """After a restart, all queued jobs would otherwise read their pictures at once."""
-        size = await self.table.picture_bytes(job.id) if job.request["fields"]["task"] == "i2v" else 0
-        async with BODIES.hold(2 * size):  # the database's driver has a copy
-            return await self._resolve(job)
+    async def _run_with_inputs(self, active: ActiveJob) -> dict[str, Any]:
+        job = active.job
+        if job.format == 1 and job.request["fields"]["task"] == "i2v":
+            return await self._generate(active, await self._resolve_with_table_picture(job))
+        while True:
+            try:
+                async with self.inputs.opened(job) as media:
+                    return await self._generate(active, await self._resolve(job, media))
+            except InputsUnreachable as error:
+                active.wait_for(str(error))
+            await asyncio.sleep(PAUSE_S)
 
-    async def _resolve(self, job: Job) -> ResolvedRequest:
-        image = {}
-        if job.request["fields"]["task"] == "i2v":
-            image["image"] = await self.table.picture(job.id) or b""
+    async def _resolve_with_table_picture(self, job: Job) -> ResolvedRequest:
+        """In the budget, or after a restart all queued jobs would read their pictures at once."""
+        async with BODIES.hold(2 * await self.table.picture_bytes(job.id)):  # the driver has a copy
+            return await self._resolve(job, {"image": await self.table.picture(job.id) or b""})
+
+    async def _resolve(self, job: Job, media: Mapping[str, Any]) -> ResolvedRequest:
         try:
             model = without_defaults(self.generation.model(job.request["fields"]["model"], by_source=False))
             resolved = await self.generation.resolve(
-                stored_fields(job, model) | image, stored_job_model=model
+                {**stored_fields(job, model), **media}, stored_job_model=model
             )
         except (Refused, ApiError) as error:
             raise CannotRunHere(f"a service that can run it; the last to try said: {error}") from None

@@ -7,14 +7,16 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from deployments.generation.input_files import InputFile, as_fields
 from deployments.generation.resolve import ResolvedRequest
 from deployments.ingress.schemas.clips import ClipFields
 from deployments.scheduling.ticket import Priority
 from models.spec import GUIDANCE_FIELDS, SCHEDULE_FIELDS
 
-FORMAT = 1  # the version of `request`, `state` and `result`. Jobs of a newer one are left alone
+FORMAT = 2  # the version of `request`, `state` and `result`. Jobs of a newer one are left alone
 UNFINISHED = ("queued", "in_progress")
 DELETED = "deleted"  # hidden, and kept until its files are gone
+INPUT_PREFIX = "input-"  # of its input files' names
 ID = re.compile(r"video_[0-9a-f]{40}")
 
 
@@ -57,13 +59,23 @@ class Job:
 
     @property
     def runs(self) -> int:
-        """How many clips it denoises, counting the candidates of `best_of`."""
-        return self.request["n"] * self.request["fields"].get("best_of", 1)
+        """How many clips it denoises, counting the candidates of `best_of` and an extension's parts."""
+        request = self.request
+        return request["n"] * request["fields"].get("best_of", 1) * request.get("generations", 1)
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """Its media fields as another request would send them, to use the same files."""
+        return as_fields(
+            InputFile(source={"id": self.id, "variant": "input", "index": index}, **entry)
+            for index, entry in enumerate(self.request.get("inputs", ()))
+        )
 
     def view(self, root: str = "") -> dict[str, Any]:
         """OpenAI's video object, with our additions. `root` is the service's route prefix."""
         fields, state = self.request["fields"], self.state
         width, height = (fields.get(f"output_{side}", fields[side]) for side in ("width", "height"))
+        frames = self.request.get("frames", fields["num_frames"])
         view = {
             "id": self.id,
             "object": "video",
@@ -75,8 +87,10 @@ class Job:
             "expires_at": self.expires_at and int(self.expires_at),
             "prompt": fields["prompt"],
             "size": f"{width}x{height}",
-            "seconds": f"{round(fields['num_frames'] / fields['fps'], 4):g}",
-            "remixed_from_video_id": None,
+            "seconds": f"{round(frames / fields['fps'], 4):g}",
+            "remixed_from_video_id": None if "generations" in self.request else self.request.get("source"),
+            "format": fields.get("output_format", "mp4"),
+            "inputs": self.inputs,
             "error": self.result.get("error"),
             "n": self.request["n"],
             "seed": fields["seed"],

@@ -16,6 +16,7 @@ from deployments.generation.service import GenerationService
 from deployments.jobs.active import ActiveJob
 from deployments.jobs.database import open_database
 from deployments.jobs.executor import CannotRunHere, JobExecutor
+from deployments.jobs.inputs import JobInputs
 from deployments.jobs.job import Job, new_holder
 from deployments.jobs.leases import Grace, from_now
 from deployments.jobs.results import JobFiles
@@ -58,13 +59,13 @@ class JobRunner:
         await asyncio.to_thread(self._table.close)
         await asyncio.to_thread(self.executor.store.close)
 
-    async def submit(self, job: Job, picture: bytes | None) -> bool:
+    async def submit(self, job: Job) -> bool:
         """Stores the job and starts it. False if its idempotency key is taken."""
 
         async def store_and_start() -> bool:
             held = replace(job, holder=new_holder())
             with self._admission.slot(self._tenants.of(job.owner)):
-                added = await self._table.add(held, picture, self._lease_s)
+                added = await self._table.add(held, self._lease_s)
             if added:
                 self._start(held)
             return added
@@ -157,6 +158,7 @@ def open_runner(
         store,
         table,
         files,
+        JobInputs(store, table, files),
         settings.expire_after_s,
         backend.record,
         settings.checkpoint_every_s,

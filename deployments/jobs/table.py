@@ -26,6 +26,7 @@ jobs = sa.table(
     "reelserve_jobs",
     *(sa.column(f.name, sa.JSON if f.name in _JSON else None) for f in dataclasses.fields(Job)),
 )
+# The first frames of unfinished jobs of format 1. Newer jobs keep their inputs in the storage.
 pictures = sa.table("reelserve_pictures", sa.column("job"), sa.column("data", sa.LargeBinary))
 _unfinished = jobs.c.status.in_(UNFINISHED)
 # A PostgreSQL that is read-only, as during a failover, raises InternalError.
@@ -59,7 +60,12 @@ class JobTable:
         threads.shutdown()
         self._engine.dispose()
 
-    async def add(self, job: Job, picture: bytes | None, lease_s: float | None = None) -> bool:
+    async def reserve(self, job: Job, seconds: float) -> None:
+        """Lists the job as deleted until `add`, so that the sweep finds its files if it is never added."""
+        hidden = {"status": DELETED, "idempotency_key": None, "expires_at": from_now(seconds)}
+        await self._run(lambda connection: connection.execute(jobs.insert().values(vars(job) | hidden)))
+
+    async def add(self, job: Job, lease_s: float | None = None) -> bool:
         """False if the owner has a job with that idempotency key already."""
         lease = {"lease_until": from_now(lease_s)} if lease_s else {}
 
@@ -67,9 +73,9 @@ class JobTable:
             if job.idempotency_key:  # free the key of an expired job that is not yet removed
                 stale = jobs.c.idempotency_key == job.idempotency_key, jobs.c.expires_at <= time.time()
                 connection.execute(jobs.update().where(*stale).values(idempotency_key=None))
+            if job.request.get("inputs"):
+                connection.execute(jobs.delete().where(jobs.c.id == job.id, jobs.c.status == DELETED))
             connection.execute(jobs.insert().values(vars(job) | lease))
-            if picture is not None:
-                connection.execute(pictures.insert(), {"job": job.id, "data": picture})
             add_usage(connection, request_amount(job.owner, job.created_at, job.model, "jobs"))
             return True
 

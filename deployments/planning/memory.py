@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from deployments.generation.resolve import resolve
+from deployments.generation.tasks import placeholder_inputs
 from deployments.planning.gpu_sharing import StageOnGpu, memory_plan, spread
 from deployments.planning.hardware import Node, smallest_gpu_bytes
 from deployments.planning.host_memory import HostTooSmall, held_on_host, paused_bytes, spare_host_bytes
@@ -58,8 +59,8 @@ def plan_memory(
 
 
 def default_spec(model: ServedModel, task: str | None = None) -> Spec:
-    picture = {"image": ""} if (task or model.card.tasks[0]) == "i2v" else {}
-    return resolve(model, {"prompt": "a", "seed": 0, **picture}).spec
+    inputs = placeholder_inputs(model.card, task or model.card.tasks[0])
+    return resolve(model, {"prompt": "a", "seed": 0, **inputs}).spec
 
 
 def _with_stages(
@@ -82,7 +83,8 @@ def _with_stages(
 
 def _stages_on_gpus(model: ServedModel, placed: Placement) -> list[StageOnGpu]:
     asked, gpu_stages = model.settings.gpus, []
-    specs = [default_spec(model, task) for task in model.card.tasks]
+    # Tasks with more inputs are not planned for: each such request is checked against the stages' budgets.
+    specs = [default_spec(model, task) for task in model.card.tasks if task in (model.card.tasks[0], "i2v")]
     for stage in STAGES:
         setup = model.stages[stage]
         if setup.options.device == "cpu":

@@ -22,6 +22,7 @@ class Settings(Section):
     media: MediaSettings = MediaSettings()
     wait_for_resources: bool = False
     answer: Literal["path", "b64"] = "path"
+    embed_prompt: bool = False
     data_dir: Folder = "~/.local/share/reelserve"
     step_dump_dir: Folder | None = None
     keep: int = Field(default=256, ge=0)

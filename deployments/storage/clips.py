@@ -9,19 +9,21 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 from fastapi import Request, Response
 
+from deployments.media import clip_formats
 from deployments.runtime.errors import ApiError
 from deployments.settings.service import Settings
 from deployments.storage.files import FileStorage, copy_whole
 
 VIDEO, STEPS = ".mp4", ".safetensors"
+CLIPS = {f".{kind}": media_type for kind, media_type in clip_formats.MEDIA_TYPES.items()}
 IMAGES = {f".{kind}": f"image/{kind}" for kind in ("png", "jpeg", "webp")}
-MEDIA_TYPES = {VIDEO: "video/mp4", STEPS: "application/octet-stream", **IMAGES}
+MEDIA_TYPES = {**CLIPS, **IMAGES, STEPS: "application/octet-stream"}
 MIN_FREE_BYTES = 16 * 2**20
 _SCRATCH_PREFIX = "reelserve-"  # the user may have folders of their own beside ours
 _ID = re.compile(r"clip_[0-9a-f]{40}")
@@ -99,21 +101,30 @@ class ClipStore:
         if self._dumps:
             copy_whole(steps, self._dumps / f"{sha256}{STEPS}")
 
+    def find(self, clip: str, owners: Sequence[str], suffixes: Iterable[str] = (*CLIPS, *IMAGES)) -> str:
+        """The name of a result's file in the storage. Raises `FileNotFoundError`."""
+        names = (_name(clip, owner, suffix) for suffix in suffixes for owner in owners)
+        if name := _ID.fullmatch(clip) and next(filter(self.files.exists, names), None):
+            return name
+        raise FileNotFoundError(clip)
+
     def response(self, clip: str, owners: str | Sequence[str], suffix: str, request: Request) -> Response:
+        """`VIDEO` stands for a clip of any format."""
         owners = [owners] if isinstance(owners, str) else owners
-        for owner in owners if _ID.fullmatch(clip) else ():
-            with contextlib.suppress(FileNotFoundError):
-                return self.files.response(_name(clip, owner, suffix), MEDIA_TYPES[suffix], request)
-            if suffix == STEPS and self.files.exists(_name(clip, owner, VIDEO)):
+        with contextlib.suppress(FileNotFoundError):
+            name = self.find(clip, owners, CLIPS if suffix == VIDEO else [suffix])
+            return self.files.response(name, MEDIA_TYPES[Path(name).suffix], request)
+        with contextlib.suppress(FileNotFoundError):
+            if suffix == STEPS and self.find(clip, owners):
                 raise ApiError(404, "this clip has no step dump; ask for one with step_dump")
         raise ApiError(404, "there is no such clip; it may have been removed to make room for newer ones")
 
-    def location(self, clip: str, owner: str) -> str:
-        return self.files.location(_name(clip, owner, VIDEO))
+    def location(self, clip: str, owner: str, suffix: str = VIDEO) -> str:
+        return self.files.location(_name(clip, owner, suffix))
 
     def _prune(self, added: str) -> None:
         names = [name for name in self.files.names_in("clips") if _ID.match(name)]
-        results = sorted(name.partition(".")[0] for name in names if name.endswith((VIDEO, *IMAGES)))
+        results = sorted(name.partition(".")[0] for name in names if name.endswith((*CLIPS, *IMAGES)))
         kept = results[-self._keep :]
         if len(kept) == self._keep:
             for name in names:

@@ -73,6 +73,12 @@ class FileStorage:
     def exists(self, name: str) -> bool:
         return self._fs.exists(self._path(name))
 
+    def size(self, name: str) -> int:
+        return self._fs.size(self._path(name))
+
+    def copy_out(self, name: str, target: Path) -> None:
+        self._fs.get_file(self._path(name), str(target))
+
     def open(self, name: str) -> IO[bytes]:
         return self._fs.open(self._path(name), "rb")
 

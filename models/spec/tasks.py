@@ -32,6 +32,7 @@ class TaskInputs:
     strength: float | None = None  # the default of the request's `strength`; None if it does not apply
     max_references: int = 0
     overlap: int = 0  # for "extend": how many of the source's last frames the model continues from
+    stretches: bool = True  # False if the family keeps a picture's proportions whatever the result's are
     defaults: Mapping[str, Any] = field(default_factory=dict)  # recommended in place of the card's
 
     @property
@@ -54,5 +55,5 @@ TASKS: Mapping[str, TaskInputs] = {
     "i2i": TaskInputs(("image",), strength=0.8),  # image to image
     "inpaint": TaskInputs(("image", "mask"), strength=1.0),
     # Editing by instruction. A request's `image` becomes the first of the references.
-    "edit": TaskInputs(("reference_images",), max_references=1),
+    "edit": TaskInputs(("reference_images",), max_references=1, stretches=False),
 }

@@ -129,9 +129,10 @@ def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> S
 
 def _model_case(model: ServedModel, entry: ModelSettings, overrides: RequestOverrides) -> ModelCase:
     from deployments.generation.resolve import resolve
+    from deployments.generation.tasks import placeholder_inputs
     from models.check.cases import PROMPT, ModelCase, request_for
 
-    default = resolve(model, {"prompt": PROMPT} | ({} if "t2v" in model.card.tasks else {"image": ""})).spec
+    default = resolve(model, {"prompt": PROMPT} | placeholder_inputs(model.card, model.card.tasks[0])).spec
     spec = request_for(model.family, default, model.stage_options["denoiser"].device, overrides)
     notes = [model.reason] if model.reason else []
     if (ranks := entry.cfg_parallel * entry.sequence_parallel) > 1:

@@ -123,3 +123,23 @@ def make_idle(service):
         if job["completed_at"] is None:
             service.http.delete(f"/v1/videos/{job['id']}")
     until(lambda: not clips_in_progress(service))
+
+
+def post_job(service, route, prompt=PROMPT, **fields):
+    """Unlike `submit`, it leaves the size to the service."""
+    answer = service.http.post(route, json={"prompt": prompt, "steps": 2, "seed": 7, **fields})
+    assert answer.status_code == 200, answer.text
+    return answer.json()
+
+
+def download(service, job, **query):
+    """Waits for the job first."""
+    url = f"/v1/videos/{completed(service, job)['id']}/content"
+    return service.http.get(url, params=query).raise_for_status().content
+
+
+def refusal(service, route, status=400, **fields):
+    answer = service.http.post(route, json={"prompt": PROMPT, **fields})
+    assert answer.status_code == status, answer.text
+    error = answer.json()["error"]
+    return error if isinstance(error, str) else error["message"]

@@ -75,7 +75,7 @@ def test_a_live_job_stays_with_its_replica(shared, start_stunts, monkeypatch, ot
             start_stunts(**args)
             # The other replica must be past the grace of its own start, which taking this job shows.
             dead = Job("", FORMAT_1 | {"fields": FORMAT_1["fields"] | {"model": "gone"}}, holder="dead")
-            asyncio.run(table.add(dead, None))
+            asyncio.run(table.add(dead))
             job_when(service, {"id": dead.id}, lambda now: now["waiting_for"])
             asyncio.run(table.delete_rows(dead.id))
         holder = lease(engine).holder

@@ -130,7 +130,7 @@ def test_a_stored_job_gets_todays_weight_and_passes_anothers_backlog(start_stunt
     table = JobTable(open_database(None, service.args["data_dir"]))
     with holding(service, "step-1"):
         for name in ["bob"] * 5 + ["ann"]:
-            asyncio.run(table.add(Job(owner_of(name.encode()), FORMAT_1, created_at=123), None))
+            asyncio.run(table.add(Job(owner_of(name.encode()), FORMAT_1, created_at=123)))
         until(lambda: Ticket(owner_of_tenant("art"), 3, "normal", 123) in tickets)
         assert len(tickets) <= 3
     table.close()

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from deployments.media.clip_formats import ClipFormatName
 from deployments.scheduling.ticket import Priority
 
 
@@ -61,7 +62,7 @@ class _VideoFile(Report):
 
 class Clip(_VideoFile):
     id: str
-    format: Literal["mp4"]
+    format: ClipFormatName
     video_path: str | None = None
     video_b64: str | None = Field(None, description="In place of video_path, if the config has answer: b64")
 
@@ -114,6 +115,8 @@ class Video(BaseModel):
     size: str
     seconds: str
     remixed_from_video_id: str | None
+    format: ClipFormatName
+    inputs: dict[str, Any] = Field(description="Its media fields, in a form that another request can send")
     error: VideoError | None
     n: int
     seed: int

@@ -51,6 +51,17 @@ class Health(BaseModel):
     warning: str | None = None
 
 
+class TaskInputs(BaseModel):
+    """The media fields of one task. With `takes` but no `needs`, a request must have one of them."""
+
+    needs: list[str]
+    takes: list[str]
+    strength: float | None  # the default, if the task has that field
+    max_references: int
+    overlap: int
+    defaults: dict[str, Any]
+
+
 class Model(BaseModel):
     """A vision-language model lacks the optional fields."""
 
@@ -66,6 +77,7 @@ class Model(BaseModel):
     grid: Grid | None
     defaults: dict[str, Any]
     limits: dict[str, float | None]
+    inputs: dict[str, TaskInputs] | None = None
     quant: str | None = None
     components: dict[str, str] | None = None
     audio: bool | None = None

@@ -7,21 +7,26 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from deployments.generation.report import stage_seconds
+from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.service import GenerationService
 from deployments.generation.writers import OutputFile
 from deployments.ingress.answers.generation import Clip
 from deployments.ingress.answers.service import PlainError
-from deployments.ingress.body import forget_body, read_json
+from deployments.ingress.body import forget_body
+from deployments.ingress.forms import FORMS, read_fields
 from deployments.ingress.inline_files import InlineFile, json_with_files
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.openapi import errors, file_answer, openapi_body
+from deployments.ingress.own_results import OwnResults
 from deployments.ingress.schemas.clips import ClipFields
-from deployments.storage.clips import MEDIA_TYPES, STEPS, VIDEO, ClipStore
+from deployments.storage.clips import CLIPS, MEDIA_TYPES, STEPS, VIDEO, ClipStore
 from deployments.tenants.usage import UsageMeter
 
 
-def router(generation: GenerationService, store: ClipStore, answer: str, usage: UsageMeter) -> APIRouter:
+def router(
+    generation: GenerationService, store: ClipStore, results: OwnResults, answer: str, usage: UsageMeter
+) -> APIRouter:
     routes = APIRouter(responses=errors(PlainError))
 
     def store_clip(clip: OutputFile, owner: str, root: str) -> dict[str, Any]:
@@ -29,20 +34,29 @@ def router(generation: GenerationService, store: ClipStore, answer: str, usage: 
         clip_id = store.add(clip.path, clip.step_dump, clip.sha256, owner)
         return {
             "id": clip_id,
-            "format": "mp4",
+            "format": clip.path.suffix[1:],
             "video_url": f"{root}/v1/clips/{clip_id}/content",
-            **({"video_b64": inline} if inline else {"video_path": store.location(clip_id, owner)}),
+            **(
+                {"video_b64": inline}
+                if inline
+                else {"video_path": store.location(clip_id, owner, clip.path.suffix)}
+            ),
             "video_sha256": clip.sha256,
             "video_bytes": clip.size,
         }
 
-    @routes.post("/v1/clips", openapi_extra=openapi_body(ClipFields), response_model=Clip)
+    async def accept(request: Request) -> ResolvedRequest:
+        """A function of its own, so that the files are gone from memory once they are decoded."""
+        (fields, sent_media), caller = await read_fields(request, ClipFields), caller_of(request)
+        async with results.fetched(sent_media, caller.owners) as media:
+            return await generation.resolve(
+                fields.model_dump(exclude_none=True) | media, tenant=caller.tenant
+            )
+
+    @routes.post("/v1/clips", openapi_extra=openapi_body(ClipFields, *FORMS), response_model=Clip)
     async def create_clip(request: Request) -> Response:
         """Generate a clip and wait for it."""
-        sent = (await read_json(request, ClipFields)).model_dump(exclude_none=True)
-        tenant = caller_of(request).tenant
-        resolved = await generation.resolve(sent, tenant=tenant)
-        sent.pop("image", None)
+        tenant, resolved = caller_of(request).tenant, await accept(request)
         forget_body(request)
         received = time.time()
         with generation.admission.slot(tenant), store.scratch() as scratch:
@@ -53,11 +67,11 @@ def router(generation: GenerationService, store: ClipStore, answer: str, usage: 
         return json_with_files(stored | clip.report.body(received))
 
     @routes.get(
-        "/v1/clips/{clip_id}/content", response_class=Response, responses=file_answer(MEDIA_TYPES[VIDEO])
+        "/v1/clips/{clip_id}/content", response_class=Response, responses=file_answer(*CLIPS.values())
     )
     @routes.head("/v1/clips/{clip_id}/content", include_in_schema=False)
     async def clip_content(request: Request, clip_id: str) -> Response:
-        """The MP4. Honours `Range`."""
+        """The clip's file. Honours `Range`."""
         return await asyncio.to_thread(store.response, clip_id, caller_of(request).owners, VIDEO, request)
 
     @routes.get(

@@ -1,4 +1,4 @@
-"""`/v1/images/generations`, as the OpenAI client sends it."""
+"""`/v1/images/generations` and `/v1/images/edits`, as the OpenAI client sends them."""
 
 import asyncio
 import time
@@ -9,22 +9,28 @@ from fastapi import APIRouter, Request, Response
 from deployments.generation.report import stage_seconds
 from deployments.generation.resolve import ResolvedRequest
 from deployments.generation.service import GenerationService
+from deployments.generation.tasks import choose_task
 from deployments.generation.writers import OutputFile
 from deployments.ingress.answers.generation import Images, Validation
 from deployments.ingress.answers.service import OpenAiError
-from deployments.ingress.body import forget_body, read_json
+from deployments.ingress.body import forget_body
+from deployments.ingress.forms import FORMS, read_fields
 from deployments.ingress.inline_files import InlineFile, json_with_files
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.openapi import errors, file_answer, openapi_body
-from deployments.ingress.schemas.images import Format, ImageFields
+from deployments.ingress.own_results import OwnResults
+from deployments.ingress.schemas.images import Format, ImageEditFields, ImageFields
 from deployments.storage.clips import ClipStore
 from deployments.tenants.usage import UsageMeter
 from models.errors import Refused
 
 
-def router(generation: GenerationService, store: ClipStore, usage: UsageMeter) -> APIRouter:
+def router(
+    generation: GenerationService, store: ClipStore, results: OwnResults, usage: UsageMeter
+) -> APIRouter:
     routes = APIRouter(responses=errors(OpenAiError))
+    body = openapi_body(ImageFields, *FORMS)
 
     def entry(image: OutputFile, fields: ImageFields, owner: str, root: str) -> dict[str, Any]:
         effective = image.report.effective
@@ -34,33 +40,50 @@ def router(generation: GenerationService, store: ClipStore, usage: UsageMeter) -
             item["revised_prompt"] = effective["prompt"]
         if fields.response_format == "b64_json":
             item["b64_json"] = InlineFile(image.path)
-        if fields.wants_url() or image.step_dump:
+        if fields.wants_url() or fields.store or image.step_dump:
             item["id"] = store.add(image.path, image.step_dump, image.sha256, owner)
         if fields.wants_url():
             item["url"] = f"{root}/v1/images/{item['id']}/content.{fields.output_format}"
         return item
 
-    async def accept(request: Request, fields: ImageFields) -> list[ResolvedRequest]:
-        """Checks the request, and returns one for each image."""
-        tenant = caller_of(request).tenant
-        resolved = await generation.resolve(fields.clip_fields(), fields.image_format(), tenant=tenant)
-        fields.image = fields.metadata = None
-        forget_body(request)
+    async def accept(
+        request: Request, schema: type[ImageFields]
+    ) -> tuple[ImageFields, list[ResolvedRequest]]:
+        """Checks the request. Returns its fields without the large ones, and a request for each image."""
+        (fields, sent_media), caller = await read_fields(request, schema), caller_of(request)
+        sent, is_edit = fields.clip_fields(), schema is ImageEditFields
+        if is_edit:
+            sent["model"] = _editing_model(generation, sent | sent_media)
+        async with results.fetched(sent_media, caller.owners) as media:
+            resolved = await generation.resolve(
+                sent | media, fields.image_format(), tenant=caller.tenant, like_source=is_edit
+            )
+        fields.metadata = None
         if fields.count() > 1 and resolved.fields.get("best_of", 1) > 1:
             raise Refused("n and best_of would use the same seeds; send only one of them", "best_of")
-        return resolved.with_consecutive_seeds(fields.count())
+        return fields, resolved.with_consecutive_seeds(fields.count())
 
-    @routes.post("/v1/images/validate", openapi_extra=openapi_body(ImageFields))
+    @routes.post("/v1/images/validate", openapi_extra=body)
     async def validate_images(request: Request) -> Validation:
         """Make the checks of `/v1/images/generations`, and generate nothing."""
-        requests = await accept(request, await read_json(request, ImageFields))
+        _, requests = await accept(request, ImageFields)
         return Validation(warnings=requests[0].warnings)
 
-    @routes.post("/v1/images/generations", openapi_extra=openapi_body(ImageFields), response_model=Images)
+    @routes.post("/v1/images/generations", openapi_extra=body, response_model=Images)
     async def create_images(request: Request) -> Response:
         """Generate `n` images and wait for them. A video model answers with one frame."""
-        fields = await read_json(request, ImageFields)
-        requests = await accept(request, fields)
+        return await generate(request, ImageFields)
+
+    @routes.post(
+        "/v1/images/edits", openapi_extra=openapi_body(ImageEditFields, *FORMS), response_model=Images
+    )
+    async def edit_images(request: Request) -> Response:
+        """Redraw, repaint or edit `image`, and wait for `n` results. They have its size by default."""
+        return await generate(request, ImageEditFields)
+
+    async def generate(request: Request, schema: type[ImageFields]) -> Response:
+        fields, requests = await accept(request, schema)
+        forget_body(request)
         received, owner = time.time(), caller_of(request).owner
         root = f"{request.url.scheme}://{request.url.netloc}{route_prefix(request.scope)}"
         with generation.admission.slot(caller_of(request).tenant), store.scratch() as scratch:
@@ -90,8 +113,16 @@ def router(generation: GenerationService, store: ClipStore, usage: UsageMeter) -
         responses=file_answer("image/png", "image/jpeg", "image/webp"),
     )
     async def image_content(request: Request, image_id: str, extension: Format) -> Response:
-        """An image that was asked for with `response_format: url`."""
+        """An image that was asked for with `response_format: url` or `store`."""
         owners = caller_of(request).owners
         return await asyncio.to_thread(store.response, image_id, owners, f".{extension}", request)
 
     return routes
+
+
+def _editing_model(generation: GenerationService, sent: dict[str, Any]) -> str:
+    model = generation.model_for(sent)
+    if choose_task(model, sent) == "i2v":
+        message = f"{model.name} takes image as a clip's first frame, and cannot edit it; use an image model"
+        raise Refused(message, "model")
+    return model.name

@@ -12,8 +12,9 @@ from fastapi.responses import JSONResponse
 from deployments.generation.defaults import listed_defaults
 from deployments.generation.loras import lora_names, merged_loras
 from deployments.generation.service import with_source
+from deployments.generation.tasks import offered_tasks
 from deployments.ingress import chat_media
-from deployments.ingress.answers.service import Model, ModelList, OpenAiError
+from deployments.ingress.answers.service import Model, ModelList, OpenAiError, TaskInputs
 from deployments.ingress.openapi import errors
 from deployments.ingress.schemas import chat
 from deployments.ingress.schemas.clips import MAX_BEST_OF, MAX_PROMPT_CHARACTERS, MAX_STEPS
@@ -26,7 +27,7 @@ from models.families.protocol import can_pause
 
 
 def describe(model: ServedModel) -> dict[str, Any]:
-    card = model.card
+    card, tasks = model.card, offered_tasks(model.card)
     return {
         "id": model.name,
         "family": card.family,
@@ -37,7 +38,11 @@ def describe(model: ServedModel) -> dict[str, Any]:
             name: PurePath(where.partition("?")[0]).name for name, where in model.settings.components.items()
         },
         "reason": model.reason,
-        "tasks": card.tasks,
+        "tasks": list(tasks),
+        "inputs": {
+            task: {name: getattr(inputs, name) for name in TaskInputs.model_fields}
+            for task, inputs in tasks.items()
+        },
         "audio": card.sample_rate is not None,
         "grid": dataclasses.asdict(card.grid),
         "resolutions": card.resolutions,

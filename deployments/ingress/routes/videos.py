@@ -1,52 +1,48 @@
-"""`/v1/videos`: creates, lists, follows, downloads and deletes jobs, as OpenAI's video API does."""
+"""`/v1/videos`: lists, follows, downloads and deletes jobs, as OpenAI's video API does."""
 
 import asyncio
-import hashlib
 import json
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import Field
 
-from deployments.ingress.answers.generation import Validation, Video, VideoDeleted, VideoEvent, VideoList
+from deployments.ingress.answers.generation import Video, VideoDeleted, VideoEvent, VideoList
 from deployments.ingress.answers.service import OpenAiError
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
-from deployments.ingress.openapi import errors, event_answer, file_answer, openapi_body
-from deployments.ingress.schemas.openai import MAX_N
-from deployments.ingress.schemas.videos import VideoFields
-from deployments.ingress.video_form import read_video
+from deployments.ingress.openapi import errors, event_answer, file_answer
+from deployments.ingress.own_results import OwnResults
+from deployments.ingress.routes import new_jobs
 from deployments.jobs.events import job_events
-from deployments.jobs.executor import JobExecutor, checkpoint_name, split_into_clips
-from deployments.jobs.job import ID, UNFINISHED, Job, fields_to_store
+from deployments.jobs.inputs import JobInputs
+from deployments.jobs.job import ID, UNFINISHED, Job
 from deployments.jobs.queue import JobQueue
-from deployments.jobs.results import JobFiles
+from deployments.jobs.results import JobFiles, require_completed
 from deployments.jobs.runner import JobRunner
 from deployments.jobs.signed_urls import ROUTE, SignedUrls
 from deployments.media import thumbnails
 from deployments.media.costs import VIDEO_BYTES_PER_PIXEL
+from deployments.media.provenance import Provenance
 from deployments.runtime import metrics
 from deployments.runtime.budgets import CODECS
 from deployments.runtime.errors import ApiError
 from deployments.settings.validation import otherwise
-from deployments.storage.clips import MEDIA_TYPES, STEPS, VIDEO
+from deployments.storage.clips import CLIPS, MEDIA_TYPES, STEPS
 from deployments.webhooks.sender import WebhookSender
-from models.errors import Refused
 
 MAX_PAGE = 100
-Variant = Literal["video", "thumbnail", "spritesheet", "steps"]
-_NO_RETRY = {"X-Should-Retry": "false"}  # otherwise the openai client retries a 409
-_BODY = openapi_body(VideoFields, "application/json", "multipart/form-data")
-_FILES = file_answer(MEDIA_TYPES[VIDEO], "image/webp", "image/jpeg", MEDIA_TYPES[STEPS])
+Variant = Literal["video", "thumbnail", "spritesheet", "last_frame", "steps", "input"]
+_FILES = file_answer(*dict.fromkeys(MEDIA_TYPES.values()))
 _VideoId = Annotated[str, Field(pattern=f"^{ID.pattern}$"), otherwise("send the id of a video")]
 
 
 def router(
-    runner: JobRunner, record: metrics.Record, links: SignedUrls, webhooks: WebhookSender
+    runner: JobRunner, results: OwnResults, record: metrics.Record, links: SignedUrls, webhooks: WebhookSender
 ) -> APIRouter:
     routes = APIRouter(lifespan=runner.running, responses=errors(OpenAiError))
     executor, table = runner.executor, runner.executor.table
@@ -69,29 +65,9 @@ def router(
             return current(job)
         raise _not_found()
 
-    @routes.post("/v1/videos", openapi_extra=_BODY, response_model=Video)
-    async def create_video(
-        request: Request, idempotency_key: Annotated[str, Header(max_length=255)] = ""
-    ) -> JSONResponse:
-        """Store a job and answer at once."""
-        fields, picture = await read_video(request)
-        caller, key = caller_of(request), _sha256(idempotency_key.encode()) if idempotency_key else None
-        digest = await asyncio.to_thread(_digest, fields, picture) if key else None
-        while not (key and (job := await table.by_idempotency_key(caller.owners, key, digest))):
-            accepted = await _accept(executor, webhooks, request, fields, picture)
-            job = Job(caller.owner, accepted | {"digest": digest}, key)
-            if await runner.submit(job, picture):
-                return JSONResponse(await shown(request, job))
-        if job.request["digest"] != digest:
-            message = "this Idempotency-Key was used for a different request; send a new key"
-            raise ApiError(409, message, code="idempotency_conflict", headers=_NO_RETRY)
-        return JSONResponse(await shown(request, current(job)))
-
-    @routes.post("/v1/videos/validate", openapi_extra=_BODY)
-    async def validate_video(request: Request) -> Validation:
-        """Make the checks of `POST /v1/videos`, and store no job."""
-        accepted = await _accept(executor, webhooks, request, *await read_video(request))
-        return Validation(warnings=accepted["warnings"])
+    routes.include_router(
+        new_jobs.router(runner, results, webhooks, lambda request, job: shown(request, current(job)))
+    )
 
     @routes.get("/v1/videos", response_model=VideoList)
     async def list_videos(
@@ -133,21 +109,17 @@ def router(
     async def video_content(
         request: Request, video_id: str, variant: Variant = "video", index: Annotated[int, Query(ge=0)] = 0
     ) -> Response:
-        """Clip `index` of a completed job. `video` and `steps` honour `Range`."""
+        """Clip `index` of a completed job, or input `index` of any job. Stored files honour `Range`."""
         job = await find(request, video_id)
-        if index >= (n := job.request["n"]):
-            raise Refused(f"index must be below n, which is {n} for this job", "index")
-        if job.status != "completed":
-            why = f"it failed: {job.result['error']['message']}" if job.result else f"it is {job.status}"
-            raise ApiError(
-                409, f"the job has no content, because {why}", code="not_completed", headers=_NO_RETRY
-            )
+        if variant == "input":
+            return await asyncio.to_thread(_input, executor.inputs, job, index, request)
+        require_completed(job, index)
         content = partial(_content, executor.files, job, index, variant, request)
         if variant in ("video", "steps"):
             return await asyncio.to_thread(content)
         return await CODECS.run(_decoder_bytes(job), content)
 
-    @routes.get(ROUTE, response_class=Response, responses=file_answer(MEDIA_TYPES[VIDEO]))
+    @routes.get(ROUTE, response_class=Response, responses=file_answer(*CLIPS.values()))
     @routes.head(ROUTE, include_in_schema=False)
     async def signed_content(
         request: Request,
@@ -181,72 +153,39 @@ def router(
     return routes
 
 
-async def _accept(
-    executor: JobExecutor,
-    webhooks: WebhookSender,
-    request: Request,
-    fields: VideoFields,
-    picture: bytes | None,
-) -> dict[str, Any]:
-    """Checks the request, and returns the job's `request`."""
-    generation, caller, n = executor.generation, caller_of(request), fields.count()
-    model = generation.model(fields.model)
-    sent, warnings = fields.for_model(model)
-    if fields.webhook_url is not None:
-        await webhooks.check(fields.webhook_url)
-    if picture is not None:
-        sent["image"] = picture
-    resolved = await generation.resolve(sent, tenant=caller.tenant)
-    if n * resolved.fields.get("best_of", 1) > MAX_N:
-        raise Refused(f"n x best_of must be at most {MAX_N}", "n")
-    split_into_clips(resolved, n)
-    await generation.runners[model.name].check_stages()
-    return {
-        "fields": fields_to_store(resolved),
-        "n": n,
-        "checkpoint": checkpoint_name(model),
-        "warnings": warnings + resolved.warnings,
-        "metadata": fields.metadata,
-        "request_id": caller.request_id,
-        "deadline_s": caller.deadline_s,
-        "webhook_url": fields.webhook_url,
-    }
-
-
 def _content(results: JobFiles, job: Job, index: int, variant: Variant, request: Request) -> Response:
     clip, files = job.result["clips"][index], results.storage_of(job)
+    clip_format = job.request["fields"].get("output_format", "mp4")
     try:
         if variant == "video":
-            return files.response(clip["video"], MEDIA_TYPES[VIDEO], request)
+            return files.response(clip["video"], MEDIA_TYPES[f".{clip_format}"], request)
         if variant == "steps":
             if not clip["steps"]:
                 raise ApiError(404, "this job has no step dump; ask for one with step_dump")
             return files.response(clip["steps"], MEDIA_TYPES[STEPS], request)
         with files.open(clip["video"]) as video:
             if variant == "thumbnail":
-                return Response(thumbnails.thumbnail(video), media_type="image/webp")
+                return Response(thumbnails.thumbnail(video, clip_format), media_type="image/webp")
+            if variant == "last_frame":
+                picture = thumbnails.last_frame(video, clip_format, Provenance(job.model))
+                return Response(picture, media_type="image/png")
             frames = clip["report"]["effective"]["frames"]
-            return Response(thumbnails.spritesheet(video, frames), media_type="image/jpeg")
+            return Response(thumbnails.spritesheet(video, frames, clip_format), media_type="image/jpeg")
     except FileNotFoundError:
         raise results.missing_error(job) from None
+
+
+def _input(inputs: JobInputs, job: Job, index: int, request: Request) -> Response:
+    """A user's file is never given a type that a browser would run."""
+    files, name = inputs.locate(job, index)
+    response = files.response(name, "application/octet-stream", request)
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    return response
 
 
 def _decoder_bytes(job: Job) -> int:
     effective = job.result["clips"][0]["report"]["effective"]
     return VIDEO_BYTES_PER_PIXEL * effective["width"] * effective["height"]
-
-
-def _digest(fields: VideoFields, picture: bytes | None) -> str:
-    """Identifies the request for its idempotency key.
-
-    It is stored. Omitted fields are left out, so that a later release with more fields gets the same digest.
-    """
-    sent = json.dumps(fields.model_dump(exclude_none=True), sort_keys=True)
-    return _sha256(sent.encode() + (picture or b""))
-
-
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 def _not_found() -> ApiError:

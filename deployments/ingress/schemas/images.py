@@ -1,10 +1,12 @@
-"""The body of `POST /v1/images/generations`."""
+"""The bodies of `POST /v1/images/generations` and `/v1/images/edits`."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from deployments.generation.resolve import ImageFormat
+from deployments.ingress.schemas.clips import MAX_REFERENCES
+from deployments.ingress.schemas.media import Media
 from deployments.ingress.schemas.openai import OpenAiFields
 from deployments.settings.validation import otherwise
 from models.errors import Refused
@@ -16,7 +18,7 @@ _NOT_STREAMED = otherwise("images are sent whole, once they are finished")
 
 class ImageFields(OpenAiFields):
     response_format: Literal["b64_json", "url"] = "b64_json"
-    output_format: Format = "png"
+    output_format: Format = "png"  # type: ignore[assignment]
     output_compression: int | None = Field(None, ge=0, le=100, description="The quality of jpeg and webp")
     # These OpenAI fields are accepted only with the values that describe what the service does anyway.
     quality: Annotated[
@@ -34,7 +36,11 @@ class ImageFields(OpenAiFields):
         if self.audio or self.fps:
             param = "audio" if self.audio else "fps"
             raise Refused("an image has no sound or frame rate; omit audio and fps", param)
-        return super().clip_fields() | {"num_frames": 1, "audio": False}
+        if self.crf is not None:
+            raise Refused("crf is a clip's quality; an image's is output_compression", "crf")
+        fields = super().clip_fields() | {"num_frames": 1, "audio": False}
+        del fields["output_format"]
+        return fields
 
     def wants_url(self) -> bool:
         """Clients written for DALL-E, such as LangChain's, read `url` without asking for it."""
@@ -48,3 +54,30 @@ class ImageFields(OpenAiFields):
         if self.output_format == "png":
             raise Refused("output_compression needs output_format jpeg or webp", "output_compression")
         return ImageFormat(self.output_format, self.output_compression)
+
+
+class ImageEditFields(ImageFields):
+    images: list[Media] | None = Field(
+        None, max_length=MAX_REFERENCES, description="In place of image: it, and then reference_images"
+    )
+    input_fidelity: Annotated[None, otherwise("omit it, and set strength to keep more of the picture")] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _several_pictures(cls, data: Any) -> Any:
+        """`image` may be a list, which is the same as `images`."""
+        if isinstance(data, dict) and isinstance(data.get("image"), list) and data.get("images") is None:
+            return data | {"image": None, "images": data["image"]}
+        return data
+
+    def media(self) -> dict[str, Any]:
+        fields = super().media()
+        if pictures := self.model_dump(include={"images"}, exclude_none=True).get("images"):
+            if "image" in fields:
+                raise Refused("send image or images, not both", "images")
+            fields["image"], *more = pictures
+            if more:
+                fields["reference_images"] = more + fields.get("reference_images", [])
+        if "image" not in fields:
+            raise Refused("image is required: it is the picture to edit", "image")
+        return fields

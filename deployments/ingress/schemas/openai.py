@@ -19,10 +19,10 @@ class OpenAiFields(ClipFields):
     n: int | None = Field(None, ge=1, le=MAX_N)
     num_outputs_per_prompt: int | None = Field(None, ge=1, le=MAX_N, description="The same as n")
     num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS, description="The same as steps")
+    store: bool | None = Field(None, description="Keeps an image, and gives it an id. A job is always kept")
     # Accepted for OpenAI clients. These cannot change the result.
     user: str | None = Field(None, max_length=1000)
     safety_identifier: str | None = Field(None, max_length=1000)
-    store: bool | None = None
     metadata: dict[str, Any] | None = Field(None, max_length=64)
 
     @model_validator(mode="before")
@@ -36,7 +36,7 @@ class OpenAiFields(ClipFields):
 
     def clip_fields(self) -> dict[str, Any]:
         """The fields that were sent, under the names of `/v1/clips`, and `size`."""
-        fields = self.model_dump(include=set(ClipFields.model_fields)) | {
+        fields = self.model_dump(include=set(ClipFields.model_fields), exclude_none=True) | {
             "steps": _agree("steps", self.steps, "num_inference_steps", self.num_inference_steps),
             "seed": draw_seed() if self.seed == -1 else self.seed,
             **self._size_fields(),

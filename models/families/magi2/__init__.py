@@ -30,6 +30,7 @@ from models.loading.checkpoint import INDEX, PINNED, Checkpoint
 from models.spec import Spec
 from models.spec.card import Card, divisors
 from models.spec.grid import Grid, Range
+from models.spec.tasks import TaskInputs
 
 if TYPE_CHECKING:
     from models.loading.loader import Loader
@@ -131,6 +132,7 @@ def _card(config: Magi2Config) -> Card:
     return Card(
         family="magi2",
         tasks=("t2v", "i2v"),
+        task_inputs={"i2v": TaskInputs(("image",), stretches=False)},  # it letterboxes the picture
         grid=Grid(_covering(widths), _covering(heights), Range(frames, TEMPORAL_COMPRESSION, frames)),
         resolutions=config.resolutions,
         defaults={

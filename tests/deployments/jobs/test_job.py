@@ -5,6 +5,7 @@ import pytest
 
 from deployments.generation.defaults import without_defaults
 from deployments.generation.resolve import resolve
+from deployments.generation.tasks import placeholder_inputs
 from deployments.ingress.schemas.videos import VideoFields
 from deployments.jobs.executor import split_into_clips
 from deployments.jobs.job import fields_to_store
@@ -19,7 +20,7 @@ RELEASED = sorted((path.parent.name, path.stem) for path in (ROOT / "tests/data/
 @pytest.mark.parametrize(("kind", "name"), [pair for pair in RELEASED if pair[0] in ("image", "video")])
 def test_a_stored_request_resolves_to_what_was_accepted(kind, name, tmp_path):
     served = ServedModel(name, released(name, tmp_path, kind), ModelSettings())
-    picture = {} if "t2v" in served.card.tasks else {"image": ""}
+    picture = placeholder_inputs(served.card, served.card.tasks[0])
     request = resolve(served, {"prompt": "a", **picture})
     assert resolve(served, json.loads(json.dumps(fields_to_store(request))) | picture).spec == request.spec
 

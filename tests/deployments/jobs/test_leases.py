@@ -23,8 +23,8 @@ def test_the_databases_clock_is_unix_time(table):
 def test_a_nodes_clock_neither_shortens_nor_ends_a_lease(table):
     submitted, claimed = Job("ann", {}, holder="h"), Job("ann", {})
     with node_clock_off_by(-DAY):
-        run(table.add(submitted, None, 3600))
-        run(table.add(claimed, None))
+        run(table.add(submitted, 3600))
+        run(table.add(claimed))
         assert run(table.claim(claimed.id, 3600))
     with node_clock_off_by(DAY):
         assert run(table.claimable()) == [] and run(table.claim(submitted.id, 60)) is None
@@ -32,7 +32,7 @@ def test_a_nodes_clock_neither_shortens_nor_ends_a_lease(table):
 
 
 def test_a_node_that_lags_still_takes_an_expired_lease(table):
-    run(table.add(job := Job("ann", {}, holder="dead", lease_until=time.time() - 1), None))
+    run(table.add(job := Job("ann", {}, holder="dead", lease_until=time.time() - 1)))
     with node_clock_off_by(-DAY):
         assert run(table.claimable()) == [job.id] and run(table.claimable(only_released=True)) == []
 

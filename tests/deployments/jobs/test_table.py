@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from deployments.jobs.database import open_database
 from deployments.jobs.job import FORMAT, Job
 from deployments.jobs.results import JobFiles
-from deployments.jobs.table import DatabaseDown, JobTable
+from deployments.jobs.table import DatabaseDown, JobTable, pictures
 from deployments.settings.service import Settings
 from deployments.storage.clips import ClipStore
 from models.errors import SetupError
@@ -19,7 +19,13 @@ run = asyncio.run
 
 def added(table, picture=None, owner="ann", **columns):
     job = Job(owner, {"fields": {"prompt": "a\0 '; DROP TABLE 🎬", "seed": 2**63 - 1}}, **columns)
-    assert run(table.add(job, picture))
+    assert run(table.add(job))
+    if picture:  # as release 0.1 stored it
+        run(
+            table.transact(
+                lambda database: database.execute(pictures.insert(), {"job": job.id, "data": picture})
+            )
+        )
     return job
 
 
@@ -56,7 +62,7 @@ def test_late_progress_cannot_reopen_a_finished_job(table):
 
 def test_a_deleted_job_is_lost_to_its_holder_and_frees_its_key(table):
     job = added(table, holder="h", idempotency_key="k")
-    assert not run(table.add(Job("ann", {}, "k"), None))
+    assert not run(table.add(Job("ann", {}, "k")))
     assert run(table.mark_deleted("ann", job.id)) and not run(table.mark_deleted("ann", job.id))
     assert run(table.write({"h": {}})) == set() and not run(table.finish(replace(job, status="completed")))
     added(table, idempotency_key="k")

@@ -27,7 +27,7 @@ def used(table, since=date.min, until=date.max):
 
 def test_a_job_counts_once_on_the_day_it_arrived_and_outlives_its_row(table):
     job = Job("ann", REQUEST, "key", holder="new", created_at=86399.5)
-    assert run(table.add(job, None)) and not run(table.add(Job("ann", REQUEST, "key"), None))
+    assert run(table.add(job)) and not run(table.add(Job("ann", REQUEST, "key")))
     done = replace(job, status="completed", result={"stage_seconds": {"denoise": 1.5}})
     assert not run(table.finish(replace(done, holder="old")))
     assert run(table.finish(done)) and run(table.finish(done))

@@ -28,7 +28,7 @@ def quick_retries(monkeypatch):
 
 def stored_job(table, url):
     job = Job("ann", {"fields": {"model": "demo"}, "webhook_url": url}, holder="h")
-    run(table.add(job, None))
+    run(table.add(job))
     return replace(job, status="completed", completed_at=time.time())
 
 

@@ -4,11 +4,14 @@ import httpx
 import pytest
 from fastapi import Request
 
-from deployments.ingress.video_form import read_video
+from deployments.generation.input_files import as_fields, input_files, without_base64
+from deployments.ingress.forms import read_fields
+from deployments.ingress.schemas.images import ImageEditFields
+from deployments.ingress.schemas.videos import VideoFields
 from models.errors import Refused
 
 
-def read(cut=0, **body):
+def read(cut=0, schema=VideoFields, **body):
     sent = httpx.Request("POST", "http://127.0.0.1/v1/videos", **body)
     content = sent.read()
 
@@ -16,7 +19,8 @@ def read(cut=0, **body):
         return {"type": "http.request", "body": content[: len(content) - cut]}
 
     headers = [(name.lower(), value) for name, value in sent.headers.raw]
-    return asyncio.run(read_video(Request({"type": "http", "headers": headers}, receive)))
+    fields, media = asyncio.run(read_fields(Request({"type": "http", "headers": headers}, receive), schema))
+    return fields, as_fields(asyncio.run(without_base64(input_files(media))))
 
 
 def form(*pairs, **more):
@@ -50,7 +54,7 @@ def test_a_form_and_json_say_the_same():
     }
     sent |= {"lora": {"ink": 0.5}, "metadata": {"shot": "12"}, "input_reference": {"image_url": "DQotLQ=="}}
     fields, picture = form(*pairs.items(), *nested.items())
-    assert (fields.model_dump(), picture) == (read(json=sent)[0].model_dump(), b"\r\n--")
+    assert (fields.model_dump(), picture) == (read(json=sent)[0].model_dump(), {"image": b"\r\n--"})
     assert read(json=sent)[1] == picture and fields.seconds == 4
     assert form(("lora", '{"ink": 1}'))[0].lora == {"ink": 1}
 
@@ -78,9 +82,10 @@ def test_curl_may_mislabel_json_or_send_a_plain_form():
         ([("metadata[a][]", "1"), ("metadata[a][b]", "1")], "sent twice"),
         ([("metadata[a][][]", "1")], "send it as JSON text"),
         ([("metadata" + "[a]" * 17, "1")], "nested over 16 deep"),
-        ([("mask", ("a.png", b"1"))], "mask is not supported"),
-        ([("metadata", '{"a": NaN}')], "plain JSON"),
-        ([("metadata[a]", "x" * 20_000)], "over the limit"),
+        ([("mask_image", ("a.png", b"1"))], "mask_image is not supported; send mask"),
+        ([("keyframes[0][image]", ("a.png", b"1"))], "keyframes.0.frame is required"),
+        ([("keyframes[1][frame]", "1")], "keyframes must be a list"),
+        ([("video[idd]", "a")], "video.id is required"),
         ([(f"f{k}", "1") for k in range(300)], "Too many fields"),
     ],
 )
@@ -113,3 +118,40 @@ def test_a_form_can_hold_a_list(pairs):
 def test_a_muddled_list_is_refused(pairs, words):
     with pytest.raises(Refused, match=words):
         form(*pairs)
+
+
+A, B = ("a.png", b"A"), ("b.png", b"B")
+
+
+@pytest.mark.parametrize(
+    ("pairs", "media"),
+    [
+        ([("video[id]", "12"), ("video[index]", "1")], {"video": {"id": "12", "index": 1}}),
+        ([("video", '{"id": "12"}'), ("mask", A), ("image", "")], {"video": {"id": "12"}, "mask": b"A"}),
+        ([("reference_images", A), ("reference_images", B)], {"reference_images": [b"A", b"B"]}),
+        ([("reference_images[0]", A), ("reference_images[1]", "Qg==")], {"reference_images": [b"A", b"B"]}),
+        ([("reference_images", '["QQ=="]')], {"reference_images": [b"A"]}),
+        (
+            [("keyframes[0][image]", A), ("keyframes[0][frame]", "8"), ("keyframes[0][strength]", "0.5")],
+            {"keyframes": [{"image": b"A", "frame": 8, "strength": 0.5}]},
+        ),
+        (
+            [
+                (f"keyframes[][{key}]", value)
+                for n in "48"
+                for key, value in (("image", "QQ=="), ("frame", n))
+            ],
+            {"keyframes": [{"image": b"A", "frame": n, "strength": 1} for n in (4, 8)]},
+        ),
+    ],
+)
+def test_media_in_a_form(pairs, media):
+    assert form(*pairs)[1] == media
+
+
+@pytest.mark.parametrize("name", ["image", "image[]", "images[]"])
+def test_an_edits_further_pictures_are_its_references(name):
+    assert form((name, A), (name, B), schema=ImageEditFields)[1] == {
+        "image": b"A",
+        "reference_images": [b"B"],
+    }
