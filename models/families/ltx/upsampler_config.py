@@ -11,6 +11,7 @@ from pydantic import Field
 from models.errors import Refused, SetupError
 from models.families.common.options import Option, number
 from models.loading.checkpoint import Checkpoint
+from models.loading.components.location import SUFFIXES
 from models.loading.components.survey import about
 from models.spec import Spec
 from models.spec.card import Card
@@ -32,6 +33,8 @@ def find_upsampler(checkpoint: Checkpoint, options: Mapping[str, Any], class_nam
     if not (source := options.get(UPSAMPLER)):
         return None
     with about(f"options: {UPSAMPLER}"):
+        if str(source).lower().endswith(SUFFIXES):
+            raise SetupError(f"{source} is one file; give a folder that has the weights and their {CONFIG}")
         home = checkpoint.layout if source is True else Checkpoint.open(source)
         folder = replace(home, subfolder=posixpath.join(home.subfolder, UPSAMPLER))
         if folder.file(CONFIG) is None:

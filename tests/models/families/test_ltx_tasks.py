@@ -166,6 +166,7 @@ def test_a_missing_or_wrong_upsampler_is_refused(saved, folder):
         ({"latent_upsampler": 1}, "true for the checkpoint's own"),
         ({"latent_upsampler": str(folder / "vae")}, "must be an LTXLatentUpsamplerModel"),
         ({"latent_upsampler": str(saved(save_ltx_upsampler, "temporal"))}, "must double the width"),
+        ({"latent_upsampler": "upscaler.safetensors"}, "is one file"),
         ({"adain_factor": 1.0}, "has no adain_factor"),
     ]:
         with pytest.raises(SetupError, match=message):
