@@ -45,6 +45,7 @@ def test_a_data_frames_export(read):
         (GOOD | {"prompt": " "}, "prompt: it is blank"),
         (GOOD | {"fps": float("nan")}, "NaN is not JSON"),
         (GOOD | {"settings": {"seed": 1}}, "seed is set by the benchmark"),
+        (GOOD | {"num_frames": 5, "settings": {"output_format": "gif"}}, "checks clips only as mp4"),
         (GOOD | {"settings": {"steps": 1}}, "steps belongs beside settings"),
         (GOOD, "the id 'a' is that of line 1 too"),
         ([GOOD], "one whole JSON object"),
