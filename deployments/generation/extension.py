@@ -9,11 +9,11 @@ from pathlib import Path
 from PIL import Image
 
 from deployments.generation.extension_file import write_extension
-from deployments.generation.input_defaults import frames_in
 from deployments.generation.input_files import InputFile
 from deployments.generation.read_inputs import (
     MAX_PICTURE_SIDE,
     as_video_frames,
+    count_frames,
     read_video_info,
     with_inputs,
     with_video,
@@ -42,7 +42,7 @@ async def plan_extension(
     new_frames = max(1, round(request.fields[EXTEND] * spec.fps))
     lengths = _lengths(request, new_frames, overlap)
     video = await read_video_info(source)
-    frames = frames_in(video, spec.fps) + new_frames
+    frames = await count_frames(source, spec.fps) + new_frames
     warnings = request.warnings + request.clip_format.check(request.output_size, spec.fps, frames)
     if video.sound and not request.clip_format.has_sound:
         warnings.append(f"{request.clip_format.name} has no sound, so the source's is not kept")

@@ -53,7 +53,7 @@ class _ExtensionWriter:
                 self._add_source(clip, with_sound=bool(sound))
             source_frames = clip.frames
             for part, frames in self._new_frames():
-                self._add_part(clip, part, frames, with_sound=bool(sound))
+                self._add_part(clip, part, frames)
             clip.finish()
         report = self._report(source_frames, clip.frames, with_sound=bool(sound))
         report.add_span("mux", start)
@@ -65,25 +65,18 @@ class _ExtensionWriter:
         with contextlib.closing(frames_at(source, self._fps, side)) as frames:
             for frame in frames:
                 self._add_frame(clip, np.asarray(frame))
-        if not with_sound:
-            return
-        left_s = clip.frames / self._fps  # sound that outlasts the frames would delay all that follows
-        for samples, rate in sound_of(source) if self._extension.sound else ():
-            if (count := min(samples.shape[1], math.floor(left_s * rate))) <= 0:
-                break
-            clip.add_sound(samples[:, :count], rate)
-            left_s -= count / rate
+        for samples, rate in sound_of(source) if self._extension.sound and with_sound else ():
+            clip.add_sound(samples, rate)
         clip.pad_sound(clip.frames)
 
-    def _add_part(self, clip: ClipFile, part: OutputFile, frames: np.ndarray, with_sound: bool) -> None:
+    def _add_part(self, clip: ClipFile, part: OutputFile, frames: np.ndarray) -> None:
         for frame in frames:
             self._add_frame(clip, frame)
         if sound := raw_sound(part):
             (samples, rate), overlap = sound, self._extension.overlap
             start, end = (round(frame / self._fps * rate) for frame in (overlap, overlap + len(frames)))
             clip.add_sound(samples[:, start:end], rate)
-        if with_sound:
-            clip.pad_sound(clip.frames)
+        clip.pad_sound(clip.frames)
 
     def _add_frame(self, clip: ClipFile, frame: np.ndarray) -> None:
         if self.stop.is_set():

@@ -8,7 +8,7 @@ from deployments.generation.defaults import frames_for, listed_defaults
 from deployments.generation.exact_size import Size
 from deployments.generation.fit import matching_size
 from deployments.generation.input_files import VIDEO_FIELDS, InputFile
-from deployments.generation.read_inputs import read_size, read_video_info
+from deployments.generation.read_inputs import count_frames, read_size, read_video_info
 from deployments.generation.tasks import EXTEND
 from deployments.ingress.schemas.clips import MAX_FPS, MAX_OUTPUT_SIDE, MIN_FPS
 from deployments.media.source_video import VideoInfo
@@ -36,7 +36,7 @@ async def input_defaults(
         fps = sent.get("fps", min(max(video.fps, MIN_FPS), MAX_FPS) if like_source else defaults["fps"])
         fields["fps"] = fps
         if EXTEND not in sent:
-            fields["num_frames"], warnings = _length(model, sent, source, video, fps)
+            fields["num_frames"], warnings = await _length(model, sent, source, fps)
             warnings += ["the sound of video is not kept"] if video.sound and source.role == "video" else []
         elif "output_width" not in sent:
             fields["output_width"], fields["output_height"] = _output_size(video.size, even=True)
@@ -54,19 +54,15 @@ async def input_defaults(
     return fields, warnings
 
 
-def frames_in(video: VideoInfo, fps: float) -> int:
-    return max(1, round(video.seconds * fps))
-
-
-def _length(
-    model: ServedModel, sent: Mapping[str, Any], source: InputFile, video: VideoInfo, fps: float
+async def _length(
+    model: ServedModel, sent: Mapping[str, Any], source: InputFile, fps: float
 ) -> tuple[int, list[str]]:
     """Unless the request says otherwise: the default length, or as much of it as the video has."""
     if "seconds" in sent:
         return frames_for(model, sent["seconds"], fps, sent.get("num_frames"))
     if "num_frames" in sent:
         return sent["num_frames"], []
-    has, valid = frames_in(video, fps), model.card.grid.num_frames.values
+    has, valid = await count_frames(source, fps), model.card.grid.num_frames.values
     most = min(has, listed_defaults(model)["num_frames"])
     frames = max((count for count in valid if count <= most), default=valid[0])
     cut = (

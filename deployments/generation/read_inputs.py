@@ -18,7 +18,7 @@ from deployments.ingress.uploads import MAX_BODY_BYTES
 from deployments.media.costs import PICTURE_BYTES_PER_PIXEL, picture_bytes, video_bytes
 from deployments.media.masks import load_mask, mask_frames_at
 from deployments.media.pictures import load_picture
-from deployments.media.source_video import VideoInfo, frames_at, is_video, probe_video
+from deployments.media.source_video import VideoInfo, count_frames_at, frames_at, is_video, probe_video
 from deployments.media.stored_inputs import OpenSpool, StoredInputs, StoredMedia
 from deployments.runtime.budgets import CODECS, MIB
 from models.errors import Refused
@@ -49,6 +49,10 @@ async def read_size(file: InputFile) -> Size:
 
 async def read_video_info(file: InputFile) -> VideoInfo:
     return await with_video(file, lambda: probe_video(file.source))
+
+
+async def count_frames(file: InputFile, fps: float) -> int:
+    return await with_video(file, lambda: count_frames_at(file.source, fps))
 
 
 async def with_video(file: InputFile, work: Callable[[], T], more_bytes: int = 0) -> T:

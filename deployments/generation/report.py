@@ -54,6 +54,7 @@ class Report:
             "height": height,
             **({"generated_size": f"{spec.width}x{spec.height}"} if resolved.crop else {}),
             "frames": frames,
+            **({} if resolved.image_format else _clip_format(resolved)),
             "noise_sha256": run.noise_sha256[index],
             **run.trace.effective,
             "peak_memory_mb": max(run.trace.peak_memory_mb.values()),
@@ -76,6 +77,10 @@ class Report:
     def add_span(self, stage: str, start: float) -> None:
         """Records a stage that began at `start` and ends now."""
         self.spans.append(Span(stage, start, time.time()))
+
+
+def _clip_format(resolved: ResolvedRequest) -> dict[str, Any]:
+    return {"output_format": resolved.clip_format.name, "crf": resolved.clip_format.effective_crf}
 
 
 def stage_seconds(spans: Iterable[Span]) -> dict[str, float]:

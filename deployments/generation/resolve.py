@@ -48,7 +48,7 @@ class Extension:
     overlap: int
     lengths: tuple[int, ...]  # of each generation, with its overlap
     new_frames: int
-    frames: int  # of the whole file, going by the source's duration
+    frames: int  # of the whole file
 
 
 @dataclass(frozen=True)

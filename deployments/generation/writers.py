@@ -189,9 +189,7 @@ class ClipWriter(Writer):
             path, size = self._new_path(f"clip.{request.clip_format.name}"), request.output_size
             self._clip = open_clip(path, request.clip_format, size, spec.fps, request.provenance, sound)
         if isinstance(chunk, Sound):
-            length = round(spec.num_frames / spec.fps * chunk.rate)
-            self._clip.add_sound(chunk.samples[self._index, :, :length], chunk.rate)
-            self._clip.pad_sound(spec.num_frames)
+            self._clip.add_sound(chunk.samples[self._index], chunk.rate)
         else:
             self._clip.add_frames(self._own_pixels(chunk))
 

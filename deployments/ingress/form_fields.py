@@ -89,6 +89,8 @@ def _path(name: str, brackets: str) -> list[str | None]:
         message = f"a form cannot show where the inner lists of {name[:60]} end; send it as JSON text"
         raise Refused(message, name[:60])
     first, *rest = _BRACKETS.findall(brackets)
+    if not first and name in _MEDIA_LISTS:
+        first = None
     return [name, first, *(key or None for key in rest)]
 
 

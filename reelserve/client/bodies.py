@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,9 +49,9 @@ def _as_sent(name: str, media: Any) -> bytes | str | dict[str, Any]:
             return {"id": media.id} | ({"index": media.index} if media.index else {})
         case Mapping():
             return dict(media)
-        case str() if "." not in media or re.match(r"\s*(data:|https?://)", media, re.IGNORECASE):
-            return media  # base64 has no dots
-        case str() | os.PathLike():
+        case str():  # never a path, or a program that passes on its users' text would upload its own files
+            return media
+        case os.PathLike():
             return read_bytes(Path(media).expanduser(), MAX_UPLOAD_BYTES)
     raise BadInput(f"{name} must be a path, bytes or an earlier result, not {type(media).__name__}")
 

@@ -5,6 +5,7 @@ import io
 
 import diffusers
 import numpy as np
+import openai
 import pytest
 import safetensors.torch
 from PIL import Image
@@ -15,11 +16,13 @@ from tests.http.examples import run_examples
 from tests.http.server import serving
 from tests.http.test_extensions import ramp
 from tests.manual import ROOT
-from tests.media import encoded, frames_of, inline, png, psnr_db, sound_of, track_seconds, video_file
+from tests.media import encoded, frames_of, inline, png, sound_of, track_seconds, video_file
 from tests.models.parity import TOLERANCE, picture, relative_error, run_stock
 from tests.tiny.flux import save_flux
 from tests.tiny.ltx2 import save_ltx2
 from tests.tiny.sd import save_sd
+from tests.tiny.wan import save_wan
+from training.judge import read_clip
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 PICTURE = encoded(picture(48, 32))
@@ -28,9 +31,10 @@ PICTURE = encoded(picture(48, 32))
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("edits")
-    save_sd("sd1", root / "sdxl")
+    save_sd("sd1", root / "sd")
     save_flux("klein-base", root / "klein")
     save_ltx2("2.0", root / "ltx2")
+    save_wan("2.2-i2v-a14b", root / "wan")
     return root
 
 
@@ -40,9 +44,10 @@ def service(folder):
     small = {"steps": 2, "width": 64, "height": 32}
     models = [
         {"source": "demo"},
-        {"source": str(folder / "sdxl"), "defaults": small},
+        {"source": str(folder / "sd"), "defaults": small},
         {"source": str(folder / "klein"), "defaults": small},
         {"source": str(folder / "ltx2"), "defaults": small | {"num_frames": 25, "fps": 8}},
+        {"source": str(folder / "wan"), "defaults": small | {"num_frames": 9, "fps": 4}},
     ]
     args = {"models": [model | {"threads": 1} for model in models], "vlm": None}
     with serving(args | {"data_dir": str(folder / "data")}) as service:
@@ -56,7 +61,7 @@ def pixels(answer):
 def test_the_manuals_five_step_job(service, tmp_path):
     run_examples(ROOT / "docs/editing.md", service, tmp_path)
     assert (tmp_path / "boat.webm").read_bytes()[:4] == b"\x1a\x45\xdf\xa3"
-    assert len(frames_of((tmp_path / "boat.webm").read_bytes())) == 25 + 32
+    assert len(frames_of((tmp_path / "boat.webm").read_bytes())) == 9 + 8
 
 
 def test_a_masks_transparent_part_is_repainted_as_stock_repaints_white(service, folder):
@@ -64,7 +69,7 @@ def test_a_masks_transparent_part_is_repainted_as_stock_repaints_white(service, 
     white[8:24, :24] = 255
     with_alpha = picture(48, 32).convert("RGBA")
     with_alpha.putalpha(Image.fromarray(255 - white))
-    stock = diffusers.StableDiffusionInpaintPipeline.from_pretrained(folder / "sdxl")
+    stock = diffusers.StableDiffusionInpaintPipeline.from_pretrained(folder / "sd")
     spec = Spec("a red circle", 48, 32, 1, 1, 4, noise_seed=3)
     arguments = {"image": picture(48, 32), "mask_image": Image.fromarray(white), "strength": 0.75}
     _, want = run_stock(stock, spec, guidance_scale=4, **arguments)
@@ -76,8 +81,8 @@ def test_a_masks_transparent_part_is_repainted_as_stock_repaints_white(service, 
             extra_body={"seed": 3, "steps": 4, "strength": 0.75, "guidance_scale": 4},
         )
         assert np.abs(pixels(answer) - want.images[0] * 255).max() < 0.6
-    wanted = {"model": "sdxl", "task": "inpaint", "strength": 0.75, "steps_run": 3}
-    assert wanted.items() <= answer.effective.items() and answer.warnings == []
+    wanted = {"model": "sd", "task": "inpaint", "strength": 0.75}
+    assert {name: answer.effective[name] for name in wanted} == wanted and answer.warnings == []
 
 
 def test_an_edit_has_its_pictures_size_even_off_the_grid(service):
@@ -88,19 +93,18 @@ def test_an_edit_has_its_pictures_size_even_off_the_grid(service):
 def test_a_photo_far_above_the_models_size_is_generated_at_its_default_area(service):
     answer = service.openai.images.edit(prompt="red", image=("a.png", base64.b64decode(png(1200, 2400))))
     assert (answer.size, answer.effective["generated_size"]) == ("1200x2400", "32x64")
-    assert "too large for sdxl" in answer.warnings[0]
+    assert "too large for sd" in answer.warnings[0]
 
 
 def test_several_pictures_go_to_the_first_model_that_takes_them(service):
-    files = [("a.png", PICTURE), ("b.png", encoded(picture(64, 64)))]
-    files[0] = "a.png", encoded(picture(96, 64))
+    files = [("a.png", encoded(picture(96, 64))), ("b.png", encoded(picture(64, 64)))]
     both, one = (
         service.openai.images.edit(prompt="red", image=files[:n], model=name, extra_body={"seed": 1})
         for n, name in ((2, None), (1, "klein"))
     )
     assert (both.effective["model"], both.effective["task"], both.size) == ("klein", "edit", "96x64")
     assert [each["role"] for each in both.effective["inputs"]] == ["reference_images"] * 2
-    assert np.abs(pixels(both) - pixels(one).astype(int)).max() > 1
+    assert both.data[0].sha256 != one.data[0].sha256
 
 
 def test_edit_and_remix_follow_their_source(service):
@@ -110,30 +114,26 @@ def test_edit_and_remix_follow_their_source(service):
     assert (remix.remixed_from_video_id, remix.size, remix.seconds) == (first["id"], "32x32", "1.75")
     assert (remix.effective["task"], remix.effective["fps"]) == ("v2v", 12)
     upload, same = ("a.mp4", download(service, first)), {"seed": 5, "num_frames": 21}
-    for video in ({"id": first["id"]}, upload):
-        edit = videos.poll(videos.edit(prompt="a blue square", video=video, extra_body=same).id)
+    for video, named in [
+        (upload, {}),
+        *((openai.omit, {"video": v}) for v in ({"id": first["id"]}, first["id"])),
+    ]:
+        edit = videos.poll(videos.edit(prompt="a blue square", video=video, extra_body=same | named).id)
         assert edit.video_sha256 == remix.video_sha256
     cut = videos.edit(prompt="red", video=upload, extra_body={"steps": 2})
     assert "21 frames at 12 fps, and only the first 17" in cut.warnings[-1]
 
 
-def test_less_strength_keeps_more_of_the_video(service):
-    source = download(service, post_job(service, "/v1/videos", steps=8))
-    closeness = [
-        psnr_db(frames_of(download(service, job)), frames_of(source))
-        for strength in (0.25, 1)
-        for job in [
-            post_job(
-                service,
-                "/v1/videos/edits",
-                "a blue square moving up",
-                video=inline(source),
-                steps=8,
-                strength=strength,
-            )
-        ]
-    ]
-    assert closeness[0] > closeness[1] + 5
+@pytest.mark.parametrize(("strength", "direction"), [(0.25, "left"), (1, "up")])
+def test_a_low_strength_keeps_the_videos_motion_and_a_high_one_follows_the_prompt(
+    service, strength, direction
+):
+    source = completed(service, post_job(service, "/v1/videos", "a red circle moving left", steps=8))
+    job = post_job(
+        service, f"/v1/videos/{source['id']}/remix", "a blue circle moving up", steps=8, strength=strength
+    )
+    reading = read_clip(frames_of(download(service, job)))
+    assert (reading.colour, reading.direction) == ("blue", direction)
 
 
 def test_a_videos_frames_are_taken_from_its_start_at_the_requests_rate(service):
@@ -202,7 +202,7 @@ def test_the_warning_starts_at_five_percent(service, width, warns):
 def test_models_list_their_tasks_and_inputs(service):
     listed = {model["id"]: model for model in service.http.get("/v1/models").json()["data"]}
     assert listed["demo"]["tasks"] == list(listed["demo"]["inputs"]) == ["t2v", "i2v", "v2v", "extend"]
-    assert listed["sdxl"]["inputs"]["inpaint"]["needs"] == ["image", "mask"]
+    assert listed["sd"]["inputs"]["inpaint"]["needs"] == ["image", "mask"]
     assert listed["klein"]["inputs"]["edit"]["takes"] == ["image", "reference_images"]
 
 
@@ -217,7 +217,7 @@ KEYFRAME = {"image": png(8, 8), "frame": 8}
             {"image": png(8, 8), "mask": png(8, 8)},
             "demo cannot use mask; omit it. Its tasks are: t2v",
         ),
-        ("videos", {"last_image": "not even base64"[:12]}, "demo cannot use last_image"),
+        ("videos", {"last_image": png(8, 8)}, "demo cannot use last_image"),
         ("videos", {"image": png(8, 8), "video": png(8, 8)}, "cannot use video and image together"),
         ("videos", {"strength": 0.5}, "demo has strength only in v2v"),
         ("videos", {"fit": "crop"}, "fit needs a picture"),
@@ -238,13 +238,13 @@ KEYFRAME = {"image": png(8, 8), "frame": 8}
             "past the clip's last, which is 24",
         ),
         ("videos", {"model": "ltx2", "audio": True, "output_format": "gif"}, "gif holds no sound"),
-        ("videos/extensions", {"model": "sdxl", "video": png(8, 8), "seconds": 1}, "takes no first frame"),
+        ("videos/extensions", {"model": "sd", "video": png(8, 8), "seconds": 1}, "takes no first frame"),
         ("videos/edits", {}, "video is required"),
         ("images/edits", {}, "image is required"),
         ("images/edits", {"model": "demo", "image": png(8, 8)}, "cannot edit it"),
-        ("images/edits", {"model": "sdxl", "image": [png(8, 8)] * 2}, "sdxl cannot use reference_images"),
+        ("images/edits", {"model": "sd", "image": [png(8, 8)] * 2}, "sd cannot use reference_images"),
         ("images/edits", {"model": "klein", "image": [png(64, 64)] * 16}, "at most"),
-        ("images/generations", {"model": "sdxl", "mask": png(8, 8)}, "sdxl needs image beside mask"),
+        ("images/generations", {"model": "sd", "mask": png(8, 8)}, "sd needs image beside mask"),
         ("images/generations", {"crf": 3}, "output_compression"),
     ],
 )

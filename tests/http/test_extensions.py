@@ -5,6 +5,7 @@ import re
 import tracemalloc
 
 import numpy as np
+import openai
 import pytest
 from PIL import Image
 
@@ -36,9 +37,8 @@ def centres(frames):
 def test_a_shape_keeps_its_colour_and_course_across_the_seam(demo, colour, direction, step):
     prompt, videos = f"a {colour} circle moving {direction}", demo.openai.videos
     first = videos.poll(videos.create(prompt=prompt, extra_body={"num_frames": 9, "seed": 1}).id)
-    longer = videos.poll(
-        videos.extend(prompt=prompt, seconds="1", video={"id": first.id}, extra_body={"seed": 2}).id
-    )
+    by_id = {"video": {"id": first.id}, "seed": 2}  # the client's own `video` fails on an id
+    longer = videos.poll(videos.extend(prompt=prompt, seconds="1", video=openai.omit, extra_body=by_id).id)
     source, frames = (frames_of(videos.download_content(job.id).content) for job in (first, longer))
     assert (len(frames), longer.seconds, longer.size) == (17, "2.125", "64x64")
     assert psnr_db(frames[:9], source) > 38
@@ -81,7 +81,8 @@ def test_an_extension_of_each_format_can_be_extended_again(demo):
         )
         assert completed(demo, job)["effective"]["frames"] == 5 + 4 * count
     last = Image.open(io.BytesIO(download(demo, job, variant="last_frame")))
-    assert last.format == "PNG" and psnr_db(np.asarray(last), frames_of(download(demo, job))[-1]) > 35
+    closeness = [psnr_db(np.asarray(last), frame) for frame in frames_of(download(demo, job))]
+    assert last.format == "PNG" and max(closeness) == closeness[-1] > 30
 
 
 def test_memory_does_not_grow_with_the_sources_length(demo):

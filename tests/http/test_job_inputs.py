@@ -20,12 +20,12 @@ from tests.http.calls import (
     SMALL,
     completed,
     download,
+    ended,
     files_under,
     make_clip,
     post_job,
     refusal,
     submit,
-    until,
 )
 from tests.http.test_extensions import ramp
 from tests.http.test_resume import restarted, snapshot
@@ -54,10 +54,13 @@ def test_a_video_is_stored_before_its_job_is_acknowledged(start_stunts):
     with holding(service, "text"):
         job, lost = (submit(service, video=inline(VIDEO)) for _ in range(2))
         copy = snapshot(service, service.notes / "copy")
-    shutil.rmtree(copy.notes / "data/videos" / lost["id"])
+    # The job would otherwise find its input in the storage that it was accepted with.
+    completed(service, lost)
+    for folder in (copy.notes, service.notes):
+        shutil.rmtree(folder / "data/videos" / lost["id"])
     with restarted(copy) as again:
         assert completed(again, job)["video_sha256"] == completed(service, job)["video_sha256"]
-        error = until(lambda: again.http.get(f"/v1/videos/{lost['id']}").json()["error"])
+        error = ended(again, lost)["error"]
     assert error["code"] == "file_missing"
 
 
@@ -81,9 +84,8 @@ def test_the_files_of_a_job_that_was_never_added_are_swept(tmp_path, monkeypatch
 
 
 def test_an_id_gives_what_its_file_would(stunts):
-    still = stunts.openai.images.generate(
-        prompt="red", size="32x32", store=True, extra_body={"steps": 2}
-    ).data[0]
+    kept = {"steps": 2, "store": True}
+    still = stunts.openai.images.generate(prompt="red", size="32x32", extra_body=kept).data[0]
     clip = make_clip(stunts, **SMALL, image={"id": still.id})
     assert clip["video_sha256"] == make_clip(stunts, **SMALL, image=still.b64_json)["video_sha256"]
     data = stunts.http.get(clip["video_url"]).content

@@ -50,7 +50,7 @@ def cut_off(service, point, stored, **fields):
 
 @contextlib.contextmanager
 def restarted(copy, **model):
-    with serving(application(stunt_config(copy.notes, model=model))["args"]) as service:
+    with serving(application(stunt_config(copy.notes, model=model, lease_s=2))["args"]) as service:
         service.notes = copy.notes
         try:
             yield service

@@ -12,6 +12,7 @@ import reelserve
 from deployments.media.masks import mask_frames_at
 from deployments.media.source_video import frames_at, probe_video
 from reelserve.client import Client, ServiceError, bodies
+from reelserve.client.bodies import _as_sent
 from reelserve.pipeline.media import as_file
 from tests.http.server import serving
 from tests.tiny.sd import save_sd
@@ -67,7 +68,7 @@ def test_a_picture_is_repainted_alike_by_all_three(client, sd, command):
     mask = Image.new("L", (32, 32))
     mask.paste(255, (0, 0, 16, 32))
     mask.save("mask.png")
-    [served] = client.edit_image(still, "a square", mask="mask.png", strength=1, **QUICK)
+    [served] = client.edit_image(still, "a square", mask=Path("mask.png"), strength=1, **QUICK)
     assert still.id and served.id is None and served.report.effective["task"] == "inpaint"
     with reelserve.Pipeline(sd, embed_prompt=True, **ON_CPU) as images:
         for source in (still, still.save("still.png"), np.array(Image.open("still.png"))):
@@ -186,3 +187,8 @@ def test_the_library_refuses_what_it_cannot_use(pipe):
     for words, call in calls.items():
         with pytest.raises(ValueError, match=words):
             call()
+
+
+def test_the_client_never_reads_text_as_a_path(tmp_path):
+    (secret := tmp_path / "secret.png").write_bytes(b"private")
+    assert _as_sent("image", str(secret)) == str(secret) and _as_sent("image", secret) == b"private"

@@ -1,5 +1,6 @@
 """How a request gives a picture or a video: as base64, as a data URL, or as one of the caller's results."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
@@ -16,8 +17,10 @@ class ResultId(BaseModel):
     index: int | None = Field(None, ge=0, le=1000)
 
 
-def _without_wrapper(value: Any) -> Any:
-    """OpenAI's clients send a data URL as {"image_url": ...}."""
+def _usual_form(value: Any) -> Any:
+    """OpenAI's clients send a data URL as {"image_url": ...}. An id alone is too short to be a file."""
+    if isinstance(value, str) and re.fullmatch("(video|clip)_[0-9a-f]{40}", value):
+        return {"id": value}
     return value["image_url"] if isinstance(value, dict) and value.keys() == {"image_url"} else value
 
 
@@ -29,7 +32,7 @@ def _kind(value: Any) -> str:
 Media = Annotated[
     Annotated[str, Tag("[file]")] | Annotated[ResultId, Tag("[id]")],
     Discriminator(_kind),
-    BeforeValidator(_without_wrapper),
+    BeforeValidator(_usual_form),
 ]
 
 

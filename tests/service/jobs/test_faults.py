@@ -125,7 +125,7 @@ def test_an_ingress_replica(stunts, fault):
         until(lambda: gone(holder.pid))
     assert_completes_as(stunts, job, expected)
     assert completed(stunts, job)["effective"]["resumed_from_step"] == 2
-    until(lambda: len(files_under(stunts.notes / "data/videos" / job["id"])) == 1)
+    until(lambda: len(files_under(stunts.notes / "data/videos" / job["id"])) == 2)  # the clip and its input
     until(lambda: len(scratch_folders(stunts).keys() - {holder}) == 2)
     health_when(stunts, 200)
 
