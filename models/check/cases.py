@@ -1,5 +1,6 @@
 """Describes the models to check, and builds the request that each is checked with. Imports no torch."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -69,6 +70,8 @@ def request_for(family: Family, default: Spec, device: str, overrides: RequestOv
     """Uses few steps, at the default size on a GPU and a small size on a CPU. Raises `Refused`."""
     # Turn acceleration off: skipping steps changes the output by design, which would hide a fault.
     spec = replace(default, prompt=PROMPT, seed=0, noise_seed=0, acceleration="exact", step_dump=False)
+    # The inputs are made for the final size. No single stock pipeline has two stages.
+    spec = replace(spec, conditions=(), two_stage=False if spec.two_stage else spec.two_stage)
     if device == "cpu":
         spec = small_request(family, spec, device)
     if overrides.size:
@@ -76,7 +79,9 @@ def request_for(family: Family, default: Spec, device: str, overrides: RequestOv
         spec = replace(spec, width=width, height=height)
     spec = replace(spec, num_frames=overrides.frames or spec.num_frames)
     keeps_steps = spec.steps <= MAX_DISTILLED_STEPS or spec.timesteps or spec.sigmas
-    steps = overrides.steps or (spec.steps if keeps_steps else FEW_STEPS)
+    # A `strength` runs only that share of the steps.
+    few = min(spec.steps, math.ceil(FEW_STEPS / (spec.strength or 1)))
+    steps = overrides.steps or (spec.steps if keeps_steps else few)
     if steps != spec.steps:
         spec = replace(spec, steps=steps, timesteps=None, sigmas=None)
     family.card.grid.check(spec.width, spec.height, spec.num_frames)

@@ -11,11 +11,12 @@ import torch
 
 from models.check import tolerances
 from models.check.cases import ModelCase, small_request
+from models.check.inputs import inputs_for
 from models.check.measuring import free_host_bytes
 from models.check.report import ModelResult, StageResult, describe_error
 from models.check.run_engines import EngineRuns, run_engines
 from models.check.run_stock import StockRuns, run_stock
-from models.check.stock_arguments import stock_class
+from models.check.stock_classes import stock_class
 from models.memory.plan import STAGES
 from models.memory.stage import GIB
 from models.spec import Spec
@@ -88,7 +89,8 @@ def _stage_result(case: ModelCase, ours: EngineRuns, stage: str, result: ModelRe
     options, peak = case.stage_options[stage], ours.peak_bytes[stage]
     budget, planned = options.budget, None
     if budget and options.device == "cuda":
-        planned = budget.peak(case.spec, options.offload, options.vae_tiling)
+        spec = inputs_for(case.family.card, case.spec).described_in(case.spec)
+        planned = budget.peak(spec, options.offload, options.vae_tiling)
         if peak > PLAN_TOLERANCE * planned + WORKSPACE_BYTES:
             line = f"the {stage} took {peak / GIB:.1f} GiB where {planned / GIB:.1f} were planned"
             if peak > budget.bytes:

@@ -11,8 +11,6 @@ import psutil
 import torch
 from PIL import Image
 
-from models.spec import Spec
-
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -53,7 +51,3 @@ def gradient_image(width: int, height: int) -> Image.Image:
     """A test image, for models that need an input image."""
     x, y = np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height))
     return Image.fromarray(np.stack([x, y, 255 - x], axis=-1).astype(np.uint8))
-
-
-def pictures_for(spec: Spec) -> list[Image.Image]:
-    return [gradient_image(spec.width, spec.height)] if spec.task == "i2v" else []

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from models.check.cases import ModelCase
-from models.check.measuring import RunOutput, pictures_for, release_memory, synchronized_time
+from models.check.inputs import inputs_for
+from models.check.measuring import RunOutput, release_memory, synchronized_time
 from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine
 from models.engines.vae import VaeEngine
@@ -31,7 +32,9 @@ class EngineRuns:
 
 
 def run_engines(case: ModelCase, specs: Sequence[Spec]) -> EngineRuns:
-    ours, specs = EngineRuns(), [_with_step_dump(case, spec) for spec in specs]
+    ours, card = EngineRuns(), case.family.card
+    inputs = [inputs_for(card, spec) for spec in specs]
+    specs = [_with_step_dump(case, own.described_in(spec)) for own, spec in zip(inputs, specs, strict=True)]
 
     def run_stage(stage: str, engine_class: Any, work: Callable[[Any, int], T]) -> list[T]:
         options = case.stage_options[stage]
@@ -45,18 +48,18 @@ def run_engines(case: ModelCase, specs: Sequence[Spec]) -> EngineRuns:
         ours.peak_bytes[stage] = max(ours.peak_bytes.get(stage, 0), peak)
         return [first, *(work(engine, index) for index in range(1, len(specs)))]
 
-    def encode_picture(engine: VaeEngine, index: int) -> Any:
-        return engine.encode([specs[index]], pictures_for(specs[index]))
+    def encode(engine: TextEngine | VaeEngine, index: int) -> Any:
+        return engine.encode([specs[index]], [inputs[index]] if specs[index].conditions else [])
 
     def denoise(engine: DenoiseEngine, index: int) -> Any:
         for _ in range(engine.start([specs[index]], texts[index], pictures[index])):
             step = engine.step()
         return (*engine.finish(), unpack(step.latents) if step.latents else None)
 
-    texts = run_stage("text_encoder", TextEngine, lambda engine, index: engine.encode([specs[index]]))
+    texts = run_stage("text_encoder", TextEngine, encode)
     pictures = [None] * len(specs)
-    if specs[0].task == "i2v":
-        pictures = run_stage("vae_decoder", VaeEngine, encode_picture)
+    if specs[0].conditions:
+        pictures = run_stage("vae_decoder", VaeEngine, encode)
     denoised = run_stage("denoiser", DenoiseEngine, denoise)
     if case.options.compile is not False:
         torch.compiler.reset()  # compiled graphs may hold on to weights

@@ -14,8 +14,10 @@ from torch.utils._pytree import tree_map_only
 
 from models.check.cases import ModelCase
 from models.check.measuring import RunOutput, release_memory
-from models.check.stock_arguments import set_scheduler, stock_arguments, stock_class
+from models.check.stock_arguments import set_scheduler, stock_arguments
+from models.check.stock_classes import stock_class
 from models.check.timed_pipeline import TimedPipeline, to_uint8
+from models.families.sd import StableDiffusion
 from models.loading.checkpoint import INDEX, Checkpoint
 from models.loading.components.survey import survey
 from models.loading.loader import Loader
@@ -105,6 +107,9 @@ def _load(case: ModelCase, spec: Spec, effective: Mapping[str, Any], float32: bo
         set_scheduler(pipeline, family, spec)
     if getattr(pipeline, "vae", None) is not None:
         _cast_inputs(pipeline.vae)
+        _cast_pixels(pipeline.vae)
+    if isinstance(family, StableDiffusion) and family.xl and spec.task == "inpaint":
+        _apply_statistics(pipeline)
     # Stock diffusers drops a LoRA's alphas and differences, so it gets our code for them, as for `quant`.
     on_host = replace(options, offload="model", dtype=dtypes["default"])
     loader = Loader(checkpoint, on_host, Mesh())
@@ -169,6 +174,38 @@ def _cast_inputs(vae: Any) -> None:
     vae.decode = casting(vae.decode)
 
 
+def _cast_pixels(vae: Any) -> None:
+    """Likewise for encoding. The latents come back in the pixels' dtype, as the pipeline expects."""
+    encode = vae.encode
+
+    def cast_and_encode(pixels: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        output = encode(pixels.to(vae.dtype), *arguments, **keywords)
+        if pixels.dtype == vae.dtype:
+            return output
+        found = output[0]  # latents, or a distribution of them
+        plain = torch.is_tensor(found)
+        cast = found.to(pixels.dtype) if plain else type(found)(found.parameters.to(pixels.dtype))
+        return (cast,) if isinstance(output, tuple) else type(output)(cast)
+
+    vae.encode = cast_and_encode
+
+
+def _apply_statistics(pipeline: Any) -> None:
+    """SDXL's stock inpainting undoes a VAE's statistics when it decodes, but omits them when it encodes."""
+    config, encode = pipeline.vae.config, pipeline._encode_vae_image
+    if config.get("latents_mean") is None or config.get("latents_std") is None:
+        return
+
+    def normalised(image: torch.Tensor, generator: Any) -> torch.Tensor:
+        latents = encode(image, generator)
+        mean, std = (
+            latents.new_tensor(config[key]).view(-1, 1, 1) for key in ("latents_mean", "latents_std")
+        )
+        return (latents - mean * config.scaling_factor) / std
+
+    pipeline._encode_vae_image = normalised
+
+
 def _weights_fit(pipeline: Any, device: str, offload: str) -> bool:
     if device == "cpu" or offload == "sequential":
         return True
@@ -187,6 +224,8 @@ def _place(pipeline: Any, device: str, offload: str) -> None:
 
 def _run(timed: TimedPipeline, case: ModelCase, spec: Spec) -> RunOutput:
     arguments = stock_arguments(timed.pipeline, case.family, spec)
+    if type(timed.pipeline).__name__ == "HunyuanVideo15ImageToVideoPipeline":  # its call takes no size
+        timed.pipeline.video_processor.calculate_default_height_width = lambda **_: (spec.height, spec.width)
     torch.manual_seed(spec.noise_seed)  # for a decoder that draws from the global generator
     with _float32_noise():
         output = timed.call(arguments, spec.noise_seed)

@@ -1,16 +1,15 @@
-"""Translates a family and a request into a stock diffusers pipeline's class, scheduler and arguments."""
+"""Translates a family and a request into a stock diffusers pipeline's scheduler and arguments."""
 
 import functools
 import inspect
 from typing import Any
 
-import diffusers
 import torch
 
-from models.check.measuring import pictures_for
+from models.check.inputs import inputs_for
 from models.families.flux import Flux
 from models.families.flux2 import Klein
-from models.families.generic import Generic
+from models.families.generic import Generic, media
 from models.families.generic.card import FRAME_COUNTS, FRAME_RATES
 from models.families.ltx import Ltx
 from models.families.ltx.config import on_distilled_schedule, without_size_shift
@@ -18,28 +17,9 @@ from models.families.ltx2 import STG_BLOCKS, Ltx2
 from models.families.protocol import Family
 from models.families.sd import StableDiffusion
 from models.families.wan import Wan
-from models.loading.checkpoint import INDEX
 from models.sampling.schedulers import custom_schedule, make_scheduler
 from models.spec import GUIDANCE_FIELDS, Spec
 from models.spec.scheduler_names import default_shift, read_scheduler_config
-
-
-def stock_class(family: Family, task: str) -> Any:
-    """The pipeline class. None if diffusers lacks the model, or a plug-in loads its own stages."""
-    loaders = family.load_text, family.load_denoiser, family.load_vae
-    built_in = all(load.__module__.startswith("models.families.") for load in loaders)
-    if not built_in or family.checkpoint.file(INDEX) is None:
-        return None
-    if isinstance(family, Wan) and family.distilled:  # diffusers has no DMD sampling
-        return None
-    name = str(family.checkpoint.json(INDEX).get("_class_name"))
-    if isinstance(family, Ltx) and family.conditioned:
-        name = "LTXConditionPipeline"
-    elif not isinstance(family, Generic):
-        # One checkpoint may serve both t2v and i2v, whichever class its index names.
-        name = name.replace("ImageToVideo", "").replace("LTXCondition", "LTX")
-        name = name.replace("Pipeline", "ImageToVideoPipeline") if task == "i2v" else name
-    return getattr(diffusers, name, None)
 
 
 def set_scheduler(pipeline: Any, family: Family, spec: Spec) -> None:
@@ -73,7 +53,8 @@ def stock_arguments(pipeline: Any, family: Family, spec: Spec) -> dict[str, Any]
         **dict.fromkeys(FRAME_COUNTS, spec.num_frames),
         **dict.fromkeys(FRAME_RATES, int(spec.fps) if spec.fps == int(spec.fps) else spec.fps),
         "num_inference_steps": spec.steps,
-        "image": next(iter(pictures_for(spec)), None),
+        "max_area": spec.width * spec.height,  # Kontext scales the size to this area, even from text
+        **_input_arguments(family, spec),
         **_family_arguments(family, spec),
     }
     if _call_takes(pipeline, family, schedule := _schedule(family, spec)):
@@ -85,11 +66,28 @@ def stock_arguments(pipeline: Any, family: Family, spec: Spec) -> dict[str, Any]
     return {name: value for name, value in values.items() if name in known and value is not None}
 
 
+def _input_arguments(family: Family, spec: Spec) -> dict[str, Any]:
+    inputs = inputs_for(family.card, spec)
+    if isinstance(family, Generic):
+        tensors = media.to_tensors(family, spec, inputs)
+        return media.to_arguments(family, spec, tensors) | {"strength": family.strength(spec)}
+    return {
+        "image": inputs.picture("image") or inputs.picture("reference_images"),
+        "last_image": inputs.picture("last_image"),
+        "mask_image": inputs.picture("mask"),
+        "strength": spec.strength,
+    }
+
+
 def _family_arguments(family: Family, spec: Spec) -> dict[str, Any]:
     """A family's `options` are named after the stock call's parameters."""
     values = dict(getattr(family, "options", {}))
     if isinstance(family, Generic):
         values |= family.arguments
+    if isinstance(family, Wan) and spec.task == "t2v":  # from text, VACE runs without its control blocks
+        values["conditioning_scale"] = 0.0
+    if isinstance(family, Flux):
+        values["_auto_resize"] = family.auto_resize
     if isinstance(family, Flux | Klein):
         values["max_sequence_length"] = family.text_length
     if isinstance(family, Klein):

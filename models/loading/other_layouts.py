@@ -12,11 +12,14 @@ from models.loading.listing import list_folder
 
 USE_COMPONENTS = "set source to the model's diffusers repository, and give the file under `components`"
 USE_LORAS = "set source to the model that it was trained on, and give this under `loras`"
-_WAN = re.compile(r"Wan2\.[12]-(T2V|I2V|TI2V|FLF2V)-A?[\d.]+B(-\d+P)?$", re.IGNORECASE)
+_WAN = re.compile(r"Wan2\.[12]-(T2V|I2V|TI2V|FLF2V|VACE)-A?[\d.]+B(-\d+P)?$", re.IGNORECASE)
 # For a renamed folder: Wan's original config.json gives the task and the transformer's width.
 _WAN_BY_CONFIG = {
     ("t2v", 1536): "Wan2.1-T2V-1.3B",
     ("t2v", 5120): "Wan2.1-T2V-14B",
+    ("flf2v", 5120): "Wan2.1-FLF2V-14B-720P",
+    ("vace", 1536): "Wan2.1-VACE-1.3B",
+    ("vace", 5120): "Wan2.1-VACE-14B",
     ("ti2v", 3072): "Wan2.2-TI2V-5B",
 }
 
@@ -24,7 +27,10 @@ _WAN_BY_CONFIG = {
 def original_layout_advice(name: str) -> str | None:
     """For the releases that are known by name to have a diffusers twin."""
     match = _WAN.search(name)
-    return f"set source to Wan-AI/{match[0]}-Diffusers" if match else None
+    if match is None:
+        return None
+    suffix = "diffusers" if match[1].upper() in ("FLF2V", "VACE") else "Diffusers"  # as the hub spells them
+    return f"set source to Wan-AI/{match[0]}-{suffix}"
 
 
 def explain_missing_index(checkpoint: Checkpoint) -> str:

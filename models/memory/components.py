@@ -15,7 +15,7 @@ from typing import Any
 from models.errors import SetupError
 from models.loading.checkpoint import Checkpoint
 from models.loading.components.survey import Surveyed
-from models.loading.weight_sizes import TensorInfo, component_tensors, has_weights, is_reachable
+from models.loading.weight_sizes import TensorInfo, component_tensors, file_tensors, has_weights, is_reachable
 from models.memory import meta_model
 
 _CHILD_TIMEOUT_S = 300
@@ -90,12 +90,24 @@ def read_components(
                 _describe_on_meta_device([key for other, key in keys.items() if configs[other] is not None])
             if (built := _meta_models[keys[name]]) is None:
                 return None
-            config = built["config"]
-            tensors = {
-                key: TensorInfo(tuple(shape), *rest) for key, (shape, *rest) in built["tensors"].items()
-            }
+            config, tensors = built["config"], _tensors_of(built)
         found[name] = Component(name, classes[name][1], config, _without_tied(tensors, config))
     return found
+
+
+def read_folder(folder: Checkpoint, name: str) -> Component | None:
+    """A diffusers model that has a folder of its own, which need not be in any pipeline's index."""
+    if (config := read_config(folder, "")) is None:
+        return None
+    tensors = file_tensors(folder, ["diffusion_pytorch_model.safetensors"])
+    if tensors is None:
+        key = json.dumps(["diffusers", config["_class_name"], config])
+        if key not in _meta_models:
+            _describe_on_meta_device([key])
+        if (built := _meta_models[key]) is None:
+            return None
+        tensors = _tensors_of(built)
+    return Component(name, config["_class_name"], config, tensors)
 
 
 def read_config(checkpoint: Checkpoint, component: str) -> dict[str, Any] | None:
@@ -105,6 +117,10 @@ def read_config(checkpoint: Checkpoint, component: str) -> dict[str, Any] | None
         return checkpoint.json(name) if is_reachable(checkpoint, name) else None
     except SetupError:
         return None
+
+
+def _tensors_of(built: Mapping[str, Any]) -> dict[str, TensorInfo]:
+    return {key: TensorInfo(tuple(shape), *rest) for key, (shape, *rest) in built["tensors"].items()}
 
 
 def _without_tied(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> dict[str, TensorInfo]:

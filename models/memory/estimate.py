@@ -11,9 +11,10 @@ from models.errors import SetupError
 from models.families.cogvideox import CogVideoX
 from models.families.flux import Flux
 from models.families.flux2 import Klein
-from models.families.generic import Generic
+from models.families.generic import Generic, pipeline_table
 from models.families.ltx import Ltx
-from models.families.ltx2 import Ltx2
+from models.families.ltx.upsampler_config import UPSAMPLER
+from models.families.ltx2 import STAGE_2_LORA, Ltx2
 from models.families.protocol import Family
 from models.families.sd import StableDiffusion
 from models.families.wan import Wan
@@ -23,11 +24,12 @@ from models.loading.options import LoadOptions
 from models.loading.variants import check_weights
 from models.loading.weight_sizes import FLOAT_BYTES, UNPACKED_AT_ONCE, has_weights, is_reachable
 from models.memory import denoisers, text_encoders
-from models.memory.components import Component, block_of, read_components, read_config
+from models.memory.components import Component, block_of, read_components, read_config, read_folder
+from models.memory.editing import edited_pictures, text_tokens_per_picture
 from models.memory.loaded_sizes import DENOISERS, is_quantised, module_size
 from models.memory.loras import check_merges, lora_memory
 from models.memory.stage import Activations, ModuleSize, StageMemory
-from models.memory.vaes import FLOAT32, RGB, VaeActivations, vae_activations
+from models.memory.vaes import FLOAT32, RGB, EncodingOnly, VaeActivations, vae_activations
 from models.spec import Spec
 
 _RULES = {
@@ -54,7 +56,10 @@ class PeakOfParts:
 def estimate(family: Family, stage: str, options: LoadOptions, cfg: int, sequence: int) -> StageMemory | None:
     memory = _from_components(family, stage, options, cfg, sequence)
     memory = with_stated_weights(memory, family, Family.weight_bytes, stage, sequence, options.dtype)
-    return memory and replace(memory, loras=lora_memory([m.name for m in memory.modules], options))
+    if memory is None:
+        return None
+    loras = lora_memory([module.name for module in memory.modules], options)
+    return replace(memory, loras=replace(loras, second_stage=_second_stage_lora(family)))
 
 
 def check_components(family: Family, options: LoadOptions) -> None:
@@ -140,11 +145,25 @@ def _from_components(
         return StageMemory(modules, _text(family, parts, options))
     if stage == "vae_decoder":
         vae = _vae(family, parts, dtypes)
-        return StageMemory(modules, vae, can_tile=vae.tile is not None) if vae else None
+        if vae is None:
+            return None
+        return StageMemory(modules, vae, can_tile=vae.tile is not None, encoding=EncodingOnly(vae))
     if (denoiser := _denoiser(family, parts, options, cfg, sequence)) is None:
         return None
     others = filter(None, (_text(family, parts, options), _vae(family, parts, dtypes))) if whole else ()
+    modules += _upsampler(family, options)
     return StageMemory(modules, PeakOfParts((denoiser, *others)), denoiser.state)
+
+
+def _upsampler(family: Family, options: LoadOptions) -> tuple[ModuleSize, ...]:
+    """Only its weights count: it runs between two steps, and is much narrower than the transformer."""
+    folder = family.upsampler if isinstance(family, Ltx | Ltx2) else None
+    model = read_folder(folder, UPSAMPLER) if folder else None
+    return (module_size(model, options.dtype, options, whole=True),) if model else ()
+
+
+def _second_stage_lora(family: Family) -> str | None:
+    return family.options.get(STAGE_2_LORA) if isinstance(family, Ltx2) else None
 
 
 def _is_loaded(family: Family, component: str) -> bool:
@@ -196,7 +215,9 @@ def _text(family: Family, parts: Mapping[str, Component], options: LoadOptions) 
         return text_encoders.TextActivations(family.card, result, working + unpacked)
     each = sum(text_encoders.encoder_bytes(encoder, tokens, itemsize) for encoder in encoders)
     if isinstance(family, Generic):
-        return text_encoders.TextActivations(family.card, 0, each + unpacked)
+        seen = text_tokens_per_picture(family)
+        picture = text_encoders.picture_bytes(encoders[0], seen, itemsize) if seen and encoders else 0
+        return text_encoders.TextActivations(family.card, 0, each + unpacked, picture)
     return text_encoders.TextActivations(family.card, each, unpacked)
 
 
@@ -213,7 +234,8 @@ def _unpacking_bytes(model: Component, options: LoadOptions) -> int:
 def _vae(family: Family, parts: Mapping[str, Component], dtypes: Mapping[str, str]) -> VaeActivations | None:
     if "vae" not in parts:
         return None
-    return replace(vae_activations(parts["vae"], FLOAT_BYTES[dtypes["vae"]]), streams=isinstance(family, Wan))
+    vae = vae_activations(parts["vae"], FLOAT_BYTES[dtypes["vae"]])
+    return replace(vae, streams=isinstance(family, Wan), edited=edited_pictures(family))
 
 
 def _denoiser(
@@ -225,6 +247,9 @@ def _denoiser(
     grid, config = family.card.grid, model.config
     # A size must be a whole number of tokens, so the grid's steps are a token's sides.
     time, space = grid.num_frames.step * (config.get("patch_size_t") or 1), grid.width.step
+    pipeline = family.pipeline if isinstance(family, Generic) else ""
+    if pipeline in pipeline_table.ODD_LATENT_FRAMES:  # their grid takes two latent frames a step
+        time //= 2
     vae = read_config(family.checkpoint, "vae") or {}
     rule = next((rule for cls, rule in _RULES.items() if isinstance(family, cls)), denoisers.transformer)
     if "block_out_channels" in config:
@@ -236,4 +261,9 @@ def _denoiser(
         _unpacking_bytes(part, options) for name, part in parts.items() if name.startswith(DENOISERS)
     )
     base = denoisers.DenoiserActivations(family.card, cfg, sequence, (time, space), channels, fixed=unpacked)
+    if "InstructPix2Pix" in pipeline:  # its picture is more channels, not more tokens
+        base = replace(base, guided_rows=3)
+    else:
+        base = replace(base, edited=edited_pictures(family), text_per_picture=text_tokens_per_picture(family))
+    base = replace(base, second_stage_lora=bool(_second_stage_lora(family)))
     return rule(base, model, FLOAT_BYTES[options.dtype], _text_length(family))

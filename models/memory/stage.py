@@ -31,13 +31,15 @@ class LoraMemory:
 
     configured: tuple[tuple[str, int], ...] = ()  # by name
     folder: int = 0  # the bound on those from `lora_dir`
+    second_stage: str | None = None  # the one that the family adds to a request for two stages
 
     @property
     def total(self) -> int:
         return self.folder + sum(size for _, size in self.configured)
 
     def for_request(self, spec: Spec) -> int:
-        return self.folder + sum(size for name, size in self.configured if name in spec.lora)
+        used = {*spec.lora, self.second_stage if spec.two_stage else None}
+        return self.folder + sum(size for name, size in self.configured if name in used)
 
 
 class Activations(Protocol):
@@ -65,6 +67,7 @@ class StageMemory:
     state: Activations | None = None
     can_tile: bool = False
     loras: LoraMemory = LoraMemory()
+    encoding: Activations | None = None  # a VAE's activations while it encodes a request's inputs
 
     @property
     def weights(self) -> int:

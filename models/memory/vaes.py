@@ -3,10 +3,11 @@
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from models.memory.components import Component
+from models.memory.inputs import EditedPictures, conditions_of, frames_of
 from models.spec import Spec
 
 FLOAT32 = 4
@@ -56,6 +57,11 @@ class VaeActivations:
     tile: TileLayout | None = None
     encoder: float = 0  # elements per pixel while an input image is encoded
     encoder_frames: bool = False  # the input image is padded to the clip's length before encoding
+    # While a video is encoded: elements per pixel of each frame in a pass, and those cached between passes.
+    video_encoder: float = 0
+    video_encoder_cache: float = 0
+    video_encoder_frames: float = math.inf  # frames encoded per pass
+    edited: EditedPictures = field(default_factory=EditedPictures)
 
     def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
         area, tile = spec.width * spec.height, self.tile
@@ -77,7 +83,35 @@ class VaeActivations:
             elements = max(per_pixel * area + (clip if frames < spec.num_frames else 0), 3 * clip)
         if spec.task == "i2v":
             elements = max(elements, self.encoder * area + (clip / batch if self.encoder_frames else 0))
-        return int(elements * self.itemsize)
+            return int(elements * self.itemsize)
+        return max(int(elements * self.itemsize), self.encoding(spec, batch, tiled))
+
+    def encoding(self, spec: Spec, batch: int, tiled: bool) -> int:
+        """The bytes while the request's inputs are encoded, which happens one input at a time."""
+        shapes = [(*size, 1) for size in self.edited.sizes(spec)]
+        for condition in () if shapes else conditions_of(spec):
+            # Under two stages, a video is only where the first one starts.
+            shrink = 2 if spec.two_stage and condition.role == "video" else 1
+            frames = spec.num_frames if self.encoder_frames else frames_of(condition, spec)
+            shapes.append((spec.width // shrink, spec.height // shrink, frames))
+        return int(max((self._encoded(*shape, tiled) for shape in shapes), default=0) * self.itemsize)
+
+    def _encoded(self, width: int, height: int, frames: int, tiled: bool) -> float:
+        pixels = width * height * frames * RGB
+        per_pixel = self.encoder
+        if frames > 1 or self.encoder_frames:
+            per_pixel = self.video_encoder * min(frames, self.video_encoder_frames) + self.video_encoder_cache
+        if tiled and self.tile:
+            return per_pixel * min(width, self.tile.width) * min(height, self.tile.height) + pixels
+        return per_pixel * width * height + (0 if self.streams else pixels)
+
+
+@dataclass(frozen=True)
+class EncodingOnly:
+    vae: VaeActivations
+
+    def __call__(self, spec: Spec, batch: int, tiled: bool) -> int:
+        return self.vae.encoding(spec, batch, tiled)
 
 
 def vae_activations(vae: Component, itemsize: int) -> VaeActivations:
@@ -88,17 +122,23 @@ def vae_activations(vae: Component, itemsize: int) -> VaeActivations:
         return _wan(base, vae, inputs, outputs)
     if vae.class_name == "AutoencoderKLCogVideoX":
         # A spatial norm has five temporaries. The previous pass's cache is freed only after this pass.
-        return replace(base, feature_maps=7 * inputs, cache=2 * _cache(vae), frames=9, encoder=10 * outputs)
+        base = replace(base, feature_maps=7 * inputs, cache=2 * _cache(vae), frames=9, encoder=10 * outputs)
+        # The encoder takes eight frames a pass, and the first pass also takes those that are left over.
+        return replace(
+            base, video_encoder=5 * outputs, video_encoder_cache=14 * outputs, video_encoder_frames=13
+        )
     if any(len(tensor.shape) == 5 for tensor in vae.tensors.values()):
         # These decode the whole clip at once. Alive are the block's input before and after upsampling, a
         # resnet's input, and either an activation with its padded copy and result, or LTX-Video's float32
         # norm.
         norm = 2 * FLOAT32 / itemsize if vae.class_name == "AutoencoderKLLTXVideo" else 0
         feature_maps = 2 * inputs + (0.5 + max(norm, 3.25)) * outputs
-        return replace(base, feature_maps=feature_maps, pixels_per_call=0, encoder=10 * outputs)
+        base = replace(base, feature_maps=feature_maps, pixels_per_call=0, encoder=10 * outputs)
+        return replace(base, video_encoder=(3 + max(norm, 2.5)) * outputs)
     # A resnet's input, its norm and its activation. Upsampling takes more if torch upcasts it to float32.
     feature_maps = max(3, upsampling(itemsize)) * inputs
-    return replace(base, feature_maps=feature_maps, pixels_per_call=STILL_PIXELS_PER_CALL)
+    base = replace(base, feature_maps=feature_maps, pixels_per_call=STILL_PIXELS_PER_CALL)
+    return replace(base, encoder=5 * outputs, video_encoder=5 * outputs)
 
 
 def upsampling(itemsize: int) -> float:
@@ -119,6 +159,9 @@ def _wan(base: VaeActivations, vae: Component, inputs: float, outputs: float) ->
         frames=frames,
         encoder=(10 if residual else 7 * frames + 14) * first,
         encoder_frames=not residual,
+        video_encoder=(8 if residual else 6) * first,
+        video_encoder_cache=14 * first,
+        video_encoder_frames=frames,
     )
 
 

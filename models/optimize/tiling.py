@@ -6,11 +6,11 @@ import psutil
 
 from models.errors import SetupError
 from models.loading.loader import Loader
+from models.memory.inputs import frames_of
 from models.spec import Spec
 
 # About six full-size feature maps are alive at once, for the few frames that a decoder works on together.
 _LIVE_MAPS, _LIVE_FRAMES = 6, 8
-_WHOLE_CLIPS = ("video", "control_video")  # these inputs are as long as the result
 
 
 class VaeTiling:
@@ -25,15 +25,21 @@ class VaeTiling:
             raise SetupError("vae_tiling: this model's VAE cannot decode in tiles; valid: auto, false")
 
     def for_decode(self, spec: Spec, batch: int) -> bool:
-        return self.allowed and (self._setting or self._too_large(spec, batch))
+        # The inputs are encoded apart, so a large one is no reason to put seams in the result.
+        plain = spec if spec.task == "i2v" else replace(spec, task="t2v", conditions=())
+        return self.allowed and (self._setting or self._too_large(plain, batch))
 
     def for_picture(self, spec: Spec) -> bool:
         """Whether to tile when encoding the input pictures and videos: only if they would not fit otherwise.
 
         This holds even with `vae_tiling: true`, because seams in an input would affect the whole clip.
-        Encoding takes no more memory than decoding as many frames, so the longest input decides.
         """
-        lengths = (spec.num_frames if c.role in _WHOLE_CLIPS else c.frames for c in spec.conditions)
+        if self.budget and (encoding := self.budget.memory.encoding) and spec.task != "i2v":
+            # A picture to edit has a size of its own, so the result's says nothing about it.
+            budget = replace(self.budget, memory=replace(self.budget.memory, activations=encoding))
+            return self.allowed and budget.needs_tiling(spec, self._offload)
+        # Encoding takes no more memory than decoding as many frames, so the longest input decides.
+        lengths = (frames_of(condition, spec) for condition in spec.conditions)
         return self.allowed and self._too_large(replace(spec, num_frames=max((1, *lengths))), 1)
 
     def switch(self, on: bool) -> None:

@@ -141,6 +141,8 @@ def _model_case(model: ServedModel, entry: ModelSettings, overrides: RequestOver
         notes.append(f"the config decodes in {entry.vae_parallel} parts; it was checked in one")
     if default.acceleration != spec.acceleration:
         notes.append(f"acceleration: {default.acceleration} is lossy, so it was checked with exact")
+    if default.two_stage:
+        notes.append("diffusers has no pipeline with two stages, so it was checked with one")
     return ModelCase(model.name, model.family, model.stage_options, spec, notes)
 
 

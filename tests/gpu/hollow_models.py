@@ -5,6 +5,7 @@ Such a run costs time for each operator, so work that only repeats is cut short 
 
 import gc
 
+import diffusers
 import torch
 from accelerate import init_empty_weights
 from diffusers.models.autoencoders.autoencoder_oobleck import OobleckDecoder
@@ -12,13 +13,16 @@ from PIL import Image
 from transformers import AutoTokenizer, CLIPImageProcessor
 
 from models import demo
+from models.families.ltx import upsampler
 from models.families.magi2.decode_windows import RELEASED_CHUNK_SIZES
 from models.families.magi2.picture_encoder import PictureEncoder
 from models.families.magi2.transformer import Magi2Transformer
 from models.families.magi2.turbo_vae import TurboDecoder
+from models.inputs import Inputs, Media
 from models.loading.checkpoint import Checkpoint
 from models.loading.loader import Loader
 from models.memory.magi2 import RELEASED_TEXT, RELEASED_VIDEO
+from models.spec.tasks import Condition
 from tests.gpu.standin import hollow, state
 
 LONG_PROMPT = "red circle " * 3600  # fills every text encoder, as the estimates assume
@@ -150,8 +154,30 @@ def decode(engine, spec, latents):
         pass
 
 
+def inputs_of(spec):
+    """Black pictures and videos of the sizes in `spec.conditions`, or the first frame if it has none."""
+    conditions = spec.conditions or [Condition("image", 0, 1.0, spec.width, spec.height, 1)]
+    return Inputs(
+        *(Media(c.role, [Image.new("RGB", (c.width, c.height))] * c.frames, c.frame) for c in conditions)
+    )
+
+
 def encode_picture(engine, spec):
-    return engine.encode([spec], [Image.new("RGB", (spec.width, spec.height))])
+    return engine.encode([spec], [inputs_of(spec)])
+
+
+def install_upsampler(monkeypatch):
+    """LTX's latent upsampler and the statistics that it needs are read without `Loader.model`."""
+
+    def load(loader, folder):
+        config = folder.json("config.json")
+        with torch.device("meta"):
+            model = getattr(diffusers, config["_class_name"]).from_config(config)
+        return make_hollow(model, loader.dtype)
+
+    monkeypatch.setattr(upsampler, "_load", load)
+    ones = torch.ones(1, 128, 1, 1, 1)
+    monkeypatch.setattr(upsampler, "_latent_statistics", lambda loader: [ones.to(loader.device)] * 2)
 
 
 def install_magi2(monkeypatch):

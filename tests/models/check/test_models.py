@@ -22,6 +22,7 @@ from tests.models.vlm import tiny as tiny_vlm
 from tests.tiny.cogvideox import save_cogvideox
 from tests.tiny.flux import save_flux
 from tests.tiny.generic import save_generic
+from tests.tiny.generic_inputs import save_as
 from tests.tiny.lora import save_lora
 from tests.tiny.ltx import save_ltx
 from tests.tiny.ltx2 import save_ltx2
@@ -85,6 +86,32 @@ def test_every_family_equals_its_stock_pipeline_in_float32(case, name):
     assert ("sound" in [error.output for error in result.errors]) == name.startswith("ltx2")
     timed = [stage.stage for stage in result.stages if stage.speedup]
     assert timed == (["denoiser"] if name == "whole" else list(STAGES))
+
+
+# How to save it, its form and kind, the pipeline that its index names, the family, and its first task.
+WITH_INPUTS = {
+    "flf2v": (save_wan, "2.1-flf2v", {}, None, "auto", "flf2v"),
+    "vace": (save_wan, "2.1-vace", {}, None, "auto", "t2v"),
+    "fill": (save_flux, "fill", {}, None, "auto", "inpaint"),
+    "kontext": (save_flux, "kontext", {}, None, "auto", "t2v"),
+    "inpainting": (save_sd, "sd1", {"kind": "inpainting"}, "StableDiffusionPipeline", "auto", "inpaint"),
+    "refiner": (save_sd, "sdxl", {"kind": "refiner"}, None, "auto", "i2i"),
+    "whole-v2v": (save_wan, "2.1-t2v", {}, "WanVideoToVideoPipeline", "generic", "v2v"),
+}
+
+
+@pytest.mark.parametrize("name", WITH_INPUTS)
+def test_a_model_that_takes_inputs_is_compared_with_the_pipeline_for_its_task(saved, name):
+    save, form, kind, index, chosen, task = WITH_INPUTS[name]
+    folder = saved(save, form, **kind)
+    folder = saved(save_as, index, source=folder) if index else folder
+    options = SHORT_TEXT if save is save_flux else {}
+    family = find_family(Checkpoint.open(str(folder)), chosen, options=options)
+    overrides = RequestOverrides("32x16", 5 if save is save_wan else 1, None if name == "refiner" else 2)
+    spec = request_for(family, default_request(family), "cpu", overrides)
+    assert spec.task == task
+    stage_options = dict.fromkeys(STAGES, LoadOptions(threads=1))
+    assert_compared_and_passed(check_case(ModelCase(name, family, stage_options, spec)))
 
 
 @pytest.mark.parametrize(("dtype", "against"), [("fp32", "stock"), ("bf16", "float32")])

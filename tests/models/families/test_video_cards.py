@@ -13,18 +13,19 @@ from models.loading.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[3]
 BOTH = "t2v", "i2v"
+LTX, LTX2, REDRAWS = (*BOTH, "keyframes", "v2v", "extend"), (*BOTH, "keyframes", "extend"), ("t2v", "v2v")
 # Tasks; width, height, frames, fps, steps, guidance; the grid's steps in pixels and frames; the most ranks.
 CARDS = {
     "LTX-Video": (BOTH, (704, 480, 161, 25, 50, 3), (32, 8), 32),
-    "LTX-Video-0.9.5": (BOTH, (704, 480, 161, 25, 50, 3), (32, 8), 32),
-    "LTX-Video-0.9.7-distilled": (BOTH, (704, 480, 161, 25, 8, 1), (32, 8), 32),
-    "LTX-2": (BOTH, (768, 512, 121, 24, 30, 3), (32, 8), 32),
-    "LTX-2.3": (BOTH, (768, 512, 121, 24, 30, 3), (32, 8), 32),
-    "LTX-2.5-Diffusers": (BOTH, (768, 512, 121, 24, 8, 1), (32, 8), 32),
-    "CogVideoX-2b": (("t2v",), (720, 480, 49, 8, 50, 6), (16, 4), 30),
-    "CogVideoX-5b": (("t2v",), (720, 480, 49, 8, 50, 6), (16, 4), 48),
+    "LTX-Video-0.9.5": (LTX, (704, 480, 161, 25, 50, 3), (32, 8), 32),
+    "LTX-Video-0.9.7-distilled": (LTX, (704, 480, 161, 25, 8, 1), (32, 8), 32),
+    "LTX-2": (LTX2, (768, 512, 121, 24, 30, 3), (32, 8), 32),
+    "LTX-2.3": (LTX2, (768, 512, 121, 24, 30, 3), (32, 8), 32),
+    "LTX-2.5-Diffusers": (LTX2, (768, 512, 121, 24, 8, 1), (32, 8), 32),
+    "CogVideoX-2b": (REDRAWS, (720, 480, 49, 8, 50, 6), (16, 4), 30),
+    "CogVideoX-5b": (REDRAWS, (720, 480, 49, 8, 50, 6), (16, 4), 48),
     "CogVideoX-5b-I2V": (("i2v",), (720, 480, 49, 8, 50, 6), (16, 4), 48),
-    "CogVideoX1.5-5B": (("t2v",), (1360, 768, 81, 16, 50, 6), (16, 4), 48),
+    "CogVideoX1.5-5B": (REDRAWS, (1360, 768, 81, 16, 50, 6), (16, 4), 48),
     "CogVideoX1.5-5B-I2V": (("i2v",), (1360, 768, 81, 16, 50, 6), (16, 4), 48),
 }
 
