@@ -103,10 +103,12 @@ class DenoiserActivations:
 def transformer(base: DenoiserActivations, model: Component, itemsize: int, text: int) -> DenoiserActivations:
     """The general rule: a transformer with joint text-image attention, and CFG branches in one batch."""
     width, inner = model.widths()
+    values = max(6 * width + 2 * inner, _attention(width, itemsize, base.sequence) // itemsize)
+    if model.config.get("zero_cond_t"):  # pictures have their own timestep, so each token has its modulation
+        values += 3 * width
     return replace(
         base,
-        per_token=max(6 * width + 2 * inner, _attention(width, itemsize, base.sequence) // itemsize)
-        * itemsize,
+        per_token=values * itemsize,
         per_token_lora=inner * itemsize,
         joint_tokens=text,
         text=text * width * itemsize,

@@ -12,6 +12,7 @@ from models.families.cogvideox import CogVideoX
 from models.families.flux import Flux
 from models.families.flux2 import Klein
 from models.families.generic import Generic, pipeline_table
+from models.families.generic.presets import QWEN_EDITS
 from models.families.ltx import Ltx
 from models.families.ltx.upsampler_config import UPSAMPLER
 from models.families.ltx2 import STAGE_2_LORA, Ltx2
@@ -266,4 +267,5 @@ def _denoiser(
     else:
         base = replace(base, edited=edited_pictures(family), text_per_picture=text_tokens_per_picture(family))
     base = replace(base, second_stage_lora=bool(_second_stage_lora(family)))
-    return rule(base, model, FLOAT_BYTES[options.dtype], _text_length(family))
+    found = rule(base, model, FLOAT_BYTES[options.dtype], _text_length(family))
+    return replace(found, max_tokens_to_batch_cfg=0) if pipeline in QWEN_EDITS else found  # a branch a pass

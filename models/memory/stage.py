@@ -1,11 +1,15 @@
 """The types of a memory estimate: a stage's weights and activations, and its budget on a GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from models.spec import Spec
 
 GIB = 2**30
+
+
+def without_inputs(spec: Spec) -> Spec:
+    return replace(spec, task="t2v", conditions=())
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,12 @@ class Budget:
     def needs_tiling(self, spec: Spec, offload: str, batch: int = 1) -> bool:
         return self.memory.can_tile and self.memory.peak(spec, offload, batch=batch) > self.bytes
 
+    def for_encoding(self, spec: Spec) -> "Budget | None":
+        """The budget for encoding alone, where that is tiled or not whatever the decode is."""
+        if self.memory.encoding is None or spec.task in ("t2v", "i2v"):
+            return None
+        return replace(self, memory=replace(self.memory, activations=self.memory.encoding))
+
     def spare_bytes(self, spec: Spec, batch: int = 1) -> int:
         """Under sequential offload, the bytes left for blocks that stay on the GPU for the whole request."""
         return max(0, self.bytes - self.memory.peak(spec, "sequential", batch=batch))
@@ -118,6 +128,9 @@ class Budget:
     def peak(self, spec: Spec, offload: str, tiling: bool | None, batch: int = 1) -> int:
         """What the request will use. Sequential offload fills spare memory with resident blocks."""
         least = self.min_bytes(spec, offload, tiling, batch)
+        if encoding := self.for_encoding(spec):  # one of the two may run whole while the other is tiled
+            encode = encoding.min_bytes(spec, offload, False if tiling is False else None)
+            least = max(encode, self.min_bytes(without_inputs(spec), offload, tiling, batch))
         if offload != "sequential":
             return least
         return max(least, min(self.bytes, self.min_bytes(spec, "model", tiling, batch)))

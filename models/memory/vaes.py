@@ -99,7 +99,7 @@ class VaeActivations:
     def _encoded(self, width: int, height: int, frames: int, tiled: bool) -> float:
         pixels = width * height * frames * RGB
         per_pixel = self.encoder
-        if frames > 1 or self.encoder_frames:
+        if frames > 1:
             per_pixel = self.video_encoder * min(frames, self.video_encoder_frames) + self.video_encoder_cache
         if tiled and self.tile:
             return per_pixel * min(width, self.tile.width) * min(height, self.tile.height) + pixels
@@ -152,13 +152,14 @@ def _wan(base: VaeActivations, vae: Component, inputs: float, outputs: float) ->
     first = vae.config.get("base_dim", 96) / (vae.config.get("patch_size") or 1) ** 2
     # Wan 2.2's blocks keep a copy of their input, and it encodes an image without padding it to a clip.
     residual = bool(vae.config.get("is_residual"))
+    padded = not residual and vae.class_name == "AutoencoderKLWan"  # Qwen-Image's encodes only pictures
     return replace(
         base,
         feature_maps=(6 if residual else 5) * inputs + 2 * outputs,
         cache=_cache(vae),
         frames=frames,
-        encoder=(10 if residual else 7 * frames + 14) * first,
-        encoder_frames=not residual,
+        encoder=(7 * frames + 14 if padded else 10) * first,
+        encoder_frames=padded,
         video_encoder=(8 if residual else 6) * first,
         video_encoder_cache=14 * first,
         video_encoder_frames=frames,

@@ -7,6 +7,7 @@ import psutil
 from models.errors import SetupError
 from models.loading.loader import Loader
 from models.memory.inputs import frames_of
+from models.memory.stage import without_inputs
 from models.spec import Spec
 
 # About six full-size feature maps are alive at once, for the few frames that a decoder works on together.
@@ -26,7 +27,7 @@ class VaeTiling:
 
     def for_decode(self, spec: Spec, batch: int) -> bool:
         # The inputs are encoded apart, so a large one is no reason to put seams in the result.
-        plain = spec if spec.task == "i2v" else replace(spec, task="t2v", conditions=())
+        plain = spec if spec.task == "i2v" else without_inputs(spec)
         return self.allowed and (self._setting or self._too_large(plain, batch))
 
     def for_picture(self, spec: Spec) -> bool:
@@ -34,9 +35,7 @@ class VaeTiling:
 
         This holds even with `vae_tiling: true`, because seams in an input would affect the whole clip.
         """
-        if self.budget and (encoding := self.budget.memory.encoding) and spec.task != "i2v":
-            # A picture to edit has a size of its own, so the result's says nothing about it.
-            budget = replace(self.budget, memory=replace(self.budget.memory, activations=encoding))
+        if self.budget and (budget := self.budget.for_encoding(spec)):
             return self.allowed and budget.needs_tiling(spec, self._offload)
         # Encoding takes no more memory than decoding as many frames, so the longest input decides.
         lengths = (frames_of(condition, spec) for condition in spec.conditions)

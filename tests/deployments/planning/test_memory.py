@@ -10,6 +10,8 @@ from dataclasses import replace
 import pytest
 
 from deployments.generation.memory_check import GpuWatcher, check_memory
+from deployments.generation.resolve import resolve
+from deployments.generation.tasks import placeholder_inputs
 from deployments.planning.hardware import Node
 from deployments.planning.memory import default_spec
 from deployments.planning.service_plan import plan_service
@@ -50,6 +52,14 @@ def layout(source):
     return planned
 
 
+def extension_of(model):
+    spec = resolve(
+        model, {"prompt": "a", "extend_seconds": 4, **placeholder_inputs(model.card, "extend")}
+    ).spec
+    assert spec.task == "extend"
+    return spec
+
+
 def offloads(model):
     return tuple(options.offload for options in model.stage_options.values())
 
@@ -67,7 +77,7 @@ def test_with_nothing_but_source_it_fits_one_card_and_takes_its_default_requests
     assert re.search(r"auto chose offload: (model|sequential)", planned.notes[0])
     model = serve(name, gib)
     for task in model.card.tasks:
-        check_memory(model, default_spec(model, task))
+        check_memory(model, extension_of(model) if task == "extend" else default_spec(model, task))
 
 
 def test_auto_gives_up_no_more_than_it_must(serve):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from models.families import find_family
 from models.loading.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ from models.optimize.tiling import VaeTiling
 from models.spec import Spec
 from models.spec.tasks import Condition
 from tests.released import released
+from tests.tiny.ltx import save_ltx, save_ltx_upsampler
 
 BF16 = LoadOptions("cuda", "bf16")
 EDITORS = {
@@ -55,7 +57,20 @@ def test_the_pictures_size_decides_whether_it_is_encoded_in_tiles(tmp_path):
     large = edit(family, (2048, 2048))
     assert tiling.for_picture(large) and not tiling.for_decode(large, 1)
     assert not budget.fits(large, "none", False) and budget.fits(large, "none", None)
-    assert not tiling.for_picture(edit(family, (1200, 800), 2048))
+    small = edit(family, (1200, 800), 2048)
+    assert tiling.for_decode(small, 1) and not tiling.for_picture(small)
+    whole = memory.weights + memory.encoding(small, 1, False)
+    assert whole <= budget.peak(small, "none", None)
+
+
+def test_the_upsamplers_weights_are_read_from_its_own_folder(saved):
+    folder, checkpoint = saved(save_ltx_upsampler, "spatial"), Checkpoint.open(str(saved(save_ltx, "0.9.5")))
+    [file] = folder.rglob("*.safetensors")
+    plain, with_upsampler = (
+        find_family(checkpoint, options=options).memory("denoiser", LoadOptions()).weights
+        for options in ({}, {"latent_upsampler": str(folder)})
+    )
+    assert with_upsampler - plain == sum(tensor.nbytes for tensor in load_file(file).values())
 
 
 def test_the_second_stages_lora_counts_only_with_two_stages():
