@@ -22,6 +22,8 @@ def check_memory(model: ServedModel, spec: Spec) -> None:
             continue
         needed = budget.min_bytes(spec, options.offload, options.vae_tiling)
         remedies = ["ask for a smaller size or fewer frames"]
+        if any(condition.role == "reference_images" for condition in spec.conditions):
+            remedies.append("send fewer reference pictures")
         if options.vae_tiling is False and budget.fits(spec, options.offload, None):
             remedies.append("configure vae_tiling: auto")
         if options.device == "cuda" and budget.fits(spec, "sequential", options.vae_tiling):

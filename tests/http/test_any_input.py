@@ -6,6 +6,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis import GenerationMode
 
+from deployments.generation.input_files import MEDIA_FIELDS
 from tests.http.calls import SMALL, TIMEOUT_S, completed, make_idle, submit
 
 EXAMPLES = settings(
@@ -17,8 +18,8 @@ EXAMPLES = settings(
     suppress_health_check=list(HealthCheck),
 )
 # Random text in these is refused at the door, so valid requests leave them out to get further.
-NAMES = ("model", "model_revision", "dtype", "quant", "scheduler", "size", "image", "input_reference", "lora")
-NAMES += ("boundary_ratio",)
+NAMES = ("model", "model_revision", "dtype", "quant", "scheduler", "size", "input_reference", "lora")
+NAMES += ("boundary_ratio", "strength", "fit", "crf", "two_stage", *MEDIA_FIELDS)
 WORK = SMALL | {"num_frames": 1, "n": 1, "output_width": 32, "output_height": 32}
 
 

@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from deployments.ingress.routes.videos import _digest
+from deployments.ingress.routes.new_jobs import _digest, _Submission
 from deployments.ingress.schemas.videos import VideoFields
 from deployments.webhooks.signing import SECRET_ENV
 from reelserve.client import Client
@@ -97,8 +97,8 @@ def test_without_a_secret_the_field_is_refused(start_stunts, monkeypatch):
 def test_the_url_is_part_of_a_requests_digest_only_when_it_is_sent():
     # Release 0.1 stored this digest: the SHA-256 of {"prompt": "a"}.
     stored = "b4199e33255db273122080f3c56057b131bb9625a9f11f2cdfd0c503fb7c8d61"
-    assert _digest(VideoFields(prompt="a"), None) == stored
-    assert _digest(VideoFields(prompt="a", webhook_url="http://127.0.0.1/"), None) != stored
+    assert _digest(_Submission(None, VideoFields(prompt="a"), {})) == stored
+    assert _digest(_Submission(None, VideoFields(prompt="a", webhook_url="http://127.0.0.1/"), {})) != stored
 
 
 def test_the_manuals_receiver_saves_the_clip(start_stunts, tmp_path):

@@ -96,7 +96,7 @@ def test_the_second_expert_follows_a_guidance_scale_that_is_sent(tmp_path):
     assert resolved(served, guidance_scale=6.0).spec.guidance_scale_2 is None
     with pytest.raises(Refused, match="no effect"):
         resolved(served, guidance_scale=1.0, guidance_scale_2=3.0)
-    with pytest.raises(Refused, match="not i2v"):
+    with pytest.raises(Refused, match="cannot use image"):
         resolved(served, image="")
 
 

@@ -114,7 +114,7 @@ def test_a_full_database_is_a_503_and_stores_half_of_nothing(tmp_path):
     sa.event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA max_page_count = 50"))
     table = JobTable(engine)
     with pytest.raises(DatabaseDown, match="SQLITE_FULL"):
-        added(table, bytes(2**20))
+        run(table.add(Job("ann", {"fields": {"prompt": "a" * 2**20}})))
     assert run(table.page("ann", None, 10, True)) == []
 
 
