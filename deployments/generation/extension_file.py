@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import tempfile
 import threading
 import time

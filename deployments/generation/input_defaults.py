@@ -11,7 +11,6 @@ from deployments.generation.input_files import VIDEO_FIELDS, InputFile
 from deployments.generation.read_inputs import count_frames, read_size, read_video_info
 from deployments.generation.tasks import EXTEND
 from deployments.ingress.schemas.clips import MAX_FPS, MAX_OUTPUT_SIDE, MIN_FPS
-from deployments.media.source_video import VideoInfo
 from deployments.planning.served_models import ServedModel
 from models.errors import Refused
 

@@ -14,9 +14,9 @@ from deployments.generation.exact_size import Size, place_picture
 from deployments.generation.fit import MAX_DISTORTION, distortion, fitted, stretch_warning
 from deployments.generation.input_files import VIDEO_FIELDS, InputFile, naming_the_field
 from deployments.generation.resolve import ResolvedRequest
-from deployments.ingress.uploads import MAX_BODY_BYTES
 from deployments.media.costs import PICTURE_BYTES_PER_PIXEL, picture_bytes, video_bytes
 from deployments.media.masks import load_mask, mask_frames_at
+from deployments.media.media_file import MAX_FILE_BYTES
 from deployments.media.pictures import load_picture
 from deployments.media.source_video import VideoInfo, count_frames_at, frames_at, is_video, probe_video
 from deployments.media.stored_inputs import OpenSpool, StoredInputs, StoredMedia
@@ -136,8 +136,8 @@ async def _with_picture(file: InputFile, work: Callable[[bytes], T]) -> T:
 
     with naming_the_field(file.role):
         size = (await asyncio.to_thread(file.source.stat)).st_size if isinstance(file.source, Path) else 0
-        if size > MAX_BODY_BYTES:
-            raise Refused(f"the file is over the limit of {MAX_BODY_BYTES // MIB} MiB for a picture")
+        if size > MAX_FILE_BYTES:
+            raise Refused(f"the file is over the limit of {MAX_FILE_BYTES // MIB} MiB for a picture")
         decoded_bytes = await CODECS.run(size, lambda: picture_bytes(data()))
         return await CODECS.run(size + decoded_bytes, lambda: work(data()))
 

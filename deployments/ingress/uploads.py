@@ -8,10 +8,11 @@ from typing import IO
 
 from fastapi import Request
 
+from deployments.media.media_file import MAX_FILE_BYTES
 from deployments.runtime.budgets import MIB
 from deployments.runtime.errors import ApiError
 
-MAX_BODY_BYTES = 64 * MIB
+MAX_BODY_BYTES = MAX_FILE_BYTES
 SMALL_BODY_BYTES = 2**16  # stays in memory, and is outside every budget
 MAX_SPOOLED_BYTES = 4096 * MIB
 STALL_S = 120

@@ -39,7 +39,7 @@ def colour_key_alpha(picture: Image.Image, data: bytes) -> Image.Image:
     key, depth = picture.info["transparency"], data[_PNG_DEPTH_AT]
     if picture.mode == "RGB":
         pixels = _png(data) if depth == 16 else np.asarray(picture)
-        opaque = (pixels != np.array(key, np.uint16)).any(axis=2)
+        opaque = np.any(pixels != np.array(key, np.uint16), axis=2)
     elif depth == 1:
         opaque = np.asarray(picture) != bool(key)
     else:

@@ -4,7 +4,7 @@ Where a file has transparency, what is transparent is repainted. Otherwise what 
 black-and-white masks with an alpha channel that is opaque everywhere, so that counts as none.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator
 
 from PIL import Image, ImageChops
 
@@ -24,7 +24,7 @@ def load_mask(data: bytes) -> Image.Image:
     return load_picture(data).convert("L")
 
 
-def mask_frames_at(source: MediaFile, fps: float, side: int) -> Iterator[Image.Image]:
+def mask_frames_at(source: MediaFile, fps: float, side: int) -> Generator[Image.Image, None, None]:
     """The masks that go with `frames_at`.
 
     One rule holds for the whole video: if any frame has transparency, an opaque one repaints nothing.

@@ -10,6 +10,8 @@ from typing import IO, cast
 
 MediaFile = bytes | Path
 
+MAX_FILE_BYTES = 64 * 2**20  # of one that is read into memory whole
+
 _END_BYTES = 1 << 16
 
 

@@ -81,7 +81,7 @@ def alpha_of(picture: Image.Image, box: headers.Box | None) -> Image.Image | Non
 
 def displayed_size(picture: Image.Image, box: headers.Box | None) -> tuple[int, int]:
     width, height = (box[2] - box[0], box[3] - box[1]) if box else picture.size
-    sideways = _exif_transpose(picture) in (_EXIF_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8))
+    sideways = _exif_transpose(picture) in [_EXIF_TRANSPOSES[orientation] for orientation in (5, 6, 7, 8)]
     return (height, width) if sideways else (width, height)
 
 

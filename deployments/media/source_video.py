@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,7 +53,7 @@ def is_video(source: MediaFile) -> bool:
         return not name or video.frame_count > 1
 
 
-def frames_at(source: MediaFile, fps: float, side: int) -> Iterator[Image.Image]:
+def frames_at(source: MediaFile, fps: float, side: int) -> Generator[Image.Image, None, None]:
     """What a player shows at 0, 1 / fps and so on, as RGB of one size, at most `side` pixels a side."""
     return render_at(source, fps, side, _picture)
 
@@ -82,7 +82,7 @@ def sound_of(source: MediaFile) -> Iterator[tuple[np.ndarray, int]]:
 
 def render_at(
     source: MediaFile, fps: float, side: int, render: Render, last: int | None = None
-) -> Iterator[Image.Image]:
+) -> Generator[Image.Image, None, None]:
     """`frames_at`, with any way to draw a frame. Frames that are not wanted are decoded but not drawn."""
     with open_video(source) as video:
         clock = _Clock(video, fps)

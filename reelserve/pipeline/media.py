@@ -10,9 +10,8 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from deployments.generation.input_files import naming_the_field
-from deployments.ingress.uploads import MAX_BODY_BYTES
 from deployments.media.inline import decode_inline
-from deployments.media.media_file import MediaFile
+from deployments.media.media_file import MAX_FILE_BYTES, MediaFile
 from deployments.media.mp4 import frame_rate
 from deployments.media.source_video import is_video
 from models.errors import Refused
@@ -65,7 +64,7 @@ def _file(media: object, on_disk: bool) -> MediaFile:
         case str() | os.PathLike():
             path = Path(media).expanduser().absolute()
             # A video is read as it is used, so its length costs no memory.
-            return path if on_disk and path.is_file() else read_bytes(path, MAX_BODY_BYTES)
+            return path if on_disk and path.is_file() else read_bytes(path, MAX_FILE_BYTES)
     raise Refused(f"pass a path, bytes or a PIL image, or an earlier result; not {type(media).__name__}")
 
 

@@ -106,4 +106,4 @@ class ClipFields(BaseModel):
 
     def media(self) -> dict[str, Any]:
         """The fields that hold pictures and videos, under the names of `/v1/clips`."""
-        return self.model_dump(include=set(MEDIA_FIELDS), exclude_none=True)
+        return self.model_dump(include=set[str](MEDIA_FIELDS), exclude_none=True)

@@ -69,7 +69,7 @@ class WanTransformer:
         self._context: Context | None = None
         self._split = TokenSplit(attention.axis, 0)
         self._branch_count = 1
-        self._control_blocks = getattr(model, "vace_blocks", ())
+        self._control_blocks: Any = getattr(model, "vace_blocks", ())
         for blocks in filter(None, (model.blocks, self._control_blocks)):
             for block in blocks:
                 block.attn1.set_processor(self._self_attention)
