@@ -46,7 +46,7 @@ class JobRunner:
 
     @contextlib.asynccontextmanager
     async def running(self, _: object) -> AsyncIterator[None]:
-        loops = (self._save, SAVE_S), (self._take_over, POLL_S), (self.executor.files.sweep, POLL_S)
+        loops = (self._save, SAVE_S), (self._take_over, POLL_S), (self._sweep, POLL_S)
         tasks = [asyncio.create_task(self._repeat(*chore)) for chore in loops]
         yield
         # On shutdown, release the jobs for another replica. This does not count toward `MAX_STARTS`.
@@ -113,6 +113,10 @@ class JobRunner:
             active.stored = job
             if job.holder not in still_held and not active.finishing:
                 active.task.cancel()
+
+    async def _sweep(self) -> None:
+        await asyncio.to_thread(self.executor.store.sweep_scratch)
+        await self.executor.files.sweep()
 
     async def _take_over(self) -> None:
         self._backend.record(metrics.QUEUE_DEPTH, self._admission.admitted)

@@ -76,6 +76,13 @@ class ClipStore:
             os.close(old_lock)
         return self._scratch[0]
 
+    def sweep_scratch(self) -> None:
+        """Removes dead processes' folders. A frozen replica may outlive its replacement's start-up."""
+        with contextlib.suppress(OSError), (self._scratch_parent / "lock").open("w") as parent_lock:
+            fcntl.flock(parent_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A folder without a lock file may be a live replica's, made again after someone cleared it.
+            _remove_unlocked(lock.parent for lock in self._scratch_parent.glob(f"{_SCRATCH_PREFIX}*/lock"))
+
     def close(self) -> None:
         """Removes this store's scratch folder. The next request would claim a new one."""
         if self._scratch:
@@ -142,12 +149,17 @@ def _claim_folder(parent: Path, own: Path | None = None) -> tuple[Path, int]:
     with (parent / "lock").open("w") as parent_lock:
         fcntl.flock(parent_lock, fcntl.LOCK_EX)
         # When mending, other replicas' folders may have lost their locks too, so none is removed.
-        for folder in () if own else filter(Path.is_dir, parent.glob(f"{_SCRATCH_PREFIX}*")):
-            with contextlib.suppress(OSError), (folder / "lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
+        if not own:
+            _remove_unlocked(filter(Path.is_dir, parent.glob(f"{_SCRATCH_PREFIX}*")))
         own = own or Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
         own.mkdir(mode=0o700, exist_ok=True)
         descriptor = os.open(own / "lock", os.O_CREAT | os.O_WRONLY)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
     return own, descriptor
+
+
+def _remove_unlocked(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError), (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)

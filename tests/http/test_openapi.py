@@ -4,9 +4,13 @@ import json
 
 import httpx
 import jsonschema
+import pytest
 
 from tests.http.calls import PROMPT, SMALL, completed
 from tests.http.chatting import media, turn
+from tests.http.server import serving
+from tests.models.vlm import tiny
+from tests.tiny.sd import save_sd
 
 
 def closed(node):
@@ -50,8 +54,17 @@ class CheckedCalls:
         jsonschema.Draft202012Validator(schema | {"components": self._document["components"]}).validate(value)
 
 
-def test_answers_match_the_schema(tiny_vlm):
-    call, clip = CheckedCalls(tiny_vlm.http), {"prompt": PROMPT, **SMALL, "step_dump": True}
+@pytest.fixture
+def service(tmp_path):
+    """Between them, its models can answer on every route."""
+    models = [{"source": "demo"}, {"source": str(save_sd("sd1", tmp_path / "sd"))}]
+    vlm = {"source": str(tiny.save("qwen3_vl", tmp_path / "vlm")), "threads": 1}
+    with serving({"models": models, "vlm": vlm, "data_dir": str(tmp_path / "data")}) as service:
+        yield service
+
+
+def test_answers_match_the_schema(service):
+    call, clip = CheckedCalls(service.http), {"prompt": PROMPT, **SMALL, "step_dump": True}
     call("get", "/health")
     for model in call("get", "/v1/models")["data"]:
         call("get", "/v1/models/{name}", name=model["id"])
@@ -71,13 +84,22 @@ def test_answers_match_the_schema(tiny_vlm):
     call("post", "/v1/videos/validate", clip)
     job = call("post", "/v1/videos", clip | {"metadata": {"tags": ["a"]}})
     call("get", "/v1/videos/{video_id}/events", video_id=job["id"])
-    completed(tiny_vlm, job)
+    completed(service, job)
     call("get", "/v1/videos")
     call("get", "/v1/videos/{video_id}", video_id=job["id"])
     for variant in ("video", "thumbnail", "spritesheet", "steps"):
         call("get", "/v1/videos/{video_id}/content", video_id=job["id"], query={"variant": variant})
-    link = dict(httpx.URL(completed(tiny_vlm, job)["signed_url"]).params)
+    link = dict(httpx.URL(completed(service, job)["signed_url"]).params)
     call("get", "/signed/videos/{video_id}/content", video_id=job["id"], query=link)
+    edit = {"prompt": PROMPT, "steps": 2}
+    for route, fields in [
+        ("edits", {"video": {"id": job["id"]}}),
+        ("extensions", {"video": job["id"], "seconds": 0.5}),
+        ("{video_id}/remix", {}),
+    ]:
+        made = completed(service, call("post", f"/v1/videos/{route}", edit | fields, video_id=job["id"]))
+        call("get", "/v1/videos/{video_id}", video_id=made["id"])
+    call("post", "/v1/images/edits", edit | {"model": "sd", "image": item["id"], "strength": 1})
     call("delete", "/v1/videos/{video_id}", video_id=job["id"])
     for route in ("", "/events", "/content"):
         call("get", "/v1/videos/{video_id}" + route, video_id=job["id"], status=404)

@@ -90,7 +90,8 @@ def test_a_live_job_stays_with_its_replica(shared, start_stunts, monkeypatch, ot
         async def poll(table, only_released):
             nonlocal may_renew
             found = await claimable(table, only_released)
-            if table not in polls:
+            # The service that other tests share polls too, in a database of its own.
+            if table.engine.url == engine.url and table not in polls:
                 polls.append(table)
                 may_renew = len(polls) == 2  # once both replicas have had their chance
             return found

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import subprocess
 import sys
@@ -92,6 +93,20 @@ def test_scratch_of_dead_processes_is_removed_and_of_living_ones_kept(tmp_path):
         ClipStore(Settings(data_dir=str(tmp_path)))
         assert living.exists() and not dead.exists()
     assert users.exists() and not list(users.iterdir())
+
+
+def test_scratch_of_a_process_that_dies_later_is_swept(tmp_path):
+    dying, cleared = tmp_path / "scratch/reelserve-dying", tmp_path / "scratch/reelserve-cleared"
+    dying.mkdir(parents=True)
+    with (dying / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        store = ClipStore(Settings(data_dir=str(tmp_path)))
+        store.sweep_scratch()
+        assert dying.exists()
+    cleared.mkdir()
+    with store.scratch() as living:
+        store.sweep_scratch()
+        assert living.exists() and cleared.exists() and not dying.exists()
 
 
 def test_an_unknown_or_missing_driver_is_refused():
