@@ -28,6 +28,8 @@ USED_IN_PLACE = {
     "_prepare_position_ids_for_generation": "vlm",
     # Mapping over the tensors in nested arguments.
     "_pytree": "check",
+    # Where SDXL's stock inpainting encodes its picture, without the VAE's statistics.
+    "_encode_vae_image": "check",
     # torch's protocol for tensor subclasses: how to reach the data and scales inside a quantised weight.
     "__tensor_flatten__": "optimize",
     "__tensor_unflatten__": "optimize",

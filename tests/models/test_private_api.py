@@ -63,7 +63,7 @@ def foreign_private_names(nodes):
     used, own = set(), set()
     for node in nodes:
         if isinstance(node, ast.Attribute):
-            (own if getattr(node.value, "id", None) == "self" else used).add(node.attr)
+            (own if ast.unparse(node.value) in ("self", "super()") else used).add(node.attr)
         elif isinstance(node, ast.ImportFrom):
             used.update(node.module.split("."), (alias.name for alias in node.names))
         elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in (
@@ -122,6 +122,11 @@ def test_onednn_computes_a_linear_layer_from_plain_and_packed_weights():
 def test_transformers_computes_positions_for_generation():
     method = transformers.GenerationMixin._prepare_position_ids_for_generation
     assert list(inspect.signature(method).parameters) == ["self", "inputs_tensor", "model_kwargs"]
+
+
+def test_sdxl_inpainting_encodes_its_picture_in_one_method():
+    method = diffusers.StableDiffusionXLInpaintPipeline._encode_vae_image
+    assert list(inspect.signature(method).parameters) == ["self", "image", "generator"]
 
 
 def test_pytree_maps_over_nested_tensors():

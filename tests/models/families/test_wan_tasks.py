@@ -239,7 +239,9 @@ def test_a_lora_reaches_the_main_blocks_and_the_control_blocks(case, tmp_path):
 def test_a_video_is_encoded_in_tiles_where_a_picture_would_fit(case):
     folder, spec, inputs = case("v2v", steps=2)
     ours, theirs = load(folder), DiffusionPipeline.from_pretrained(folder)
-    ours.vae.tiling.budget = SimpleNamespace(needs_tiling=lambda spec, *_: spec.num_frames > 1)
+    ours.vae.tiling.budget = SimpleNamespace(
+        needs_tiling=lambda spec, *_: spec.num_frames > 1, for_encoding=lambda spec: None
+    )
     for vae in (ours.vae.loader.modules["vae"], theirs.vae):
         vae.enable_tiling(32, 32, 24, 24)
     assert not ours.vae.tiling.for_picture(Inputs(FIRST).described_in(spec))
