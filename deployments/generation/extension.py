@@ -9,6 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from deployments.generation.extension_file import write_extension
+from deployments.generation.fit import MAX_DISTORTION, distortion
 from deployments.generation.input_files import InputFile
 from deployments.generation.read_inputs import (
     MAX_PICTURE_SIDE,
@@ -19,7 +20,7 @@ from deployments.generation.read_inputs import (
     with_video,
 )
 from deployments.generation.resolve import Extension, ResolvedRequest
-from deployments.generation.tasks import EXTEND
+from deployments.generation.tasks import EXTEND, SOURCE_AUDIO
 from deployments.generation.writers import OutputFile, raw_frames
 from deployments.media.costs import PICTURE_BYTES_PER_PIXEL
 from deployments.media.source_video import last_frames
@@ -44,8 +45,14 @@ async def plan_extension(
     video = await read_video_info(source)
     frames = await count_frames(source, spec.fps) + new_frames
     warnings = request.warnings + request.clip_format.check(request.output_size, spec.fps, frames)
-    if video.sound and not request.clip_format.has_sound:
+    sound = video.sound if request.fields.get(SOURCE_AUDIO, True) else None
+    if sound and not request.clip_format.has_sound:
         warnings.append(f"{request.clip_format.name} has no sound, so the source's is not kept")
+    if distortion(video.size, request.kept_size) > MAX_DISTORTION:
+        warnings.append(
+            "video is {}x{}, and the model sees it stretched to {}x{}; omit width, height and resolution "
+            "to keep its proportions".format(*video.size, *request.kept_size)
+        )
 
     def read_tail() -> StoredMedia:
         tail = last_frames(source.source, overlap, spec.fps, MAX_PICTURE_SIDE)
@@ -57,7 +64,7 @@ async def plan_extension(
         return StoredMedia.of(spec.conditions[0], as_video_frames(request, tail, "stretch"), open_spool)
 
     tail = await with_video(source, read_tail, PICTURE_BYTES_PER_PIXEL * overlap * math.prod(video.size))
-    extension = Extension(source.source, video.sound, overlap, lengths, new_frames, frames)
+    extension = Extension(source.source, sound, overlap, lengths, new_frames, frames)
     return with_inputs(replace(request, extension=extension, warnings=list(dict.fromkeys(warnings))), tail)
 
 

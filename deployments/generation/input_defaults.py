@@ -9,7 +9,7 @@ from deployments.generation.exact_size import Size
 from deployments.generation.fit import matching_size
 from deployments.generation.input_files import VIDEO_FIELDS, InputFile
 from deployments.generation.read_inputs import count_frames, read_size, read_video_info
-from deployments.generation.tasks import EXTEND
+from deployments.generation.tasks import EXTEND, SOURCE_AUDIO
 from deployments.ingress.schemas.clips import MAX_FPS, MAX_OUTPUT_SIDE, MIN_FPS
 from deployments.planning.served_models import ServedModel
 from models.errors import Refused
@@ -18,6 +18,7 @@ from models.errors import Refused
 MAX_PICTURE_PIXELS = 2**21
 MAX_VIDEO_AREAS = 2.5  # times the default area, which lets a 480p model keep a 720p source's size
 _SIZE_FIELDS = frozenset({"size", "width", "height", "resolution"})
+_OUTPUT_FIELDS = ("output_width", "output_height")
 
 
 async def input_defaults(
@@ -37,19 +38,19 @@ async def input_defaults(
         if EXTEND not in sent:
             fields["num_frames"], warnings = await _length(model, sent, source, fps)
             warnings += ["the sound of video is not kept"] if video.sound and source.role == "video" else []
-        elif "output_width" not in sent:
-            fields["output_width"], fields["output_height"] = _output_size(video.size, even=True)
+        else:
+            fields |= _unless_resized(sent, _output_size(video.size, even=True))
+            if sent.get("audio") is False:  # a stored job has this too if its model is merely silent
+                fields[SOURCE_AUDIO] = False
     if not sized and (matches or like_source):
         size, area = video.size if video else await read_size(source), defaults["width"] * defaults["height"]
         width, height = matching_size(model.card, size, area)
         if matches:
             return fields | {"width": width, "height": height}, warnings
         output = _output_size(size, even=video is not None)
-        fields["size"] = "{}x{}".format(*output)
+        fields |= {"size": "{}x{}".format(*output), **_unless_resized(sent, output)}
         if math.prod(output) > (MAX_VIDEO_AREAS * area if video else max(area, MAX_PICTURE_PIXELS)):
             fields |= {"width": width, "height": height}
-            if "output_width" not in sent:
-                fields["output_width"], fields["output_height"] = output
     return fields, warnings
 
 
@@ -69,6 +70,10 @@ async def _length(
         "num_frames or seconds sets the length"
     )
     return frames, [cut] if frames < has else []
+
+
+def _unless_resized(sent: Mapping[str, Any], size: Size) -> dict[str, int]:
+    return {} if sent.keys() & _OUTPUT_FIELDS else dict(zip(_OUTPUT_FIELDS, size, strict=True))
 
 
 def _output_size(size: Size, even: bool) -> Size:

@@ -11,6 +11,7 @@ from models.spec.card import Card
 from models.spec.tasks import Condition, Role, TaskInputs
 
 EXTEND = "extend_seconds"  # the field that makes a request an extension of its `video`
+SOURCE_AUDIO = "source_audio"  # false among an extension's fields if its source's sound is dropped
 
 
 def offered_tasks(card: Card) -> dict[str, TaskInputs]:

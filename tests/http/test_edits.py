@@ -122,6 +122,20 @@ def test_edit_and_remix_follow_their_source(service):
         assert edit.video_sha256 == remix.video_sha256
     cut = videos.edit(prompt="red", video=upload, extra_body={"steps": 2})
     assert "21 frames at 12 fps, and only the first 17" in cut.warnings[-1]
+    at_own_rate = videos.remix(first["id"], prompt="red", extra_body={"steps": 2, "fps": 12})
+    assert at_own_rate.seconds == "1.75"
+
+
+@pytest.mark.parametrize("side", [32, 34, 320], ids=["on the grid", "off it", "too large"])
+def test_an_edit_has_its_sources_size_whatever_output_size_is_configured(start_stunts, side):
+    service = start_stunts(model={"defaults": {"output_width": 128, "output_height": 64}})
+    job = post_job(service, "/v1/videos/edits", video=inline(video_file(ramp(5, side, side))))
+    assert frames_of(download(service, job)).shape == (5, side, side, 3)
+
+
+def test_half_an_output_size_is_refused_rather_than_replaced_by_the_sources(demo):
+    large = inline(video_file(ramp(5, 320, 240)))
+    assert "send both" in refusal(demo, "/v1/videos/edits", video=large, output_height=64)
 
 
 @pytest.mark.parametrize(("strength", "direction"), [(0.25, "left"), (1, "up")])

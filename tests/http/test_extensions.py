@@ -63,6 +63,20 @@ def test_it_keeps_an_uploads_frames_rate_size_and_sound(demo):
     assert wanted.items() <= job.effective.items()
 
 
+@pytest.mark.parametrize(("audio", "tracks"), [(None, {"video", "audio"}), (False, {"video"})])
+def test_audio_false_drops_the_sources_sound_too(demo, audio, tracks):
+    job = post_job(demo, EXTEND, video=inline(video_file(ramp(3), tone_hz=440)), seconds=0.5, audio=audio)
+    assert track_seconds(download(demo, job)).keys() == tracks
+    assert completed(demo, job)["effective"]["audio"] == ("audio" in tracks)
+
+
+@pytest.mark.parametrize(("height", "warned"), [(96, False), (32, True)])
+def test_a_working_size_of_other_proportions_is_warned_of(demo, height, warned):
+    source = inline(video_file(ramp(3, 32, 96)))
+    job = post_job(demo, EXTEND, video=source, seconds=0.5, width=32, height=height)
+    assert any("stretched" in text for text in completed(demo, job)["warnings"]) == warned
+
+
 def test_several_generations_are_each_one_made_from_the_last_frame_before_it(demo):
     fields = {"video": inline(video_file(ramp(3))), "num_frames": 9, "crf": 1}
     one, three = (post_job(demo, EXTEND, seconds=seconds, **fields) for seconds in (1, 2.25))
@@ -125,6 +139,7 @@ def test_a_restart_repeats_no_finished_generation(start_stunts):
         ({"seconds": 3600}, "seconds must be at most 128 here"),
         ({"num_frames": 1}, "above the overlap"),
         ({"size": "64x64"}, "keeps its source's size"),
+        ({"output_height": 128}, "send both output_width and output_height"),
         ({"fit": "crop"}, "fit needs"),
         ({"strength": 0.5}, "strength only in v2v"),
         ({"image": ""}, "empty|takes no image"),

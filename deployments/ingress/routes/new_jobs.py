@@ -131,8 +131,8 @@ class _JobCreator:
             )
             model = generation.model_for(asked, source.model if source else None)
         sent, warnings = fields.for_model(model) if not like_source else (fields.edit_fields(), [])
-        if source and submission.kind == "edit" and not {"num_frames", "seconds", "fps"} & sent.keys():
-            sent |= _length_of(source, model.card.grid.num_frames.values)
+        if source and submission.kind == "edit" and not {"num_frames", "seconds"} & sent.keys():
+            sent |= _length_of(source, sent.get("fps"), model.card.grid.num_frames.values)
         if fields.webhook_url is not None:
             await self._webhooks.check(fields.webhook_url)
         sent |= {"model": model.name, **media}
@@ -156,10 +156,12 @@ class _JobCreator:
         }
 
 
-def _length_of(source: Job, valid: range) -> dict[str, int]:
+def _length_of(source: Job, fps: float | None, valid: range) -> dict[str, int]:
     """A job's clip is redrawn whole, even if it is longer than the default, unless it is an extension."""
-    frames = source.request["fields"]["num_frames"]
-    return {"num_frames": frames} if frames in valid and "generations" not in source.request else {}
+    fields = source.request["fields"]
+    if "generations" in source.request or fps not in (None, fields["fps"]):
+        return {}
+    return {"num_frames": fields["num_frames"]} if fields["num_frames"] in valid else {}
 
 
 async def _read(request: Request, schema: type[VideoFields], kind: str = "create") -> _Submission:
