@@ -69,13 +69,19 @@ def dump_of(service, job):
 
 def test_it_goes_on_to_the_same_clip_and_dump_and_its_state_is_removed(stunts):
     whole, copy = cut_off(stunts, "step-5", [5], step_dump=True)
+    videos = copy.notes / "data/videos"
     with restarted(copy) as service:
         job = completed(service, whole)
         assert (job["video_sha256"], job["warnings"]) == (whole["video_sha256"], whole["warnings"])
         assert dump_of(service, job) == dump_of(stunts, whole)
         assert (job["effective"]["resumed_from_step"], len(notes(service, "step"))) == (5, 7)
         assert job["stage_ms"]["denoise_steps"][:5] == whole["stage_ms"]["denoise_steps"][:5]
-        until(lambda: len(files_under(copy.notes / "data/videos")) == 2)
+        until(lambda: not any(path.name.startswith("state-") for path in files_under(videos)))
+        assert sorted(path.suffix or path.name for path in files_under(videos)) == [
+            ".mp4",
+            ".safetensors",
+            "input-0",
+        ]
 
 
 def test_finished_latents_of_every_clip_outlive_the_service(stunts):
