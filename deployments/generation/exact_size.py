@@ -31,9 +31,15 @@ def with_size_on_grid(card: Card, sent: Mapping[str, Any]) -> Mapping[str, Any]:
     fields = {**sent, "width": on_grid[0], "height": on_grid[1]}
     if on_grid == wanted:
         del fields["size"]
-    elif not {"output_width", "output_height"} & sent.keys():
-        fields["output_width"], fields["output_height"] = wanted
+    else:
+        fields |= default_output_size(sent, wanted)
     return fields
+
+
+def default_output_size(sent: Mapping[str, Any], size: Size) -> dict[str, int]:
+    """`size` as the output's fields, or nothing if the request has either of its own."""
+    fields = {"output_width": size[0], "output_height": size[1]}
+    return {} if fields.keys() & sent.keys() else fields
 
 
 def centre_box(frame: Size, wanted: Size) -> Box:

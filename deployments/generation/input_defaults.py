@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from deployments.generation.defaults import frames_for, listed_defaults
-from deployments.generation.exact_size import Size
+from deployments.generation.exact_size import Size, default_output_size
 from deployments.generation.fit import matching_size
 from deployments.generation.input_files import VIDEO_FIELDS, InputFile
 from deployments.generation.read_inputs import count_frames, read_size, read_video_info
@@ -18,7 +18,6 @@ from models.errors import Refused
 MAX_PICTURE_PIXELS = 2**21
 MAX_VIDEO_AREAS = 2.5  # times the default area, which lets a 480p model keep a 720p source's size
 _SIZE_FIELDS = frozenset({"size", "width", "height", "resolution"})
-_OUTPUT_FIELDS = ("output_width", "output_height")
 
 
 async def input_defaults(
@@ -39,8 +38,9 @@ async def input_defaults(
             fields["num_frames"], warnings = await _length(model, sent, source, fps)
             warnings += ["the sound of video is not kept"] if video.sound and source.role == "video" else []
         else:
-            fields |= _unless_resized(sent, _output_size(video.size, even=True))
-            if sent.get("audio") is False:  # a stored job has this too if its model is merely silent
+            fields |= default_output_size(sent, _output_size(video.size, even=True))
+            # Every job of a silent model is stored with audio: false, so muting needs a field of its own.
+            if sent.get("audio") is False:
                 fields[SOURCE_AUDIO] = False
     if not sized and (matches or like_source):
         size, area = video.size if video else await read_size(source), defaults["width"] * defaults["height"]
@@ -48,7 +48,7 @@ async def input_defaults(
         if matches:
             return fields | {"width": width, "height": height}, warnings
         output = _output_size(size, even=video is not None)
-        fields |= {"size": "{}x{}".format(*output), **_unless_resized(sent, output)}
+        fields |= {"size": "{}x{}".format(*output), **default_output_size(sent, output)}
         if math.prod(output) > (MAX_VIDEO_AREAS * area if video else max(area, MAX_PICTURE_PIXELS)):
             fields |= {"width": width, "height": height}
     return fields, warnings
@@ -70,10 +70,6 @@ async def _length(
         "num_frames or seconds sets the length"
     )
     return frames, [cut] if frames < has else []
-
-
-def _unless_resized(sent: Mapping[str, Any], size: Size) -> dict[str, int]:
-    return {} if sent.keys() & _OUTPUT_FIELDS else dict(zip(_OUTPUT_FIELDS, size, strict=True))
 
 
 def _output_size(size: Size, even: bool) -> Size:

@@ -157,7 +157,7 @@ class _JobCreator:
 
 
 def _length_of(source: Job, fps: float | None, valid: range) -> dict[str, int]:
-    """A job's clip is redrawn whole, even if it is longer than the default, unless it is an extension."""
+    """A job's clip is redrawn whole, however long it is, unless it is an extension or `fps` changes."""
     fields = source.request["fields"]
     if "generations" in source.request or fps not in (None, fields["fps"]):
         return {}
