@@ -172,7 +172,7 @@ class JobExecutor:
             expires_at=self.expire_after_s and now + self.expire_after_s,
         )
         if failed:
-            await self._remove_leftovers(job, own=True)  # first, because the database may share the full disk
+            await self._free_space(job)  # first, because the database may share the full disk
         while True:
             with contextlib.suppress(DatabaseDown):
                 ours = await self.table.finish(job)
@@ -184,6 +184,13 @@ class JobExecutor:
             )
             self.record(metrics.JOBS, model=job.request["fields"]["model"], outcome=job.status)
         await self._remove_leftovers(job, own=not ours)
+
+    async def _free_space(self, job: Job) -> None:
+        """Removes a failed job's files. Its checkpoints stay if another replica may have taken it over."""
+        await self._remove_leftovers(job, own=True)
+        with contextlib.suppress(DatabaseDown):
+            if (stored := await self.table.get_any(job.id)) and stored.holder == job.holder:
+                await self._remove_leftovers(job, own=False)
 
     async def _remove_leftovers(self, job: Job, own: bool) -> None:
         try:

@@ -1,12 +1,15 @@
 """A job goes on from its checkpoint in another service. tests/service/jobs does the same after real kills."""
 
 import contextlib
+import errno
 import shutil
 import sqlite3
 from types import SimpleNamespace
 
 import pytest
 
+from deployments.jobs.results import JobFiles
+from deployments.jobs.table import JobTable
 from reelserve.config import application
 from tests.http.calls import completed, files_under, job_when, submit, until
 from tests.http.server import serving
@@ -128,6 +131,29 @@ def test_a_paused_job_is_stored_too_and_deleting_it_removes_its_state(start_stun
         service.http.delete(f"/v1/videos/{job['id']}")
         until(lambda: not state_files(service, job))
     completed(service, urgent)
+
+
+@pytest.mark.parametrize("taken_over", [False, True])
+def test_a_failed_job_frees_its_state_before_the_database_is_written(stunts, monkeypatch, taken_over):
+    """A job that another replica has taken over needs its state still."""
+    finish, states_at_finish = JobTable.finish, []
+
+    def fill_the_disk(self, job, clips):
+        if taken_over:
+            with contextlib.closing(sqlite3.connect(stunts.notes / "data/jobs.sqlite")) as database, database:
+                database.execute("UPDATE reelserve_jobs SET holder = 'another'")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async def note_the_state(self, job):
+        states_at_finish.append(len(state_files(stunts, {"id": job.id})))
+        return await finish(self, job)
+
+    monkeypatch.setattr(JobFiles, "add", fill_the_disk)
+    monkeypatch.setattr(JobTable, "finish", note_the_state)
+    with holding(stunts, "step-2"):
+        job = submit(stunts, steps=4)
+        until(lambda: state_files(stunts, job))
+    assert until(lambda: states_at_finish)[0] == (1 if taken_over else 0)
 
 
 def test_null_stores_no_state(start_stunts):
