@@ -2,9 +2,23 @@
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from models.wire import SavedRun, Step
+
+# What a run is doing. Of a job's runs, the one whose phase comes first here speaks for the job.
+Phase = Literal[
+    "denoise",
+    "vae_decode",
+    "mux",
+    "best_of",
+    "enhance_prompt",
+    "recovering",
+    "paused",
+    "decode_queue",
+    "text_encode",
+    "queue",
+]
 
 
 @dataclass(frozen=True)
@@ -13,6 +27,13 @@ class Progress:
     stage: str  # "denoise" or "vae_decode"
     step: Step | None = None  # the step that has just finished
     running: bool = True  # False once it waits for the stage: queued, paused, or after a crash
+    left: bool = False  # True once it has left the stage, whether finished or failed
+
+    @property
+    def phase(self) -> Phase:
+        if self.stage == "denoise":
+            return "denoise" if self.running else "queue"
+        return "vae_decode" if self.running else "decode_queue"
 
 
 OnProgress = Callable[[Progress], None]

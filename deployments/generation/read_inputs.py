@@ -47,6 +47,17 @@ async def read_size(file: InputFile) -> Size:
     return await _with_picture(file, lambda data: _load(file, data).size)
 
 
+async def read_thumbnail(file: InputFile, side: int) -> tuple[Size, Image.Image]:
+    """A picture's or a mask's size, and the picture shrunk to at most `side` pixels a side."""
+
+    def shrunk(data: bytes) -> tuple[Size, Image.Image]:
+        size = (picture := _load(file, data)).size
+        picture.thumbnail((side, side), Image.Resampling.LANCZOS)
+        return size, picture
+
+    return await _with_picture(file, shrunk)
+
+
 async def read_video_info(file: InputFile) -> VideoInfo:
     return await with_video(file, lambda: probe_video(file.source))
 

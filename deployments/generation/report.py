@@ -4,9 +4,10 @@ import dataclasses
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from math import floor
+from pathlib import Path
 from typing import Any
 
 from deployments.generation.resolve import ResolvedRequest
@@ -27,6 +28,8 @@ class Report:
     step_ms: list[float]
     cache: list[str]
     warnings: list[str]
+    # By seed, the files of the `best_of` candidates that lost. They are still in the scratch folder.
+    runners_up: dict[int, Path] = field(default_factory=dict)
 
     @classmethod
     def of(

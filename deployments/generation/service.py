@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from deployments.backends.protocol import Backend
 from deployments.generation.admission import Admission
@@ -17,25 +17,27 @@ from deployments.generation.input_defaults import input_defaults
 from deployments.generation.input_files import input_files, without_base64
 from deployments.generation.loras import with_lora_files
 from deployments.generation.memory_check import GpuWatcher, check_memory
-from deployments.generation.progress import OnProgress, Progress
+from deployments.generation.progress import OnProgress, Phase, Progress
 from deployments.generation.read_inputs import read_inputs
 from deployments.generation.resolve import ImageFormat, ResolvedRequest, resolve
 from deployments.generation.retries import Crashes, Retrier
 from deployments.generation.stage_runner import Batch, StageRunner
 from deployments.generation.tasks import EXTEND, choose_task
+from deployments.generation.timeline import Activity, Timeline
 from deployments.generation.vlm_assist import VlmAssistant
 from deployments.generation.vlm_client import VlmClients
 from deployments.generation.writers import OutputFile, decoding, open_writer
 from deployments.media.stored_inputs import OpenSpool
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
-from deployments.runtime.errors import ApiError
+from deployments.runtime.errors import ApiError, DiedWhileQueued, StageCrashed
 from deployments.scheduling.ticket import Ticket
 from deployments.tenants.tenant import EVERYONE, Tenant
-from models.errors import LoraChanged, Refused
+from models.errors import LoraChanged, OutOfMemory, Refused
 from models.spec import Spec
 from models.wire import Frames, Sound, Step
 
+T = TypeVar("T")
 LORA_CHANGES = 2  # how often a request starts again because a file of `lora_dir` was replaced meanwhile
 
 
@@ -44,6 +46,7 @@ class _BatchItem:
     request: ResolvedRequest
     scratch: Path
     on_progress: OnProgress
+    on_phase: Callable[[Phase], None]
 
     @property
     def model(self) -> ServedModel:
@@ -70,8 +73,9 @@ class GenerationService:
         self.models = {model.name: model for model in models}
         self.runners = {model.name: StageRunner(model, backend) for model in models}
         self.admission = Admission(max_queue)
+        self.activity = Activity()
         self.open_spool: OpenSpool = tempfile.TemporaryFile  # for decoded inputs that wait
-        self._embed_prompt = embed_prompt
+        self._backend, self._embed_prompt = backend, embed_prompt
         self._retrier = Retrier(backend.record)
         self.vlms = VlmClients(vlms, backend, self._retrier)
         self._assistant = VlmAssistant(self.vlms)
@@ -147,26 +151,58 @@ class GenerationService:
         return self.model(sent.get("model"))
 
     async def generate(
-        self, request: ResolvedRequest, scratch: Path, on_progress: OnProgress = lambda _: None
+        self,
+        request: ResolvedRequest,
+        scratch: Path,
+        on_progress: OnProgress = lambda _: None,
+        *,
+        job: str | None = None,
+        on_timeline: Callable[[Timeline], None] = lambda _: None,
     ) -> OutputFile:
         """Writes the clip or image under `scratch`, which the caller removes."""
-        generate_one = partial(self._generate_one, scratch=scratch, on_progress=on_progress)
-        if request.extension:
-            generate_one = partial(extend, scratch=scratch, open_spool=self.open_spool, generate=generate_one)
-        return await self._assistant.generate(request, generate_one)
+        kind = "image" if request.image_format else "clip"
+        timeline = Timeline(request.ticket.tenant, request.model.name, kind, job, on_timeline)
+        files: dict[int, Path] = {}
+
+        async def generate_candidate(candidate: ResolvedRequest) -> OutputFile:
+            if request.fields.get("enhance_prompt"):
+                timeline.revised_prompt = candidate.spec.prompt
+            on_phase = partial(timeline.enter, candidate.spec.seed)
+            once = partial(self._generate_one, scratch=scratch, on_progress=on_progress, on_phase=on_phase)
+            output = await (
+                extend(candidate, scratch, self.open_spool, once) if candidate.extension else once(candidate)
+            )
+            files[candidate.spec.seed] = output.path
+            peaks = output.report.effective["peak_memory_mb_by_stage"]
+            self.activity.peak_memory_mb[request.model.name] = peaks
+            if request.fields.get("best_of") and self.vlms.clients:
+                on_phase("best_of")
+            return output
+
+        with self.activity.tracking(timeline):
+            if request.fields.get("enhance_prompt"):
+                timeline.enter(request.spec.seed, "enhance_prompt")
+            best = await self._assistant.generate(request, generate_candidate, timeline.scored)
+        best.report.runners_up = {seed: path for seed, path in files.items() if path != best.path}
+        return best
 
     async def _generate_one(
-        self, request: ResolvedRequest, scratch: Path, on_progress: OnProgress
+        self,
+        request: ResolvedRequest,
+        scratch: Path,
+        on_progress: OnProgress,
+        on_phase: Callable[[Phase], None],
     ) -> OutputFile:
         for _ in range(LORA_CHANGES):
             try:
-                return await self._generate_item(_BatchItem(request, scratch, on_progress))
+                return await self._generate_item(_BatchItem(request, scratch, on_progress, on_phase))
             except LoraChanged:
                 request = replace(request, spec=await with_lora_files(request.model, request.spec))
-        return await self._generate_item(_BatchItem(request, scratch, on_progress))
+        return await self._generate_item(_BatchItem(request, scratch, on_progress, on_phase))
 
     async def _generate_item(self, item: _BatchItem) -> OutputFile:
         if item.request.image_format:
+            item.on_phase("queue")
             result = await self._batchers[item.model.name].submit(item)
         else:  # a clip is a batch of one. It goes to its stages at once, so autoscaling sees the backlog
             (result,) = await self._run_batch([item], Crashes())
@@ -184,23 +220,43 @@ class GenerationService:
             for writer in writers:
                 await writer.add(output)
 
+        def enter(phase: Phase) -> None:
+            for item in items:
+                item.on_phase(phase)
+
         def on_progress(progress: Progress) -> None:
+            if not progress.left:
+                enter(progress.phase)
+            if progress.step and len(items) > 1:  # a batch has one preview, which may be another tenant's
+                progress = replace(progress, step=replace(progress.step, preview=None))
             for item in items:
                 item.on_progress(replace(progress, seed=item.spec.seed))
 
+        async def with_retries(half: Callable[[], Awaitable[T]]) -> T:
+            async def attempt() -> T:
+                try:
+                    return await half()
+                except (StageCrashed, DiedWhileQueued, OutOfMemory):
+                    enter("recovering")
+                    raise
+
+            return await self._retrier.run(attempt, crashes=crashes, is_batch=len(items) > 1)
+
         async def decode() -> list[OutputFile | BaseException]:
-            batch.report("vae_decode", running=False)
             async with decoding(writers):
                 result = await runner.decode(batch, finished)
+                enter("mux")
                 return await asyncio.gather(
                     *(writer.finish(result) for writer in writers), return_exceptions=True
                 )
 
         runner = self.runners[items[0].model.name]
         batch = Batch([item.request for item in items], on_output, on_progress, crashes)
-        with_retries = partial(self._retrier.run, crashes=crashes, is_batch=len(items) > 1)
+        # The denoiser's first event ends this phase. Without a denoiser, the wait is for one to start.
+        enter("text_encode" if self._backend.replicas(runner.model.stages["denoiser"].name) else "queue")
         # The two halves are retried apart, so a VAE's death repeats only the decode.
         finished = await with_retries(partial(runner.denoise, batch))
+        batch.report("vae_decode", running=False)
         return await with_retries(decode)
 
 

@@ -105,7 +105,7 @@ class StageRunner:
                 call.cancel()
             raise
         finally:
-            batch.report(stage, running=False)
+            batch.on_progress(Progress(batch.specs[0].seed, stage, running=False, left=True))
 
     async def _denoise(self, batch: Batch, calls: list[Call | Stream]) -> Finished:
         specs, first = batch.specs, batch.requests[0]

@@ -21,6 +21,7 @@ from models.vlm.chat import FRAME_SIDE, ChatRequest, VideoPart, downscale
 from models.wire import Span
 
 Generate = Callable[[ResolvedRequest], Awaitable[OutputFile]]
+OnScore = Callable[[int, float], None]  # takes a candidate's seed and score
 
 
 class VlmAssistant:
@@ -36,7 +37,9 @@ class VlmAssistant:
             if asked and not self._vlms.clients:
                 raise Refused(f"{name} needs a VLM, and the configuration has vlm: null; omit it", name)
 
-    async def generate(self, request: ResolvedRequest, generate_one: Generate) -> OutputFile:
+    async def generate(
+        self, request: ResolvedRequest, generate_one: Generate, on_score: OnScore
+    ) -> OutputFile:
         """Calls `generate_one` once, or once for each `best_of` candidate."""
         enhance, best_of = request.fields.get("enhance_prompt"), request.fields.get("best_of")
         if not (self._vlms.clients and (enhance or best_of)):
@@ -46,7 +49,7 @@ class VlmAssistant:
         enhancing = Span("enhance_prompt", start, time.time())
         if best_of:
             output = await _best_of(
-                vlm, request.with_consecutive_seeds(best_of), original_prompt, generate_one
+                vlm, request.with_consecutive_seeds(best_of), original_prompt, generate_one, on_score
             )
         else:
             output = await generate_one(request)
@@ -79,7 +82,7 @@ async def _enhance_prompt(vlm: VlmClient, request: ResolvedRequest) -> ResolvedR
 
 
 async def _best_of(
-    vlm: VlmClient, candidates: list[ResolvedRequest], prompt: str, generate_one: Generate
+    vlm: VlmClient, candidates: list[ResolvedRequest], prompt: str, generate_one: Generate, on_score: OnScore
 ) -> OutputFile:
     """Each candidate is a separate request, so replicas share the work and its seed alone reproduces it."""
 
@@ -90,6 +93,7 @@ async def _best_of(
         video = await CODECS.run(size, partial(_frames_to_judge, request, output, vlm.model.judge_frames))
         score = await _ask(vlm, "best_of", "judge", assist_prompts.judge_messages(prompt, video))
         output.report.add_span("best_of", start)
+        on_score(request.spec.seed, score)
         return score, output
 
     try:

@@ -14,7 +14,7 @@ from deployments.ingress.middleware.browsers import add_browser_rules
 from deployments.ingress.middleware.caller import CallerMiddleware
 from deployments.ingress.middleware.errors import add_error_handlers
 from deployments.ingress.own_results import OwnResults
-from deployments.ingress.routes import chat, clips, health, images, studio, usage, videos
+from deployments.ingress.routes import activity, chat, clips, health, images, previews, studio, usage, videos
 from deployments.ingress.routes import models as model_list
 from deployments.ingress.uploads import Uploads
 from deployments.jobs.runner import open_runner
@@ -73,6 +73,8 @@ def create_app(
         clips.router(generation, store, results, settings.answer, meter), dependencies=needs_disk
     )
     app.include_router(images.router(generation, store, results, meter), dependencies=needs_disk)
+    app.include_router(previews.router(results))
+    app.include_router(activity.router(generation, backend))
     app.include_router(studio.router())
     app.include_router(videos.router(jobs, results, backend.record, links, webhooks), dependencies=needs_disk)
     app.include_router(usage.router(meter, table))

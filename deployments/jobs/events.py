@@ -22,7 +22,7 @@ async def job_events(
     async for now in _follow(job, table, active_jobs):
         event = now.view(root) | {"index": now.state.get("index"), "preview": now.state.get("preview")}
         (place,) = await queue.places([now])
-        if (change := (event, place["queue_position"])) != previous:  # `eta_s` alone changes all the time
+        if (change := (event, place | {"eta_s": None})) != previous:  # `eta_s` alone changes all the time
             yield event | place
         previous = change
 

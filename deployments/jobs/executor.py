@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ logger = logging.getLogger("ray.serve")
 
 MAX_STARTS = 5  # after this many, a job that keeps crashing the ingress is failed
 PAUSE_S = 2
+_KEPT_STATE = "progress", "step", "steps", "revised_prompt", "scores", "resumed_from_step"
 
 
 class CannotRunHere(Exception):
@@ -114,7 +115,7 @@ class JobExecutor:
         try:
             model = without_defaults(self.generation.model(job.request["fields"]["model"], by_source=False))
             resolved = await self.generation.resolve(
-                {**stored_fields(job, model), **media}, stored_job_model=model
+                {**stored_fields(job, model), **media}, job.image_format, stored_job_model=model
             )
         except (Refused, ApiError) as error:
             raise CannotRunHere(f"a service that can run it; the last to try said: {error}") from None
@@ -136,10 +137,18 @@ class JobExecutor:
 
     async def _clips(self, active: ActiveJob, resolved: ResolvedRequest, scratch: Path) -> list[OutputFile]:
         async def clip(index: int, item: ResolvedRequest) -> OutputFile:
-            return await self.generation.generate(item, scratch, functools.partial(active.on_progress, index))
+            on_progress, on_timeline = partial(active.on_progress, index), partial(active.on_timeline, index)
+            return await self.generation.generate(
+                item, scratch, on_progress, job=active.job.id, on_timeline=on_timeline
+            )
 
         checkpoints = None
-        if self.checkpoint_every_s is not None and can_pause(resolved.model.family):
+        # An image may share its batch, and so its state, with other requests.
+        if (
+            self.checkpoint_every_s is not None
+            and can_pause(resolved.model.family)
+            and not resolved.image_format
+        ):
             checkpoints = JobCheckpoints(
                 active.job, self.store.files, scratch, self.checkpoint_every_s, active.on_checkpoint
             )
@@ -166,7 +175,7 @@ class JobExecutor:
         job = replace(
             job,
             status="failed" if failed else "completed",
-            state={name: job.state[name] for name in ("progress", "step", "steps") if name in job.state},
+            state={name: job.state[name] for name in _KEPT_STATE if name in job.state},
             result=result,
             completed_at=now,
             expires_at=self.expire_after_s and now + self.expire_after_s,

@@ -5,11 +5,13 @@ import re
 import secrets
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from deployments.generation.input_files import InputFile, as_fields
-from deployments.generation.resolve import ResolvedRequest
+from deployments.generation.resolve import ImageFormat, ResolvedRequest
 from deployments.ingress.schemas.clips import ClipFields
+from deployments.ingress.schemas.images import DEFAULT_QUALITY
+from deployments.jobs.repeat import route_of, settings_of
 from deployments.scheduling.ticket import Priority
 from models.spec import GUIDANCE_FIELDS, SCHEDULE_FIELDS
 
@@ -18,6 +20,7 @@ UNFINISHED = ("queued", "in_progress")
 DELETED = "deleted"  # hidden, and kept until its files are gone
 INPUT_PREFIX = "input-"  # of its input files' names
 ID = re.compile(r"video_[0-9a-f]{40}")
+Kind = Literal["clip", "image"]
 
 
 def new_id() -> str:
@@ -44,6 +47,7 @@ class Job:
     starts: int = 0  # how often it has begun to run
     state: dict[str, Any] = field(default_factory=dict)
     result: dict[str, Any] = field(default_factory=dict)
+    kind: Kind = "clip"
 
     @property
     def folder(self) -> str:
@@ -56,6 +60,15 @@ class Job:
     @property
     def priority(self) -> Priority:
         return self.request["fields"].get("priority", "normal")
+
+    @property
+    def file_format(self) -> str:
+        return self.request.get("image", self.request["fields"]).get("output_format", "mp4")
+
+    @property
+    def image_format(self) -> ImageFormat | None:
+        image = self.request.get("image")
+        return image and ImageFormat(self.file_format, image.get("output_compression", DEFAULT_QUALITY))
 
     @property
     def runs(self) -> int:
@@ -89,7 +102,10 @@ class Job:
             "size": f"{width}x{height}",
             "seconds": f"{round(frames / fields['fps'], 4):g}",
             "remixed_from_video_id": None if "generations" in self.request else self.request.get("source"),
-            "format": fields.get("output_format", "mp4"),
+            "format": self.file_format,
+            "kind": self.kind,
+            "route": route_of(self.request),
+            "settings": settings_of(self.request),
             "inputs": self.inputs,
             "error": self.result.get("error"),
             "n": self.request["n"],
@@ -98,6 +114,10 @@ class Job:
             "metadata": self.request["metadata"],
             "request_id": self.request["request_id"],
             "stage": state.get("stage", "queue") if self.status in UNFINISHED else None,
+            "phase": state.get("phase", "queue") if self.status in UNFINISHED else None,
+            "revised_prompt": state.get("revised_prompt"),
+            "scores": [{"seed": seed, "score": score} for seed, score in state.get("scores", ())],
+            "resumed_from_step": state.get("resumed_from_step"),
             "step": state.get("step", 0),
             "steps": state.get("steps", fields["steps"]),
             "waiting_for": state.get("waiting_for"),

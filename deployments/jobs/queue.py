@@ -25,16 +25,21 @@ class JobQueue:
         self._executor, self._active = executor, active
         self._stored: dict[str, Job] = {}
         self._ours: set[str] = set()  # the jobs that this replica was running when it read the table
+        self._abandoned: set[str] = set()  # those that no replica holds
         self._read_at = -math.inf
 
     async def places(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
-        """The two fields for each of `jobs`, which may be newer than the table."""
+        """The two fields for each of `jobs`, which may be newer than the table.
+
+        A job whose ingress has died also gets a `phase`, since the stored one is no longer true.
+        """
         asked = {job.id: job for job in jobs if job.status in UNFINISHED}
         if asked and time.monotonic() - self._read_at > MAX_AGE_S:
             self._read_at, ours = time.monotonic(), set(self._active)
             with contextlib.suppress(DatabaseDown):
                 self._stored = {job.id: job for job in await self._executor.table.unfinished()}
                 self._ours = ours
+                self._abandoned = set(await self._executor.table.claimable())
         places: dict[str, dict[str, Any]] = {}
         if asked:
             known = {job_id: job for job_id, job in self._stored.items() if job_id not in self._ours}
@@ -46,6 +51,9 @@ class JobQueue:
             runners = self._executor.generation.runners
             for model in {job.request["fields"]["model"] for job in asked.values()} & runners.keys():
                 places |= self._forecast(by_model[model], runners[model])
+            for job_id in (asked.keys() & self._abandoned) - self._active.keys():
+                if asked[job_id].state.get("progress") or asked[job_id].status == "in_progress":
+                    places[job_id] = places.get(job_id, _NO_PLACE) | {"phase": "recovering"}
         return [places.get(job.id, _NO_PLACE) if job.id in asked else _NO_PLACE for job in jobs]
 
     def _forecast(self, jobs: Sequence[Job], runner: StageRunner) -> dict[str, dict[str, Any]]:

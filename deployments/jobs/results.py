@@ -43,9 +43,14 @@ class JobFiles:
                 self._store.copy_dump(clip.step_dump, clip.sha256)
                 files.move_in(clip.step_dump, stem + STEPS, durable=True)
             files.move_in(clip.path, video := stem + clip.path.suffix, durable=True)
+            runners_up = {}
+            for seed, path in clip.report.runners_up.items():
+                runners_up[str(seed)] = f"{stem}-seed-{seed}{path.suffix}"
+                files.move_in(path, runners_up[str(seed)], durable=True)
             report = {"video_sha256": clip.sha256, "video_bytes": clip.size}
             report |= clip.report.body(job.created_at)
-            entries.append({"video": video, "steps": clip.step_dump and stem + STEPS, "report": report})
+            steps = clip.step_dump and stem + STEPS
+            entries.append({"video": video, "steps": steps, "report": report, "runners_up": runners_up})
         seconds = stage_seconds(span for clip in clips for span in clip.report.spans)
         return {"storage": files.url, "clips": entries, "stage_seconds": seconds}
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from deployments.jobs.database import THREADS
-from deployments.jobs.job import DELETED, FORMAT, ID, UNFINISHED, Job, new_holder
+from deployments.jobs.job import DELETED, FORMAT, ID, UNFINISHED, Job, Kind, new_holder
 from deployments.jobs.leases import DatabaseTime, from_now
 from deployments.runtime.errors import ApiError
 from deployments.tenants.usage_table import add_usage, request_amount, stage_amounts
@@ -105,9 +105,12 @@ class JobTable:
         newest_first: bool,
         status: str | None = None,
         running: Collection[Job] = (),
+        kind: Kind | None = None,
     ) -> list[Job]:
         """`running` are this replica's copies of its jobs, whose status may not have been stored yet."""
         query = _visible(owner).order_by(jobs.c.id.desc() if newest_first else jobs.c.id).limit(limit)
+        if kind:
+            query = query.where(jobs.c.kind == kind)
         if status:
             query = query.where(_has_status(status, running))
         if after:
@@ -185,11 +188,13 @@ class JobTable:
 
         return await self._run(work)
 
-    async def mark_deleted(self, owner: Owner, job_id: str) -> Job | None:
+    async def mark_deleted(self, owner: Owner, job_id: str, only_unfinished: bool = False) -> Job | None:
         """Hides the job. Call `delete_rows` once its files are removed."""
         if not ID.fullmatch(job_id):
             return None
         change = jobs.update().where(jobs.c.id == job_id, _shown_to(owner)).returning(*jobs.c)
+        if only_unfinished:
+            change = change.where(_unfinished)
         # Its holder may still be storing a file, so the sweep removes files again after the lease ends.
         hidden = change.values(status=DELETED, idempotency_key=None, expires_at=jobs.c.lease_until)
         return next(iter(await self._jobs(hidden)), None)

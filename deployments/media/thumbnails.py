@@ -1,5 +1,6 @@
 """Makes a generated clip's thumbnail, sprite sheet and last frame on demand."""
 
+import base64
 import io
 import itertools
 import math
@@ -44,6 +45,18 @@ def last_frame(video: IO[bytes], format_name: ClipFormatName, tags: Provenance) 
     file = io.BytesIO()
     save_picture(render(), file, "png", 100, tags)
     return file.getvalue()
+
+
+def still_thumbnail(image: IO[bytes]) -> bytes:
+    """Of a generated image, as WebP."""
+    picture = Image.open(image)
+    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    return _encode(picture, "WEBP")
+
+
+def data_url(picture: Image.Image, image_format: str = "JPEG") -> str:
+    encoded = base64.b64encode(_encode(picture, image_format)).decode()
+    return f"data:image/{image_format.lower()};base64,{encoded}"
 
 
 def _decode_frames(

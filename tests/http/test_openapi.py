@@ -100,6 +100,11 @@ def test_answers_match_the_schema(service):
         made = completed(service, call("post", f"/v1/videos/{route}", edit | fields, video_id=job["id"]))
         call("get", "/v1/videos/{video_id}", video_id=made["id"])
     call("post", "/v1/images/edits", edit | {"model": "sd", "image": item["id"], "strength": 1})
+    still = completed(service, call("post", "/v1/images/jobs", image))
+    call("get", "/v1/videos/{video_id}/content", video_id=still["id"])
+    call("get", "/v1/videos", query={"kind": "all"})
+    call("post", "/v1/inputs/preview", {"file": still["id"]})
+    call("get", "/v1/activity")
     call("delete", "/v1/videos/{video_id}", video_id=job["id"])
     for route in ("", "/events", "/content"):
         call("get", "/v1/videos/{video_id}" + route, video_id=job["id"], status=404)

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from deployments.generation.progress import Phase
 from deployments.media.clip_formats import ClipFormatName
 from deployments.scheduling.ticket import Priority
 
@@ -91,6 +92,14 @@ class Validation(BaseModel):
     warnings: list[str]
 
 
+class InputPreview(BaseModel):
+    width: int
+    height: int
+    fps: float | None = Field(description="Null for a picture")
+    frames: int
+    preview: str = Field(description="A data URL, at most 1,024 pixels a side")
+
+
 class VideoClip(_VideoFile):
     index: int
 
@@ -115,7 +124,10 @@ class Video(BaseModel):
     size: str
     seconds: str
     remixed_from_video_id: str | None
-    format: ClipFormatName
+    format: ClipFormatName | Literal["png", "jpeg"]
+    kind: Literal["clip", "image"]
+    route: str = Field(description="Send `settings` and `inputs` there to make it again")
+    settings: dict[str, Any]
     inputs: dict[str, Any] = Field(description="Its media fields, in a form that another request can send")
     error: VideoError | None
     n: int
@@ -124,6 +136,10 @@ class Video(BaseModel):
     metadata: dict[str, Any] | None
     request_id: str
     stage: Literal["queue", "denoise", "vae_decode"] | None
+    phase: Phase | None = Field(description="What it is doing or waiting for; null once it ends")
+    revised_prompt: str | None = Field(description="What enhance_prompt made of the first clip's prompt")
+    scores: list[Candidate] = Field(description="The best_of candidates that have been judged")
+    resumed_from_step: int | None = Field(description="Where it went on after its latest interruption")
     step: int
     steps: int
     waiting_for: str | None

@@ -59,6 +59,7 @@ class TaskInputs(BaseModel):
     strength: float | None  # the default, if the task has that field
     max_references: int
     overlap: int
+    stretches: bool  # false if the model keeps a picture's proportions even with `fit: stretch`
     defaults: dict[str, Any]
 
 

@@ -57,7 +57,7 @@ class CallerMiddleware:
             return await error_response(scope, error)(scope, receive, send)
         if request.method != "POST":
             seconds = None  # a download, or watching a job, may take as long as it likes
-        elif route_path(scope).startswith("/v1/videos"):
+        elif route_path(scope).startswith(("/v1/videos", "/v1/images/jobs")):
             seconds = min(self._deadline_s, MAX_UPLOAD_S)  # limits the upload; the header limits the job
         else:
             seconds = caller.deadline_s

@@ -1,4 +1,4 @@
-"""The routes that create a job: `/v1/videos`, and its edits, remixes and extensions."""
+"""The routes that create a job: `/v1/videos`, its edits, remixes and extensions, and `/v1/images/jobs`."""
 
 import asyncio
 import hashlib
@@ -17,8 +17,10 @@ from deployments.ingress.forms import FORMS, read_fields
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.openapi import openapi_body
 from deployments.ingress.own_results import OwnResults
+from deployments.ingress.schemas.images import ImageJobFields
 from deployments.ingress.schemas.openai import MAX_N
 from deployments.ingress.schemas.videos import ExtensionFields, VideoFields
+from deployments.jobs import repeat
 from deployments.jobs.executor import checkpoint_name, split_into_clips
 from deployments.jobs.job import Job, fields_to_store
 from deployments.jobs.results import NO_RETRY
@@ -30,15 +32,16 @@ from models.errors import Refused
 
 MAX_METADATA_BYTES = 2**14
 _Key = Annotated[str, Header(max_length=255)]
+_ROUTES = {"create": repeat.CREATE, "edit": repeat.EDIT, "extension": repeat.EXTENSION, "image": repeat.IMAGE}
 Show = Callable[[Request, Job], Awaitable[dict[str, Any]]]
 
 
 @dataclass(frozen=True)
 class _Submission:
     request: Request
-    fields: VideoFields  # without the media
+    fields: VideoFields | ImageJobFields  # without the media
     media: Mapping[str, Any]
-    kind: str = "create"  # or "edit" or "extension"
+    kind: str = "create"  # or another key of `_ROUTES`
 
 
 def router(runner: JobRunner, results: OwnResults, webhooks: WebhookSender, show: Show) -> APIRouter:
@@ -81,6 +84,11 @@ def router(runner: JobRunner, results: OwnResults, webhooks: WebhookSender, show
         """A job whose file is `video` followed by `seconds` more."""
         return await answer(await _read(request, ExtensionFields, "extension"), idempotency_key)
 
+    @routes.post("/v1/images/jobs", openapi_extra=openapi_body(ImageJobFields, *FORMS), response_model=Video)
+    async def create_image_job(request: Request, idempotency_key: _Key = "") -> JSONResponse:
+        """Store a job that makes images. Follow and download it under `/v1/videos/{id}`."""
+        return await answer(await _read(request, ImageJobFields, "image"), idempotency_key)
+
     return routes
 
 
@@ -97,7 +105,8 @@ class _JobCreator:
         while not (key and (job := await self._table.by_idempotency_key(caller.owners, key, digest))):
             async with self._results.fetched(submission.media, caller.owners) as media:
                 accepted, files = await self.accept(submission, media), input_files(media)
-                job = Job(caller.owner, accepted | self._inputs.described(files) | {"digest": digest}, key)
+                request = accepted | self._inputs.described(files) | {"digest": digest}
+                job = Job(caller.owner, request, key, kind="image" if "image" in accepted else "clip")
                 await self._inputs.add(job, files)
             if await self._submit(job):
                 return job
@@ -123,20 +132,27 @@ class _JobCreator:
         fields, caller, generation = submission.fields, caller_of(submission.request), self._generation
         source = await self._results.job(submission.media.get("video"), caller.owners)
         model, n = generation.model(fields.model), fields.count()
-        if like_source := submission.kind != "create":
+        if like_source := submission.kind in ("edit", "extension"):
             if "video" not in media:
                 raise Refused(f"video is required: it is the source of the {submission.kind}", "video")
             asked = (
                 fields.clip_fields() | dict(media) | ({EXTEND: 1} if submission.kind == "extension" else {})
             )
             model = generation.model_for(asked, source.model if source else None)
-        sent, warnings = fields.for_model(model) if not like_source else (fields.edit_fields(), [])
+        image_format, image, warnings = None, {}, list[str]()
+        if isinstance(fields, ImageJobFields):
+            sent, image_format = fields.clip_fields(), fields.image_format()
+            image["image"] = fields.model_dump(
+                include={"output_format", "output_compression"}, exclude_none=True
+            )
+        else:
+            sent, warnings = (fields.edit_fields(), []) if like_source else fields.for_model(model)
         if source and submission.kind == "edit" and not {"num_frames", "seconds"} & sent.keys():
             sent |= _length_of(source, sent.get("fps"), model.card.grid.num_frames.values)
         if fields.webhook_url is not None:
             await self._webhooks.check(fields.webhook_url)
         sent |= {"model": model.name, **media}
-        resolved = await generation.resolve(sent, tenant=caller.tenant, like_source=like_source)
+        resolved = await generation.resolve(sent, image_format, tenant=caller.tenant, like_source=like_source)
         if n * resolved.fields.get("best_of", 1) > MAX_N:
             raise Refused(f"n x best_of must be at most {MAX_N}", "n")
         split_into_clips(resolved, n)
@@ -144,6 +160,9 @@ class _JobCreator:
         extension = resolved.extension
         return {
             "fields": fields_to_store(resolved),
+            "route": _ROUTES[submission.kind],
+            "sent_sizes": sorted(repeat.SIZE_FIELDS & sent.keys()),
+            **image,
             "n": n,
             "checkpoint": checkpoint_name(model),
             "warnings": warnings + resolved.warnings,
@@ -164,7 +183,9 @@ def _length_of(source: Job, fps: float | None, valid: range) -> dict[str, int]:
     return {"num_frames": fields["num_frames"]} if fields["num_frames"] in valid else {}
 
 
-async def _read(request: Request, schema: type[VideoFields], kind: str = "create") -> _Submission:
+async def _read(
+    request: Request, schema: type[VideoFields | ImageJobFields], kind: str = "create"
+) -> _Submission:
     fields, media = await read_fields(request, schema)
     if len(json.dumps(fields.metadata)) > MAX_METADATA_BYTES:
         raise Refused(f"metadata is over the limit of {MAX_METADATA_BYTES:,} bytes", "metadata")

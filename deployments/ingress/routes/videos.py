@@ -13,30 +13,28 @@ from pydantic import Field
 
 from deployments.ingress.answers.generation import Video, VideoDeleted, VideoEvent, VideoList
 from deployments.ingress.answers.service import OpenAiError
+from deployments.ingress.job_content import Variant, content_response, decoder_bytes, input_response
 from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.middleware.errors import route_prefix
 from deployments.ingress.openapi import errors, event_answer, file_answer
 from deployments.ingress.own_results import OwnResults
 from deployments.ingress.routes import new_jobs
 from deployments.jobs.events import job_events
-from deployments.jobs.inputs import JobInputs
-from deployments.jobs.job import ID, UNFINISHED, Job
+from deployments.jobs.job import ID, UNFINISHED, Job, Kind
 from deployments.jobs.queue import JobQueue
-from deployments.jobs.results import JobFiles, require_completed
+from deployments.jobs.results import NO_RETRY, require_completed
 from deployments.jobs.runner import JobRunner
 from deployments.jobs.signed_urls import ROUTE, SignedUrls
-from deployments.media import thumbnails
-from deployments.media.costs import VIDEO_BYTES_PER_PIXEL
-from deployments.media.provenance import Provenance
 from deployments.runtime import metrics
 from deployments.runtime.budgets import CODECS
 from deployments.runtime.errors import ApiError
 from deployments.settings.validation import otherwise
-from deployments.storage.clips import CLIPS, MEDIA_TYPES, STEPS
+from deployments.storage.clips import CLIPS, IMAGES, MEDIA_TYPES
 from deployments.webhooks.sender import WebhookSender
+from models.errors import Refused
+from models.spec import MAX_SEED
 
 MAX_PAGE = 100
-Variant = Literal["video", "thumbnail", "spritesheet", "last_frame", "steps", "input"]
 _FILES = file_answer(*dict.fromkeys(MEDIA_TYPES.values()))
 _VideoId = Annotated[str, Field(pattern=f"^{ID.pattern}$"), otherwise("send the id of a video")]
 
@@ -76,12 +74,14 @@ def router(
         limit: Annotated[int, Query(ge=0, le=MAX_PAGE)] = 20,
         order: Literal["asc", "desc"] = "desc",
         status: Literal["queued", "in_progress", "completed", "failed"] | None = None,
+        kind: Literal[Kind, "all"] = "clip",
     ) -> JSONResponse:
         """This tenant's jobs, by age."""
         # One snapshot both filters and shows this replica's jobs, so that the two cannot disagree.
         running = {job_id: active.job for job_id, active in runner.active.items()}
         owners, newest_first = caller_of(request).owners, order == "desc"
-        jobs = await table.page(owners, after, limit + 1, newest_first, status, running.values())
+        only = None if kind == "all" else kind
+        jobs = await table.page(owners, after, limit + 1, newest_first, status, running.values(), only)
         jobs = [running.get(job.id, job) if job.status in UNFINISHED else job for job in jobs]
         data = await shown_all(request, jobs[:limit])
         ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
@@ -93,10 +93,11 @@ def router(
         return JSONResponse(view, headers={"OpenAI-Poll-After-Ms": "250"})
 
     @routes.delete("/v1/videos/{video_id}")
-    async def delete_video(request: Request, video_id: str) -> VideoDeleted:
+    async def delete_video(request: Request, video_id: str, only_unfinished: bool = False) -> VideoDeleted:
         """Cancel the job if it is unfinished, and remove it with its files."""
-        if not (job := await table.mark_deleted(caller_of(request).owners, video_id)):
-            raise _not_found()
+        if not (job := await table.mark_deleted(caller_of(request).owners, video_id, only_unfinished)):
+            message = f"the job has already {(await find(request, video_id)).status}, so it is kept"
+            raise ApiError(409, message, code="already_finished", headers=NO_RETRY)
         runner.cancel(job.id)
         if not job.completed_at:
             record(metrics.JOBS, model=job.request["fields"]["model"], outcome="cancelled")
@@ -107,19 +108,25 @@ def router(
     @routes.get("/v1/videos/{video_id}/content", response_class=Response, responses=_FILES)
     @routes.head("/v1/videos/{video_id}/content", include_in_schema=False)
     async def video_content(
-        request: Request, video_id: str, variant: Variant = "video", index: Annotated[int, Query(ge=0)] = 0
+        request: Request,
+        video_id: str,
+        variant: Variant = "video",
+        index: Annotated[int, Query(ge=0)] = 0,
+        seed: Annotated[int | None, Query(ge=0, le=MAX_SEED, description="Of a best_of candidate")] = None,
     ) -> Response:
         """Clip `index` of a completed job, or input `index` of any job. Stored files honour `Range`."""
         job = await find(request, video_id)
+        if seed is not None and variant in ("input", "steps"):
+            raise Refused(f"a candidate has no {variant} of its own; omit seed", "seed")
         if variant == "input":
-            return await asyncio.to_thread(_input, executor.inputs, job, index, request)
+            return await asyncio.to_thread(input_response, executor.inputs, job, index, request)
         require_completed(job, index)
-        content = partial(_content, executor.files, job, index, variant, request)
+        content = partial(content_response, executor.files, job, index, variant, request, seed)
         if variant in ("video", "steps"):
             return await asyncio.to_thread(content)
-        return await CODECS.run(_decoder_bytes(job), content)
+        return await CODECS.run(decoder_bytes(job), content)
 
-    @routes.get(ROUTE, response_class=Response, responses=file_answer(*CLIPS.values()))
+    @routes.get(ROUTE, response_class=Response, responses=file_answer(*(CLIPS | IMAGES).values()))
     @routes.head(ROUTE, include_in_schema=False)
     async def signed_content(
         request: Request,
@@ -133,7 +140,7 @@ def router(
         clip = links.check(video_id, index, expires, signature)
         if not (job := await table.get_any(video_id)):
             raise _not_found()
-        response = await asyncio.to_thread(_content, executor.files, job, clip, variant, request)
+        response = await asyncio.to_thread(content_response, executor.files, job, clip, variant, request)
         response.headers["Cache-Control"] = "private, no-cache"  # or a cache could outlive the link
         return response
 
@@ -151,41 +158,6 @@ def router(
             yield ServerSentEvent(raw_data=json.dumps(links.add_to(event, route_prefix(request.scope))))
 
     return routes
-
-
-def _content(results: JobFiles, job: Job, index: int, variant: Variant, request: Request) -> Response:
-    clip, files = job.result["clips"][index], results.storage_of(job)
-    clip_format = job.request["fields"].get("output_format", "mp4")
-    try:
-        if variant == "video":
-            return files.response(clip["video"], MEDIA_TYPES[f".{clip_format}"], request)
-        if variant == "steps":
-            if not clip["steps"]:
-                raise ApiError(404, "this job has no step dump; ask for one with step_dump")
-            return files.response(clip["steps"], MEDIA_TYPES[STEPS], request)
-        with files.open(clip["video"]) as video:
-            if variant == "thumbnail":
-                return Response(thumbnails.thumbnail(video, clip_format), media_type="image/webp")
-            if variant == "last_frame":
-                picture = thumbnails.last_frame(video, clip_format, Provenance(job.model))
-                return Response(picture, media_type="image/png")
-            frames = clip["report"]["effective"]["frames"]
-            return Response(thumbnails.spritesheet(video, frames, clip_format), media_type="image/jpeg")
-    except FileNotFoundError:
-        raise results.missing_error(job) from None
-
-
-def _input(inputs: JobInputs, job: Job, index: int, request: Request) -> Response:
-    """A user's file is never given a type that a browser would run."""
-    files, name = inputs.locate(job, index)
-    response = files.response(name, "application/octet-stream", request)
-    response.headers["X-Content-Type-Options"] = "nosniff"
-    return response
-
-
-def _decoder_bytes(job: Job) -> int:
-    effective = job.result["clips"][0]["report"]["effective"]
-    return VIDEO_BYTES_PER_PIXEL * effective["width"] * effective["height"]
 
 
 def _not_found() -> ApiError:

@@ -1,4 +1,4 @@
-"""The bodies of `POST /v1/images/generations` and `/v1/images/edits`."""
+"""The bodies of `POST /v1/images/generations`, `/v1/images/edits` and `/v1/images/jobs`."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from deployments.generation.resolve import ImageFormat
 from deployments.ingress.schemas.clips import MAX_REFERENCES
 from deployments.ingress.schemas.media import Media
-from deployments.ingress.schemas.openai import OpenAiFields
+from deployments.ingress.schemas.openai import OpenAiFields, WebhookUrl
 from deployments.settings.validation import otherwise
 from models.errors import Refused
 
@@ -54,6 +54,11 @@ class ImageFields(OpenAiFields):
         if self.output_format == "png":
             raise Refused("output_compression needs output_format jpeg or webp", "output_compression")
         return ImageFormat(self.output_format, self.output_compression)
+
+
+class ImageJobFields(ImageFields):
+    response_format: Annotated[None, otherwise("omit it, and download the job's content")] = None  # type: ignore[assignment]
+    webhook_url: WebhookUrl | None = None
 
 
 class ImageEditFields(ImageFields):

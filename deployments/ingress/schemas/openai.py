@@ -1,6 +1,6 @@
 """What the OpenAI image and video routes add to a clip's fields: aliases, and `n`."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
@@ -11,6 +11,10 @@ from models.errors import Refused
 from models.spec import MAX_SEED
 
 MAX_N = 16
+WebhookUrl = Annotated[
+    str,
+    Field(min_length=1, max_length=2000, description="Gets a signed POST when the job completes or fails"),
+]
 
 
 class OpenAiFields(ClipFields):

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from deployments.generation.defaults import frames_for, listed_defaults
 from deployments.generation.tasks import EXTEND
 from deployments.ingress.schemas.media import Media
-from deployments.ingress.schemas.openai import OpenAiFields
+from deployments.ingress.schemas.openai import OpenAiFields, WebhookUrl
 from deployments.planning.served_models import ServedModel
 from models.errors import Refused
 
@@ -26,9 +26,7 @@ _Seconds = Annotated[float, Field(gt=0, le=3600), BeforeValidator(_number)]
 class VideoFields(OpenAiFields):
     seconds: _Seconds | None = Field(None, description="Becomes the nearest valid num_frames")
     input_reference: Media | None = Field(None, description="The same as image")
-    webhook_url: str | None = Field(
-        None, min_length=1, max_length=2000, description="Gets a signed POST when the job completes or fails"
-    )
+    webhook_url: WebhookUrl | None = None
 
     def media(self) -> dict[str, Any]:
         fields = super().media()
