@@ -11,6 +11,9 @@ endif
 # The tests start about a hundred processes, so our modules must be compiled only once.
 PYTEST := env OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -rsfE $(if $(SEED),--shuffle=$(SEED))
 TWO_WORKERS := --ignore tests/service -n 2 --dist loadfile $(if $(SEED),--no-loadscope-reorder)
+# Deno lints, formats and type-checks the studio's scripts. Its makers publish it as a wheel, so no Node is needed.
+DENO := env DENO_NO_UPDATE_CHECK=1 $(BIN)/deno
+STUDIO := deployments/ingress/studio
 
 .PHONY: demo serve test test-service test-rest quick lint
 
@@ -34,11 +37,14 @@ test-rest: $(VENV)/.dev
 quick: $(VENV)/.dev
 	$(PYTEST) $(TWO_WORKERS) -m "not slow"
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev $(VENV)/.scripts
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(DENO) lint $(STUDIO)
+	$(DENO) fmt --check '$(STUDIO)/**/*.js'
+	$(DENO) check $(STUDIO)/main.js
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("reelserve needs Python 3.11 to 3.14: make PYTHON=python3.11")'
@@ -53,3 +59,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into $(VENV), with the test tools."
 	$(INSTALL) '.[dev]'
 	@touch $@ $(VENV)/.base
+
+$(VENV)/.scripts: Makefile | $(BIN)/pip
+	$(BIN)/pip install --quiet deno==2.9.9
+	@touch $@

@@ -45,7 +45,33 @@ def generate(page, prompt, **fields):
     page.get_by_label("Prompt", exact=True).fill(prompt)
     for label, value in fields.items():
         page.get_by_label(label, exact=True).fill(str(value))
-    page.get_by_role("button", name="Generate").click()
+    return submitted(page, "Generate")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def submitted(page, button):
+    """Presses a button that makes a job, and returns the job once the page has opened it."""
+    with page.expect_response(lambda answer: answer.request.headers.get("idempotency-key")) as sent:
+        press(page, button)
+    assert sent.value.ok, sent.value.text()
+    job = sent.value.json()
+    expect(page.locator(f"#{job['id']} a")).to_have_attribute("aria-current", "true")
+    return job
+
+
+def choose_file(page, role, path):
+    page.locator(f"[data-role={role}] input[type=file]").set_input_files(path)
+
+
+def snippet(page, language):
+    press(page, f"Copy as {language}")
+    expect(page.locator("#snippet-note")).to_be_visible()
+    text = page.locator("#snippet-text").text_content()
+    page.keyboard.press("Escape")
+    return text
 
 
 def wait_for_playing(page):

@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.http.browser import generate, studio, wait_for_playing
+from tests.http.browser import generate, press, snippet, studio, wait_for_playing
 from tests.http.calls import SMALL, completed, make_clip, submit
 
 
@@ -25,15 +25,28 @@ def test_a_key_sees_only_its_own(stunts):
             assert stunts.http.request(method, path, headers=nobody).status_code == 401, path
 
 
-def test_the_studio_asks_for_a_key_and_keeps_it_out_of_the_curl_command(stunts):
+def enter_key(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def test_the_studio_asks_for_a_key_keeps_it_out_of_commands_and_is_empty_for_another(stunts):
     with studio(stunts.url) as page:
         expect(page.get_by_role("alert")).to_have_text("This service needs an API key.")
-        page.get_by_label("API key").fill("wrong")
-        page.keyboard.press("Enter")
+        enter_key(page, "\N{LEFT DOUBLE QUOTATION MARK}ann\N{RIGHT DOUBLE QUOTATION MARK}")
+        expect(page.locator("#key-error")).to_contain_text("curly quotes")
+        page.reload()
+        enter_key(page, "wrong")
         expect(page.get_by_role("alert")).to_have_text("That API key is not accepted.")
-        page.get_by_label("API key").fill("ann")
-        page.keyboard.press("Enter")
+        enter_key(page, "ann")
         generate(page, "a red circle moving left", Steps=2)
         wait_for_playing(page)
-        page.get_by_role("button", name="Copy as curl").click()
-        expect(page.locator("#curl-text")).to_contain_text("Bearer $REELSERVE_API_KEY")
+        assert "Bearer $REELSERVE_API_KEY" in snippet(page, "curl")
+        anns_link = page.url
+        press(page, "Change key")
+        enter_key(page, "bob")
+        expect(page.locator("#queue")).to_have_text("none yet")
+        expect(page.locator("#prompt")).to_have_value("")
+        assert "red circle moving left" not in page.locator("#output").text_content()
+        page.goto(anns_link)
+        expect(page.locator("#status")).to_contain_text("no such result")

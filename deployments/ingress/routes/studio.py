@@ -20,7 +20,7 @@ HEADERS = {
 
 def router() -> APIRouter:
     routes = APIRouter(include_in_schema=False)
-    files = {path.name: path for path in FOLDER.iterdir() if path.suffix in TYPES}
+    files = {path.relative_to(FOLDER).as_posix(): path for path in FOLDER.rglob("*") if path.suffix in TYPES}
 
     @routes.get("/")
     async def page(request: Request) -> Response:
@@ -28,7 +28,7 @@ def router() -> APIRouter:
             return RedirectResponse(f"{request.url.path}/")
         return await asset("index.html")
 
-    @routes.get("/studio/{name}")
+    @routes.get("/studio/{name:path}")
     async def asset(name: str) -> Response:
         if name not in files:
             raise ApiError(404, "the studio has no such file")

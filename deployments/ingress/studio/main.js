@@ -1,60 +1,94 @@
-// The studio's entry point: signs in, then keeps the stages' health and the job list up to date.
+// The studio's entry point: starts each part, then keeps the service's state up to date.
 
-import { json, key } from "./api.js";
-import { useVlm } from "./ask.js";
-import { $, element, say } from "./dom.js";
-import { offerModels, startForm } from "./form.js";
-import { forgetJobs, refreshJobs, select } from "./history.js";
-import { showImage } from "./viewer.js";
+import { address } from "./address.js";
+import { json, pause } from "./api.js";
+import { $, clearTransientErrors, element, redraw, say } from "./dom.js";
+import { forgetDraft, loadDraft } from "./form/draft.js";
+import { showForm, startForm } from "./form/form.js";
+import { apiKey, askForKey, noteKeyAccepted, startKeyForm } from "./key.js";
+import { toJson } from "./json.js";
+import { refreshModels } from "./models.js";
+import { refreshOperator } from "./operator.js";
+import { showComparison } from "./results/compare.js";
+import { showHistory, startHistory } from "./results/history.js";
+import { allJobs, onJobsChange, refreshJobs } from "./results/jobs.js";
+import { showResult } from "./results/viewer.js";
+import { unfinished } from "./words.js";
 
 const REFRESH_MS = 2000;
+const LISTED_STAGES = 4; // those of one model and a VLM; the header has no room for more
 
-let ready = false;
+let outage = false;
 
-function show(signedIn) {
-  ready = signedIn;
-  $("sign-in").hidden = signedIn;
-  $("request").hidden = $("output").hidden = !signedIn;
+function show() {
+  if ($("work").hidden) return;
+  const { view, job, with: other } = address();
+  const panel = view === "stages" ? "operator" : job && other !== undefined ? "comparison" : "result";
+  for (const id of ["operator", "comparison", "result"]) $(id).hidden = id !== panel;
+  showResult(panel === "result" ? address() : {});
+  showComparison(panel === "comparison" ? address() : {});
+  showHistory();
+  return panel;
 }
 
-// Shows each stage's health. Returns the service's error or warning, if it has one.
-async function showStages() {
-  const health = await fetch("health").then((response) => response.json()).catch(() => ({}));
+function showHealth(health) {
   const stage = ([name, { status, replicas }]) =>
     element("li", { className: status }, `${name} ${status === "ok" ? `×${replicas}` : status}`);
-  $("stages").replaceChildren(...Object.entries(health.stages ?? {}).map(stage));
+  const all = Object.entries(health.stages ?? {}), others = all.filter(([, { status }]) => status !== "ok");
+  const ready = element(
+    "li",
+    { className: "ok" },
+    `${all.length - others.length} of ${all.length} stages ready`,
+  );
+  redraw(
+    $("stages"),
+    toJson(all),
+    () => all.length <= LISTED_STAGES ? all.map(stage) : [ready, ...others.map(stage)],
+  );
   Object.assign($("dashboard"), { hidden: !health.dashboard, href: health.dashboard ?? "" });
-  return health.error ?? health.warning;
+  if (health.stages) $("change-key").hidden = !health.api_keys;
 }
 
 async function refresh() {
-  const trouble = await showStages();
+  const health = json("health", { anyStatus: true }).catch(() => ({}));
+  health.then(showHealth);
   try {
-    if (!ready) {
-      const { data } = await json("v1/models");
-      offerModels(data);
-      useVlm(data);
-      forgetJobs();
-      show(true);
-    }
-    await refreshJobs();
-    say("service-error", trouble);
+    await refreshModels();
+    noteKeyAccepted();
+    if ($("work").hidden) $("sign-in").hidden = true;
+    $("work").hidden = false;
+    showForm();
+    show();
+    await Promise.all([refreshJobs(), $("operator").hidden || refreshOperator()]);
+    const { error, warning } = await health;
+    say("service-error", error ?? warning);
+    if (outage) clearTransientErrors();
+    outage = false;
   } catch (error) {
-    if (error.status !== 401) return say("service-error", error.message);
-    show(false);
-    say("service-error", key.get() ? "That API key is not accepted." : "This service needs an API key.");
+    outage = error.status !== 401;
+    if (outage) say("service-error", `${error.message.replace(/[^.?]$/, "$&.")} The page keeps trying.`);
+    else signOut();
   }
+  document.body.classList.toggle("outage", outage);
 }
 
-startForm(async (body, still) => (still ? showImage(body) : select(await json("v1/videos", { body }))));
+function signOut() {
+  $("work").hidden = true;
+  if ($("sign-in").hidden) askForKey();
+  say("service-error", apiKey() ? "That API key is not accepted." : "This service needs an API key.");
+}
 
-$("sign-in").onsubmit = (event) => {
-  event.preventDefault();
-  key.set($("key").value.trim());
-  refresh();
-};
+startKeyForm(forgetDraft);
+await loadDraft();
+startForm();
+startHistory();
+onJobsChange(show);
+addEventListener("hashchange", () => {
+  const panel = show();
+  if (panel === "operator") refreshOperator().catch(() => {}); // the next refresh reports a failure
+  if (panel) $(panel).scrollIntoView({ block: "start" });
+});
 
-for (;;) {
-  if (!document.hidden || !ready) await refresh();
-  await new Promise((resume) => setTimeout(resume, REFRESH_MS));
+for (;; await pause(REFRESH_MS)) {
+  if (!document.hidden || $("work").hidden || allJobs().some(unfinished)) await refresh();
 }
