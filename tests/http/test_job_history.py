@@ -1,11 +1,14 @@
 """What the studio needs of the service: images as jobs, jobs made again, phases, previews and activity."""
 
 import base64
+import contextlib
 import io
+import sqlite3
 
 import pytest
 from PIL import Image
 
+from deployments.jobs.table import JobTable
 from tests.http.calls import (
     SMALL,
     completed,
@@ -117,6 +120,22 @@ def test_a_job_that_ran_out_of_memory_is_recovering(stunts):
         phases = (event["phase"] for event in events(stunts, job))
         assert next(phases) == "text_encode"
     assert next(phase for phase in phases if phase not in ("text_encode", "denoise")) == "recovering"
+
+
+def test_a_job_that_no_replica_holds_is_recovering_whatever_was_stored(stunts, monkeypatch):
+    async def nobody_takes_it(*_):
+        return None
+
+    monkeypatch.setattr(JobTable, "claim", nobody_takes_it)
+    with holding(stunts, "step-1"):
+        job = phase_when(stunts, submit(stunts), "denoise")
+        with contextlib.closing(sqlite3.connect(stunts.notes / "data/jobs.sqlite", timeout=60)) as database:
+            until(
+                lambda: database.execute("SELECT status FROM reelserve_jobs").fetchall() == [("in_progress",)]
+            )
+            with database:
+                database.execute("UPDATE reelserve_jobs SET holder = 'dead', lease_until = 0")
+        assert phase_when(stunts, job, "recovering")["status"] == "in_progress"
 
 
 def test_activity_counts_every_tenants_work_and_shows_only_the_callers(stunts):

@@ -112,6 +112,18 @@ def test_on_a_phone_watch_the_queue_and_cancel(start_stunts):
     assert service.http.get(f"/v1/videos/{job['id']}").status_code == 404
 
 
+def test_the_filter_reaches_past_the_first_page_and_sees_a_deletion(start_stunts):
+    service = start_stunts()
+    with holding(service, "text"), studio(service.url) as page:
+        oldest, *_ = [submit(service, prompt) for prompt in ["a needle", *["hay"] * 24]]
+        page.reload()
+        page.get_by_label("Filter").fill("Needle")
+        expect(page.locator("#found")).to_have_text("1 of 25")
+        expect(page.locator("#jobs li")).to_have_id(oldest["id"])
+        service.http.delete(f"/v1/videos/{oldest['id']}")
+        expect(page.locator("#found")).to_have_text("0 of 24")
+
+
 def test_best_of_shows_the_rewrite_and_each_candidate(tiny_vlm, tmp_path):
     job = completed(tiny_vlm, submit(tiny_vlm, best_of=2, enhance_prompt=True, seed=2**62))
     loser = min(reversed(job["effective"]["candidates"]), key=lambda candidate: candidate["score"])

@@ -159,6 +159,9 @@ def test_the_studio_works_under_the_route_prefix_and_links_to_the_dashboard(demo
         expect(page.locator("#dashboard")).to_have_attribute("href", demo.said["dashboard"])
         generate(page, PROMPT, Steps=SMALL["steps"])
         wait_for_playing(page)
+        page.get_by_role("link", name="Stages").click()
+        expect(page.locator("#loads tr").nth(1)).to_contain_text("iB of")
+        expect(page.locator("#timeline tr").last.locator(".denoise")).to_have_count(1)
 
 
 def test_plan_names_the_stages_that_really_start(cli, demo, monkeypatch):

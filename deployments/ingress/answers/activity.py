@@ -16,7 +16,7 @@ class StageLoad(StageState):
     waiting: int
     device: Literal["cpu", "cuda"]
     peak_memory_mb: float | None = Field(description="In the latest run: the GPU's, or else the process's")
-    budget_mb: float | None = Field(description="The GPU memory that the plan allows it")
+    budget_mb: float | None = Field(description="What the memory plan allows it on its device")
 
 
 class Span(BaseModel):

@@ -53,13 +53,15 @@ async function refresh() {
   const health = json("health", { anyStatus: true }).catch(() => ({}));
   health.then(showHealth);
   try {
-    await refreshModels();
+    if (await refreshModels()) showForm();
     noteKeyAccepted();
-    if ($("work").hidden) $("sign-in").hidden = true;
+    const opening = $("work").hidden;
+    if (opening) $("sign-in").hidden = true;
     $("work").hidden = false;
-    showForm();
-    show();
-    await Promise.all([refreshJobs(), $("operator").hidden || refreshOperator()]);
+    const panel = show();
+    await refreshJobs();
+    if (panel === "operator") await refreshOperator();
+    if (opening && location.hash) $(panel).scrollIntoView({ block: "start" }); // on a phone it is below the form
     const { error, warning } = await health;
     say("service-error", error ?? warning);
     if (outage) clearTransientErrors();
@@ -74,6 +76,7 @@ async function refresh() {
 
 function signOut() {
   $("work").hidden = true;
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   if ($("sign-in").hidden) askForKey();
   say("service-error", apiKey() ? "That API key is not accepted." : "This service needs an API key.");
 }

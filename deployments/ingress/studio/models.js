@@ -1,6 +1,7 @@
 // The served models, and what each can make.
 
 import { json } from "./api.js";
+import { same } from "./json.js";
 
 // Within a mode, the inputs decide the task.
 const MODES = {
@@ -13,8 +14,11 @@ const MODES = {
 
 let entries = [];
 
+// True if they have changed.
 export async function refreshModels() {
+  const before = entries;
   entries = (await json("v1/models")).data;
+  return !same(before, entries);
 }
 
 export const models = () => entries.filter((entry) => entry.grid);

@@ -3,7 +3,7 @@
 // A control has a `kind`, a `place` in the form, and the `usual` value that applies while it is left alone.
 
 import { vlm } from "../models.js";
-import { AREAS, PROPORTIONS } from "./size.js";
+import { AREAS, namedSizes, PROPORTIONS } from "./size.js";
 
 const SCALES = {
   guidance_scale_2: "Second expert's guidance",
@@ -29,15 +29,14 @@ export function controlsFor(plan, draft) {
     options.length > 1 && control("choice", name, label, usual, { options });
   const tick = (name, label, usual = false) => control("tick", name, label, defaults[name] ?? usual);
 
-  const named = Object.keys(model.resolutions ?? {}), sized = !extending && !draft.kept;
-  const nameOfSize = named.find((name) => String(model.resolutions[name]) === String(plan.automatic));
+  const named = namedSizes(model), sized = !extending && !draft.kept;
   const strength = model.inputs[plan.task]?.strength;
   const places = {
     basic: [
       sized && !named.length && choice("proportions", "Proportions", ["auto", ...PROPORTIONS]),
       sized && !named.length && choice("area", "Size", Object.keys(AREAS), "usual"),
       sized && named.length && choice("resolution", "Size", ["auto", ...named], "auto"),
-      moves &&
+      (plan.freeLength || extending) &&
       number(
         "seconds",
         extending ? "Add seconds" : "Seconds",
@@ -53,9 +52,9 @@ export function controlsFor(plan, draft) {
       control("seed", "seed", "Seed", defaults.seed),
     ],
     exact: [
-      !draft.kept && !nameOfSize && onGrid("width", "Width", plan.automatic[0]),
-      !draft.kept && !nameOfSize && onGrid("height", "Height", plan.automatic[1]),
-      moves && onGrid("num_frames", extending ? "Frames a part" : "Frames", plan.frames),
+      plan.freeSize && onGrid("width", "Width", plan.automatic[0]),
+      plan.freeSize && onGrid("height", "Height", plan.automatic[1]),
+      plan.freeLength && onGrid("num_frames", extending ? "Frames a part" : "Frames", plan.frames),
       moves && number("fps", "Frames a second", 0.1, 240, "any", rounded(plan.usualFps)),
     ],
     advanced: [

@@ -30,7 +30,7 @@ function show(control, plan) {
   // A default is a placeholder, so that only what the user entered is sent.
   input.placeholder = [control.usual ?? (control.kind === "seed" ? "random" : "auto")].flat().join(", ");
   if (control.name === "proportions") {
-    input.options[0].text = plan.inputs.length ? "input's" : "model's";
+    input.options[0].text = plan.inputs.length ? "input's" : "usual";
     if (draft.fields.width || draft.fields.height) input.value = EXACT;
   }
   return label;

@@ -41,12 +41,14 @@ export function fileOf(source) {
   return files.get(source.file);
 }
 
-export const loadFiles = (ids) =>
+// Loads the files with these ids, and removes the others that are `unwanted`.
+const tidy = (ids, unwanted) =>
   inStore(async (store) => {
     for (const record of await settled(store.getAll())) {
       if (ids.includes(record.id)) files.set(record.id, record.blob);
-      else if (record.tab === tab || record.at < Date.now() - KEEP_MS) store.delete(record.id);
+      else if (unwanted(record)) store.delete(record.id);
     }
   });
 
-export const forgetFiles = () => loadFiles([]);
+export const loadFiles = (ids) => tidy(ids, (record) => record.at < Date.now() - KEEP_MS);
+export const forgetFiles = () => tidy([], (record) => record.tab === tab);

@@ -2,7 +2,7 @@
 
 import { modelNamed, models, modesOf, taskFor } from "../models.js";
 import { previewOf } from "./previews.js";
-import { atMost, nearest, sizeOf } from "./size.js";
+import { atMost, namedSizes, nearest, sizeOf } from "./size.js";
 
 // The result follows the first of these that it has, as in the service.
 export const ROLES = [
@@ -29,7 +29,8 @@ export function planOf(draft) {
   const redraws = mode.name === "redraw" || task === "i2i" || task === "inpaint";
   const given = draft.kept ?? (extending && source);
   const automatic = given ? [given.width, given.height] : sizeOf(model, fields, source, redraws);
-  const size = [Number(fields.width) || automatic[0], Number(fields.height) || automatic[1]];
+  const freeSize = !draft.kept && !namedSizes(model).length;
+  const size = [fields.width, fields.height].map((side, axis) => freeSize && Number(side) || automatic[axis]);
 
   const usualFps = (extending || redraws) && source?.fps
     ? Math.min(Math.max(source.fps, 0.1), 240)
@@ -40,7 +41,8 @@ export function planOf(draft) {
   else if (source?.fps && !extending) {
     frames = atMost(lengths, Math.min(frames, source.frames * fps / source.fps));
   }
-  frames = Number(fields.num_frames) || frames;
+  const freeLength = mode.name !== "image" && lengths.first < lengths.last;
+  frames = freeLength && Number(fields.num_frames) || frames;
 
   const fitted = !extending && inputs.some((input) => input.role !== "reference_images");
   return {
@@ -53,6 +55,8 @@ export function planOf(draft) {
     defaults,
     size,
     automatic,
+    freeSize,
+    freeLength,
     fps,
     usualFps,
     frames,

@@ -5,7 +5,7 @@ import { modelNamed, modeOfJob, taskFor } from "../models.js";
 import { controlsFor } from "./controls.js";
 import { blank } from "./draft.js";
 import { planOf } from "./plan.js";
-import { AREAS, PROPORTIONS } from "./size.js";
+import { AREAS, namedSizes, PROPORTIONS } from "./size.js";
 
 // The default of one depends on whether another is sent, so each group is left out or sent as a whole.
 const GROUPS = [["guidance_scale", "guidance_scale_2"], ["steps", "timesteps", "sigmas", "scheduler"], [
@@ -57,7 +57,7 @@ function inputsOf(job) {
 // Prefers proportions to exact values, since those also suit another model or another picture.
 function chooseSize(draft, settings) {
   if (!settings.width || draft.mode === "extend") return;
-  const named = Object.keys(modelNamed(draft.model).resolutions ?? {}).map((resolution) => ({ resolution }));
+  const named = namedSizes(modelNamed(draft.model)).map((resolution) => ({ resolution }));
   const areas = [{}, ...Object.keys(AREAS).map((area) => ({ area }))];
   const shaped = areas.flatMap((
     area,

@@ -18,6 +18,8 @@ export function nearest(range, value) {
   return value - below < above - value ? below : above;
 }
 
+export const namedSizes = (model) => Object.keys(model.resolutions ?? {});
+
 // The valid size of about `area` pixels whose proportions are nearest to `ratio`.
 export function sizeFor(model, ratio, area) {
   const width = Math.sqrt(area * ratio), named = Object.values(model.resolutions ?? {});
@@ -35,6 +37,7 @@ export function sizeFor(model, ratio, area) {
 export function sizeOf(model, { proportions, area = "usual", resolution }, source, redraws) {
   if (model.resolutions?.[resolution]) return model.resolutions[resolution];
   const { width, height } = model.defaults, usual = width * height;
+  if (namedSizes(model).length) [proportions, area] = [undefined, "usual"]; // these were for another model
   if (PROPORTIONS.includes(proportions)) {
     const [across, down] = proportions.split(":");
     return sizeFor(model, across / down, usual * AREAS[area]);

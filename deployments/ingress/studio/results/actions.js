@@ -9,12 +9,15 @@ import { replaceDraft } from "../form/form.js";
 import { draftOf } from "../form/reuse.js";
 import { onGrid } from "../form/size.js";
 import { withInput } from "../form/slots.js";
+import { submit } from "../form/submit.js";
 import { toJson } from "../json.js";
 import { modelNamed, models, modelTaking } from "../models.js";
 import { unfinished } from "../words.js";
 import { allJobs, jobWithId, pathOf, record, remove } from "./jobs.js";
 import { contentPath, exactSettings } from "./result.js";
 import { asCurl, asPython, showSnippet } from "./snippets.js";
+
+const REMOVE_S = 60; // the service removes the files from its storage before it answers
 
 // Each takes the result as the input `role` of `mode`. One that `joins` keeps the rest of the form.
 const USES = [
@@ -87,7 +90,7 @@ async function vary({ job }) {
   // Left out, the seed would be the configured one every time.
   if (modelNamed(job.model)?.defaults.seed !== undefined) settings.seed = Math.floor(Math.random() * 2 ** 31);
   replaceDraft(await draftOf(job, settings), "The form has that result's settings, with a new seed.");
-  $("request").requestSubmit();
+  if ($("request").reportValidity()) await submit();
 }
 
 async function startFrom(result, { mode, role, joins = false }) {
@@ -130,7 +133,7 @@ async function cancel(job) {
     await removeJob(job, "?only_unfinished=true", "Cancelled");
   } catch (error) {
     if (error.status !== 409) throw error;
-    record(await json(pathOf(job.id)));
+    record(await json(pathOf(job.id), { silenceS: REMOVE_S }));
     throw new Error(`It had already ${jobWithId(job.id).status}, so it is kept.`);
   }
 }
@@ -138,7 +141,7 @@ async function cancel(job) {
 const erase = (job) => confirm("Delete this result and its files?") && removeJob(job, "", "Deleted");
 
 async function removeJob(job, query, done) {
-  await json(pathOf(job.id) + query, { method: "DELETE" }).catch((error) => {
+  await json(pathOf(job.id) + query, { method: "DELETE", silenceS: REMOVE_S }).catch((error) => {
     if (error.status !== 404) throw error;
   });
   remove(job.id, done);

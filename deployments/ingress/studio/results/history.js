@@ -21,6 +21,12 @@ let loading = false;
 
 const filtering = () => !!$("filter").value.trim() || $("filter-kind").value !== "all";
 
+const searchesOn = () => filtering() && listing.hasMore && allJobs().length < SEARCHED;
+
+async function search() {
+  while (searchesOn()) await loadOlder();
+}
+
 function matches(job) {
   const text = [job.prompt, job.revised_prompt, job.model, job.seed, job.size, job.id].join(" ")
     .toLowerCase();
@@ -37,6 +43,7 @@ export function showHistory() {
   say("found", filtering() && `${shown.length} of ${listing.hasMore ? "the latest " : ""}${jobs.length}`);
   $("older").hidden = !listing.hasMore;
   document.title = `${waiting ? `(${waiting}) ` : ""}reelserve studio`;
+  if (searchesOn()) load(search);
 }
 
 function card(job, now) {
@@ -80,12 +87,7 @@ async function load(more) {
 }
 
 export function startHistory() {
-  $("filter").oninput = $("filter-kind").oninput = () => {
-    showHistory();
-    load(async () => {
-      while (filtering() && listing.hasMore && allJobs().length < SEARCHED) await loadOlder();
-    });
-  };
+  $("filter").oninput = $("filter-kind").oninput = showHistory;
   $("older").onclick = () =>
     load(async () => {
       const last = $("jobs").lastElementChild;

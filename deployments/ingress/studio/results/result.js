@@ -1,6 +1,7 @@
 // One file of a job: one of its `n` clips or images, or a best_of candidate that lost.
 
 import { asSeed } from "../json.js";
+import { modelNamed } from "../models.js";
 import { pathOf } from "./jobs.js";
 
 // `clip` and `seed` come from the page's address, so they may be anything.
@@ -27,8 +28,9 @@ export function exactSettings({ job, report, seed }) {
   if ("noise_seed" in settings) {
     settings.noise_seed = asSeed(BigInt(settings.noise_seed) + BigInt(seed) - BigInt(job.seed));
   }
-  delete settings.n;
-  if (settings.best_of) settings.best_of = 1;
-  if (settings.enhance_prompt) settings.enhance_prompt = false;
+  for (const name of ["n", "best_of", "enhance_prompt"]) delete settings[name];
+  const defaults = modelNamed(job.model)?.defaults ?? {};
+  if (defaults.best_of) settings.best_of = 1;
+  if (defaults.enhance_prompt) settings.enhance_prompt = false;
   return settings;
 }

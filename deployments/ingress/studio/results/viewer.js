@@ -28,6 +28,10 @@ export function showResult({ job: id, ...choice }) {
   say("rewritten", prompt !== job?.prompt && prompt);
   say("status", job ? describe(job) : whyRemoved(id) ?? (id && "Loading…"));
   say("job-error", job?.error?.message);
+  say(
+    "preview-note",
+    job?.preview && unfinished(job) && "The preview has the right shapes, but not their colours.",
+  );
   say("resumed", job && resumption(job));
   $("result").classList.toggle("empty", !job);
   $("status").classList.toggle("live", !!job && unfinished(job));
@@ -43,6 +47,7 @@ export function showResult({ job: id, ...choice }) {
 function showScreen(result) {
   const path = result?.report ? contentPath(result) : null;
   shapeScreen($("screen"), result?.job);
+  $("screen").hidden = result?.job.status === "failed";
   if (!path) {
     const preview = result && unfinished(result.job) && result.job.preview;
     const shown = preview
