@@ -41,5 +41,20 @@ def unpack_all(arrays: Arrays, device: torch.device) -> Tensors:
 def require_finite(what: str, *tensors: torch.Tensor) -> None:
     for tensor in tensors:
         if not torch.isfinite(tensor).all():
-            hint = "try dtype bf16 or fp32" if tensor.dtype == torch.float16 else "check the weights"
-            raise GenerationError(f"{what} produced NaN or infinity; {hint} and the guidance scale")
+            raise _not_finite(what, tensor)
+
+
+def read_if_finite(what: str, tensor: torch.Tensor, values: torch.Tensor | None) -> list[float]:
+    """Checks `tensor` as `require_finite` does, and returns the 1-D `values`, in one wait for the GPU."""
+    if values is None:
+        require_finite(what, tensor)
+        return []
+    finite, *read = torch.cat([torch.isfinite(tensor).all().to(values)[None], values]).tolist()
+    if not finite:
+        raise _not_finite(what, tensor)
+    return read
+
+
+def _not_finite(what: str, tensor: torch.Tensor) -> GenerationError:
+    hint = "try dtype bf16 or fp32" if tensor.dtype == torch.float16 else "check the weights"
+    return GenerationError(f"{what} produced NaN or infinity; {hint} and the guidance scale")

@@ -56,10 +56,11 @@ class NoiseState:
 
 @dataclass(frozen=True)
 class Notes:
-    """The warnings, and the caches that were used, to report for one item."""
+    """What to report for one item: warnings, the caches that were used, and its own effective settings."""
 
     warnings: list[str] = field(default_factory=list)
     cache: list[str] = field(default_factory=list)
+    effective: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+from dataclasses import replace
 
 import pytest
 
@@ -49,3 +50,12 @@ def gpu(request):
     # A full collection is slow with these libraries loaded. This limits it to what the test creates.
     gc.freeze()
     return Gpu(real)
+
+
+@pytest.fixture
+def tolerant_presets(monkeypatch):
+    """`acceleration` skips all that its gaps allow. Otherwise random weights are too erratic for it."""
+    from models.sampling.step_cache import PRESETS
+
+    for name in ("fast", "fastest"):
+        monkeypatch.setitem(PRESETS, name, replace(PRESETS[name], early_tolerance=1e3, late_tolerance=1e3))

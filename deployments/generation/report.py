@@ -60,6 +60,7 @@ class Report:
             **({} if resolved.image_format else _clip_format(resolved)),
             "noise_sha256": run.noise_sha256[index],
             **run.trace.effective,
+            **run.notes[index].effective,
             "peak_memory_mb": max(run.trace.peak_memory_mb.values()),
             "peak_memory_mb_by_stage": run.trace.peak_memory_mb,
         }

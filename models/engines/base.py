@@ -86,12 +86,15 @@ class Engine(Generic[Stage]):
             raise DeviceFailed(f"the {self.name}'s device failed: {error}") from error
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Wraps all tensor work: sets this thread's device and no-grad mode, and raises `OutOfMemory`."""
+    def running(self, *, synchronize: bool = True) -> Iterator[None]:
+        """Wraps all tensor work: sets this thread's device and no-grad mode, and raises `OutOfMemory`.
+
+        A block that ends by reading a result from the GPU has waited already, and need not `synchronize`.
+        """
         try:
             with torch.no_grad(), self._on_device():
                 yield
-                if self.device.type == "cuda":
+                if synchronize and self.device.type == "cuda":
                     torch.cuda.current_stream().synchronize()  # offload's copy stream may keep prefetching
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

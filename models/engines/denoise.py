@@ -27,7 +27,7 @@ from models.parallel.mesh import Mesh
 from models.sampling.noise import Noise
 from models.sampling.step_cache import PRESETS, StepCache
 from models.spec import Spec
-from models.tensors import pack, pack_all, require_finite, unpack_all
+from models.tensors import pack, pack_all, read_if_finite, require_finite, unpack_all
 from models.wire import Denoised, EncodedPictures, EncodedText, Latents, Notes, SavedRun, Step, Trace
 
 Arguments = ParamSpec("Arguments")
@@ -150,7 +150,7 @@ class DenoiseEngine(Engine[DenoiseStage]):
             # The last step has all the LoRAs, which the identity must cover and the response must list.
             added = self._add_loras(batch.spec, sampler, sampler.steps - 1, {})
         trace = text.trace | pictures.trace if pictures else text.trace
-        step_cache = StepCache(PRESETS[batch.spec.acceleration], sampler.steps)
+        step_cache = StepCache(PRESETS[batch.spec.acceleration], sampler.steps, len(specs))
         identity = self._identity | request_identity(specs, text, pictures, self._adapters.identity())
         drawn = batch.noise.bytes_drawn()
         self._run = Run(batch, sampler, text.notes, trace, started, step_cache, moved, identity, drawn)
@@ -182,12 +182,13 @@ class DenoiseEngine(Engine[DenoiseStage]):
     def _step(self) -> Step:
         run, start = self._current(), time.perf_counter()
         sampler, index = run.sampler, run.steps_run
-        with self.running():
+        with self.running(synchronize=False):
             run.added_loras = self._add_loras(run.batch.spec, sampler, index, run.added_loras)
             compute = partial(run_cfg_parallel, self.loader.mesh.cfg, predict=partial(sampler.predict, index))
             phase = optional_hook(sampler, Sampler.phase)(index)
             sampler.advance(index, run.step_cache.predict(index, sampler.branches(index), phase, compute))
-            require_finite(f"denoising step {index + 1}", sampler.latents)
+            errors = run.step_cache.errors(self.loader.mesh)
+            run.step_cache.plan(read_if_finite(f"denoising step {index + 1}", sampler.latents, errors))
         run.steps_run += 1
         run.resident_blocks = self.offloader.resident_blocks or run.resident_blocks
         dump = pack(sampler.latents.float()) if run.batch.spec.step_dump else None
@@ -227,12 +228,14 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 **self.loader.effective,
             },
         )
-        added, reused = run.batch.warnings, ["denoise_steps"] if run.step_cache.skipped() else []
-        notes = [
-            Notes(n.warnings + added.get(item, []) + self._adapters.warnings(), n.cache + reused)
-            for item, n in enumerate(run.notes)
-        ]
+        notes = [self._notes(item) for item in range(len(run.notes))]
         return latents, Denoised(noise.sha256(), notes, run.trace | trace)
+
+    def _notes(self, item: int) -> Notes:
+        run = self._current()
+        earlier, skipped = run.notes[item], run.step_cache.skipped(item)
+        warnings = earlier.warnings + run.batch.warnings.get(item, []) + self._adapters.warnings()
+        return Notes(warnings, earlier.cache + (["denoise_steps"] if skipped else []), skipped)
 
     def abandon(self) -> None:
         """Ends the current batch. Its tensors are dropped first, so that their memory can be released."""

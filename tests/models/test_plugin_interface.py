@@ -42,7 +42,7 @@ class WithoutHooks:
         return getattr(self._sampler, name)
 
 
-def test_a_sampler_without_the_optional_hooks_gives_the_same_clip():
+def test_a_sampler_without_the_optional_hooks_gives_the_same_clip(tolerant_presets):
     pipeline = load(FOLDER)
     spec = pipeline.denoiser.card.default_spec(
         "a red circle", width=32, height=32, num_frames=5, steps=8, acceleration="fast"

@@ -146,6 +146,7 @@ class ConditionSampler(LtxSampler):
     """Follows LTXConditionPipeline."""
 
     _video: ConditionedLatents
+    _disturbed_step: int | None = None
 
     def __init__(
         self, model: LtxDenoiser, batch: Batch, source: Tensors | None = None, noise: Noise | None = None
@@ -156,9 +157,17 @@ class ConditionSampler(LtxSampler):
         self._source = None  # it is as large as the latents
 
     def predict(self, step: int, branches: Sequence[str]) -> list[Tensors]:
-        scale = self._model.options["image_cond_noise_scale"]
-        self._video.disturb(self._timesteps[step], scale, self._batch.noise)
+        self._disturb(step)
         return super().predict(step, branches)
+
+    def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:
+        self._disturb(step)  # a skipped step draws its noise too, or later draws would depend on the skipping
+        super().advance(step, predictions)
+
+    def _disturb(self, step: int) -> None:
+        if self._disturbed_step != step:
+            self._disturbed_step, scale = step, self._model.options["image_cond_noise_scale"]
+            self._video.disturb(self._timesteps[step], scale, self._batch.noise)
 
     def _schedule(self, distilled: bool) -> Any:
         spec = self._batch.spec

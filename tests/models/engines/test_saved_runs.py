@@ -91,7 +91,7 @@ def test_other_schedulers_that_a_checkpoint_may_name(name, config):
     assert torch.equal(run(restoring=True), run(restoring=False))
 
 
-def test_an_accelerated_batch_across_two_experts(saved, tmp_path):
+def test_an_accelerated_batch_across_two_experts(saved, tmp_path, tolerant_presets):
     case = CASES["wan-two-experts"]
     pipeline, spec = pipeline_of(saved, case), replace(case.spec, steps=20, acceleration="fastest")
     inputs = inputs_for(pipeline, [spec, replace(spec.item(1), prompt="a blue square")])

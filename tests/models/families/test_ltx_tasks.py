@@ -120,9 +120,11 @@ def test_previews_follow_the_stages_and_survive_a_pause(folder, options):
     engine.abandon()
 
 
-def test_acceleration_computes_the_end_of_the_first_stage_and_all_of_the_second(folder, options):
+def test_acceleration_computes_the_end_of_the_first_stage_and_all_of_the_second(
+    folder, options, tolerant_presets
+):
     case = request("t2v", **CLIP, steps=8, two_stage=True, acceleration="fastest")
-    assert shared(folder, family=options).generate(*case).trace.effective["skipped_steps"] == [2, 3, 4, 5]
+    assert shared(folder, family=options).generate(*case).trace.effective["skipped_steps"] == [2, 3, 5]
 
 
 def test_bf16_on_the_gpu(gpu, folder, options):

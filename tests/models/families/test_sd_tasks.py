@@ -135,7 +135,7 @@ def test_a_batch_and_an_interruption_change_nothing(folder, tmp_path, model, tas
     assert_interruptions_change_nothing(pipeline, spec, redrawing(task), tmp_path)
 
 
-def test_acceleration_counts_the_steps_that_run_and_keeps_the_rest_of_the_picture(folder):
+def test_acceleration_counts_the_steps_that_run_and_keeps_the_rest_of_the_picture(folder, tolerant_presets):
     pipeline, inputs = shared(folder("sdxl")), redrawing("inpaint")
     spec = image(task="inpaint", steps=14, strength=0.5, acceleration="fast", guidance_scale=1.0)
     output = pipeline.generate([spec], [inputs])

@@ -99,7 +99,7 @@ def test_two_experts_on_four_ranks(saved, ranks):
         assert_matches(output, *want)
 
 
-def test_acceleration_skips_steps_of_a_given_schedule(saved):
+def test_acceleration_skips_steps_of_a_given_schedule(saved, tolerant_presets):
     sigmas, pipeline = tuple(np.linspace(1, 0.1, 16) ** 0.8), shared(saved(save_wan, "2.1-t2v"))
     spec = request(guidance_scale=3.0, steps=16, sigmas=sigmas, **STILL)
     exact, fast = (pipeline.generate([replace(spec, acceleration=a)]) for a in ("exact", "fast"))
