@@ -40,13 +40,13 @@ class ActiveJob:
             return
         state: dict[str, Any] = self.job.state | {"stage": update.stage, "index": index, "waiting_for": None}
         if step := update.step:
+            if self._interrupted or (step.index and not self._done):
+                state["resumed_from_step"], self._interrupted = step.index, False
             self._done[update.seed] = (step.index + 1) / step.total
             # Progress stays below 100 until the job completes, and never goes back during a retry.
             progress = max(self.job.state["progress"], int(99 * sum(self._done.values()) / self.job.runs))
             state |= {"step": step.index + 1, "steps": step.total, "progress": progress}
             state["step_s"] = step.ms / 1000
-            if self._interrupted:
-                state["resumed_from_step"], self._interrupted = step.index, False
             if step.preview is not None:
                 state["preview"] = data_url(Image.fromarray(step.preview))
         elif update.stage == "denoise":

@@ -129,6 +129,10 @@ def test_from_an_image_through_a_mask_and_keyframes_to_a_longer_clip(service):
         reuse(page, "Animate")
         page.locator("#model").select_option("ltx")
         opened(page, service, still)
+        for _ in range(2):  # the second replaces an input with an equal one
+            press(page, "Use as last frame")
+        press(page, "Remove Last frame")
+        expect(page.locator("[data-role=last_image] img")).to_have_count(0)
         press(page, "Use as last frame")
         expect(page.locator("[data-role=last_image] img")).to_be_visible()
         choose_file(page, "keyframes", upload(portrait()))

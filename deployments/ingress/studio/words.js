@@ -47,9 +47,5 @@ export function describe(job) {
   return [doing, place, timed && `about ${roughly(job.eta_s)} left`].filter(Boolean).join(" · ");
 }
 
-export function resumption(job) {
-  if (job.resumed_from_step === null) return "";
-  return `${
-    job.resumed_from_step ? `Resumed from step ${job.resumed_from_step}` : "Started over"
-  } after an interruption.`;
-}
+export const resumption = ({ resumed_from_step: step }) =>
+  step !== null && `Resumed from step ${step} after an interruption.`;

@@ -31,12 +31,16 @@ function room(role, { model, mode }) {
   return role === "keyframes" ? MAX_KEYFRAMES : 1;
 }
 
+let shown = { inputs: null, version: 0 };
+
 export function showSlots(plan) {
+  // A slot's buttons refer to its input, so an equal input from Undo or Make again needs a new slot.
+  if (shown.inputs !== draft.inputs) shown = { inputs: draft.inputs, version: shown.version + 1 };
   const roles = ROLES.filter((role) => plan.mode.roles.includes(role));
   const states = plan.previews.map(({ key, value, error }) => [key, !!value, !!error]);
   redraw(
     $("slots"),
-    toJson([plan.model.id, plan.mode.name, states, plan.size, fitOf(plan)]),
+    toJson([shown.version, plan.model.id, plan.mode.name, states, plan.size, fitOf(plan)]),
     () =>
       roles.flatMap((role) => {
         const own = plan.inputs.filter((input) => input.role === role);
