@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
+from deployments.outside_vlm.engine import OutsideEngine
 from deployments.planning.served_vlms import ServedVlm
 from deployments.runtime.worker import Worker
 from models.errors import SetupError
@@ -16,7 +17,9 @@ if TYPE_CHECKING:
     from models.vlm.engine import VlmEngine
 
 
-def _load_engine(vlm: ServedVlm) -> "VlmEngine":
+def _load_engine(vlm: ServedVlm) -> "VlmEngine | OutsideEngine":
+    if vlm.settings.url:
+        return OutsideEngine(vlm.name, vlm.settings)
     # Imported here, so that the builder never imports torch.
     from models.vlm.engine import VlmEngine
     from models.vlm.loading import load
@@ -27,9 +30,8 @@ def _load_engine(vlm: ServedVlm) -> "VlmEngine":
     )
     # Leave one core for Ray. A token takes hundreds of small operations, and one busy core stalls each.
     threads = settings.threads or max(1, cores() - 1)
-    return VlmEngine(
-        model, processor, settings.max_context, settings.max_batch, settings.max_batch_tokens, threads
-    )
+    limits = settings.max_context, settings.max_batch, settings.max_batch_tokens
+    return VlmEngine(model, processor, *limits, threads, int(settings.prefix_cache_gib * 2**30))
 
 
 class Vlm:
@@ -55,7 +57,9 @@ class Vlm:
             raise RuntimeError("the model's thread has ended, or its GPU no longer answers")
 
     async def close(self) -> None:
-        if self._engine:
+        if isinstance(self._engine, OutsideEngine):
+            await self._engine.close()
+        elif self._engine:
             await asyncio.to_thread(self._engine.close)
 
     async def stream(self, chat: ChatRequest) -> AsyncIterator[ChatOutput]:
@@ -66,17 +70,20 @@ class Vlm:
     async def complete(self, chat: ChatRequest) -> ChatOutput:
         return await (await self._ready()).complete(chat)
 
-    async def score(self, messages: list[ChatMessage], target: str) -> ScoreOutput:
-        return await (await self._ready()).score(messages, target)
+    async def choices(self, chat: ChatRequest) -> list[ChatOutput]:
+        return await (await self._ready()).choices(chat)
+
+    async def score(self, messages: list[ChatMessage], target: str, tenant: str | None = None) -> ScoreOutput:
+        return await (await self._ready()).score(messages, target, tenant)
 
     async def judge(self, messages: list[ChatMessage]) -> float:
         return await (await self._ready()).judge(messages)
 
-    async def _ready(self) -> "VlmEngine":
+    async def _ready(self) -> "VlmEngine | OutsideEngine":
         """The load is shielded from cancellation. Otherwise the next caller would start a second one."""
         return self._engine or await asyncio.shield(self._load_again())
 
-    async def _load_again(self) -> "VlmEngine":
+    async def _load_again(self) -> "VlmEngine | OutsideEngine":
         async with self._loading:
             if failure := self._failure:  # the first request gets the constructor's error; later ones retry
                 self._failure = None
@@ -84,7 +91,7 @@ class Vlm:
             self._engine = self._engine or await self._worker.load(self._load)
             return self._engine
 
-    def _load(self) -> "VlmEngine":
+    def _load(self) -> "VlmEngine | OutsideEngine":
         assert self._vlm is not None
         with self._worker.loading():
             return _load_engine(self._vlm)

@@ -54,8 +54,10 @@ INTERNAL_MODULES = (
     "diffusers.quantizers.gguf.utils",
     "diffusers.utils.torch_utils",
     "transformers.cache_utils",
+    "transformers.cli.serving.utils",
     "transformers.convert_slow_tokenizer",
     "transformers.modeling_layers",
+    "transformers.utils.chat_parsing",
 )
 
 HAS_ONEDNN_LINEAR = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from deployments.backends.protocol import Backend, Handle, Stream
 from deployments.generation.retries import Retrier
 from deployments.planning.served_vlms import ServedVlm
-from deployments.runtime.errors import ApiError
+from deployments.runtime.errors import ApiError, EngineFailed
 from models.errors import SetupError
 from models.vlm.chat import ChatOutput, ChatRequest
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 class VlmClient:
     def __init__(self, model: ServedVlm, handle: Handle, retrier: Retrier) -> None:
         self.model, self._handle, self._retrier = model, handle, retrier
-        self.load_error: str | None = None  # set while its replica runs but cannot load the model
+        self.load_error: str | None = None  # set while its replica runs but cannot load, or reach, the model
 
     async def call(self, method: str, *arguments: Any) -> Any:
         async def attempt() -> Any:
@@ -48,6 +48,9 @@ class VlmClient:
         except SetupError as error:
             self.load_error = str(error)
             raise
+        except EngineFailed as error:
+            self.load_error = str(error) if error.down else None
+            raise ApiError(error.status, str(error), code="engine_failed") from None
         self.load_error = None
         return result
 

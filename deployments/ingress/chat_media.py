@@ -100,7 +100,11 @@ class MessageReader:
                     limit = f"the pictures and frames have over {MAX_PIXELS_SHOWN:,} pixels in all"
                     raise Refused(f"{limit}; send fewer, or use detail: low", "messages")
             role = "system" if message.role == "developer" else message.role
-            messages.append(ChatMessage(role, _with_name(message.name, parts)))
+            parts = (
+                parts if role == "tool" else _with_name(message.name, parts)
+            )  # a tool's name is in its call
+            calls = tuple(call.call() for call in message.tool_calls)
+            messages.append(ChatMessage(role, parts, calls, message.tool_call_id))
         return messages, pixels
 
     async def _load(self, link: ImageUrl, settings: VlmSettings) -> ImagePart | VideoPart:

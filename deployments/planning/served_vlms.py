@@ -18,6 +18,7 @@ CPU_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 # What `auto` chooses, each with the smallest GPU in GiB that suits it.
 # The memory plan moves the VLM to the CPU if a model needs the room.
 GPU_MODELS = ((39, "Qwen/Qwen3.5-4B"), (10, "Qwen/Qwen3.5-2B"))
+OUTSIDE_NAME = "vlm"  # of an entry that has a `url` and no `name`
 ANY_REQUEST = Spec("", 1, 1, 1, 1, 1)  # a VLM's memory does not depend on a clip's size
 
 
@@ -35,7 +36,8 @@ class ServedVlm:
 
     @property
     def dtype(self) -> str:
-        return "fp32" if self.settings.dtype == "auto" and not self.gpus else self.settings.dtype
+        on_our_cpu = not (self.gpus or self.settings.url)
+        return "fp32" if self.settings.dtype == "auto" and on_our_cpu else self.settings.dtype
 
     @property
     def peak_bytes(self) -> int:
@@ -43,7 +45,8 @@ class ServedVlm:
 
     @property
     def judge_frames(self) -> int:
-        return self.settings.judge_frames or (8 if self.gpus else 2)  # a frame takes a CPU over a second
+        """A frame takes a CPU over a second."""
+        return self.settings.judge_frames or (8 if self.gpus or self.settings.url else 2)
 
 
 def open_vlms(
@@ -61,7 +64,7 @@ def open_vlms(
     """
     vlms, free, suffixes = [], list(shares.free), [deployment_suffix(name) for name in taken]
     for settings in configured:
-        gpus = shares.small_share if settings.gpus is None else settings.gpus
+        gpus = 0 if settings.url else shares.small_share if settings.gpus is None else settings.gpus
         if nodes is not None and gpus and not take_share(free, gpus):
             if settings.gpus is not None:
                 most = max(free, default=0)
@@ -70,18 +73,20 @@ def open_vlms(
                 )
             gpus = 0
         gpus = gpus if real_gpus else 0
-        source, reason = (
-            _choose(settings, nodes, gpus, small) if settings.source == "auto" else (settings.source, None)
-        )
-        name = settings.name or Path(source).absolute().name
+        source, reason = settings.url or settings.source, None
+        if source == "auto":
+            source, reason = _choose(settings, nodes, gpus, small)
+        name = settings.name or (OUTSIDE_NAME if settings.url else Path(source).absolute().name)
         if deployment_suffix(name) in suffixes:
             raise SetupError(f"two models are called {name!r}; give each a name of its own")
         suffixes.append(deployment_suffix(name))
         deployment = "Vlm" + (deployment_suffix(name) if len(configured) > 1 else "")
         vlm = ServedVlm(name, source, settings, gpus, reason, deployment)
-        vlms.append(
-            replace(vlm, memory=_memory(source, settings.revision, vlm.dtype, settings.max_batch_tokens))
-        )
+        if settings.url:
+            memory: StageMemory | None = StageMemory((), FixedActivations(0))
+        else:
+            memory = _memory(source, settings.revision, vlm.dtype, settings.max_batch_tokens)
+        vlms.append(replace(vlm, memory=memory))
     return vlms
 
 

@@ -26,6 +26,14 @@ class StageFailed(ApiError):
         super().__init__(503, f"a stage of this model cannot start: {reason}", code="stage_failed")
 
 
+class EngineFailed(GenerationError):
+    """An outside VLM engine failed. `down` means that no request can reach its model."""
+
+    def __init__(self, message: str, status: int = 502, *, down: bool = False) -> None:
+        super().__init__(message)
+        self.status, self.down = status, down
+
+
 class StageCrashed(RuntimeError):
     """A process died while it worked on the request. Another attempt may succeed."""
 

@@ -34,7 +34,8 @@ def rewrite_request(prompt: str, first_frame: Image | None, still: bool) -> Chat
         "the light and the camera. Keep everything in the idea. Reply with the description only."
     )
     sampling = SamplingParams(temperature=0, repetition_penalty=1.1)
-    return ChatRequest([ChatMessage("user", parts)], sampling, REWRITE_TOKENS, thinking=False)
+    messages = [ChatMessage("user", parts)]
+    return ChatRequest(messages, sampling, REWRITE_TOKENS, thinking=False, settings_optional=True)
 
 
 def rewritten_prompt(reply: ChatOutput) -> str:

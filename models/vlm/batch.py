@@ -4,16 +4,32 @@ transformers' own continuous batching cannot be used: it takes only token ids, n
 """
 
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from transformers import BatchFeature, DynamicCache
+from transformers import DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from models.vlm import kv_cache
-from models.vlm.input_processor import ModelInputs
+from models.vlm.media_features import SEPARABLE
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Sends values to the device. `torch.tensor(values, device=device)` would make the host wait for it."""
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
+
+
+@contextmanager
+def before_each_layer(model: Any, call: Callable[[], None], skip: Any = None) -> Iterator[None]:
+    """Runs `call` before each transformer layer of `model`, except those of its part `skip`."""
+    skipped = set(skip.modules()) if skip else set()
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, GradientCheckpointingLayer) and module not in skipped:
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_: call()))
+        yield
 
 
 class RunningBatch:
@@ -24,7 +40,7 @@ class RunningBatch:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._cache = DynamicCache(config=model.config)
+        self.cache = DynamicCache(config=model.config)
         # Some `trust_remote_code` models take the cache under its other name.
         has_past_key_values = (
             "past_key_values" in inspect.signature(inspect.unwrap(type(model).forward)).parameters
@@ -37,34 +53,25 @@ class RunningBatch:
     @property
     def cached_tokens(self) -> int:
         """Tokens in the KV cache, padding included."""
-        return len(self.lengths) * max(self.lengths)
+        return len(self.lengths) * max(self.lengths, default=0)
 
     @property
     def can_merge(self) -> bool:
-        return kv_cache.can_merge(self._cache)
+        return kv_cache.can_merge(self.cache)
 
-    def prefill(self, prompt: ModelInputs, raise_if_cancelled: Callable[[], None]) -> torch.Tensor:
-        """Runs one prompt into this empty batch, and returns the logits of its next token.
+    def restore(self, cache: Any, length: int) -> None:
+        """Starts this empty batch from a copy of the first `length` tokens of a stored cache."""
+        stored = kv_cache.prefix_view(cache, length) if kv_cache.can_crop(cache) else cache
+        self.cache, self.lengths = kv_cache.copy_to(stored, self._model.device), [length]
 
-        `raise_if_cancelled` is called before each layer, so a long prefill can be stopped.
-        """
-        model = self._model
-        inputs = dict(BatchFeature(prompt.inputs).to(model.device))
-        for name, value in inputs.items():
-            if "pixel_values" in name and isinstance(value, torch.Tensor) and value.is_floating_point():
-                inputs[name] = value.to(model.dtype)
-        # Computed as `generate` does, because Qwen's multimodal RoPE gives image tokens three axes.
-        inputs["position_ids"] = model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
-        with ExitStack() as hooks:
-            # Compute logits for the last position only: those of a whole prompt can take gigabytes. A hook
-            # does it, because not every model has `logits_to_keep`.
-            head = model.get_output_embeddings()
-            hooks.enter_context(head.register_forward_pre_hook(lambda _, args: (args[0][:, -1:],)))
-            for module in model.modules():
-                if isinstance(module, GradientCheckpointingLayer):
-                    hooks.enter_context(module.register_forward_pre_hook(lambda *_: raise_if_cancelled()))
+    def extend(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """Appends a chunk of a prompt to the only row, and returns the logits of its next token."""
+        # Compute logits for the last position only: those of a whole prompt can take gigabytes. A hook does
+        # it, because not every model has `logits_to_keep`.
+        head = self._model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, args: (args[0][:, -1:],)):
             logits = self._forward(inputs)
-        self.lengths = [len(prompt.ids)]
+        self.lengths = [sum(self.lengths) + inputs["input_ids"].shape[1]]
         return logits[0, -1]
 
     def decode(self, tokens: list[list[int]]) -> torch.Tensor:
@@ -72,25 +79,37 @@ class RunningBatch:
         device, count = self._model.device, len(tokens[0])
         self.lengths = [length + count for length in self.lengths]
         countdown = torch.arange(max(self.lengths), 0, -1, device=device)
-        mask = countdown <= torch.tensor(self.lengths, device=device)[:, None]
+        mask = countdown <= upload(self.lengths, device)[:, None]
         return self._forward(
             {
-                "input_ids": torch.tensor(tokens, device=device),
-                "attention_mask": mask.long(),
+                "input_ids": upload(tokens, device),
+                "attention_mask": self._prepared(mask) if count == 1 and mask.is_cuda else mask.long(),
                 "position_ids": self._positions + torch.arange(1, count + 1, device=device),
             }
         )
 
+    def _prepared(self, mask: torch.Tensor) -> Any:
+        """A step's mask in its final form. transformers would wait for the GPU to see if a 2-D one pads."""
+        text_config = self._model.config.get_text_config()
+        if min(self.lengths) == max(self.lengths):
+            return None
+        if self._model.config.model_type in SEPARABLE:  # all of these attend with SDPA
+            if kv_cache.can_crop(self.cache):
+                return mask[:, None, None]
+            if text_config.model_type == "qwen3_5_text":
+                return {"full_attention": mask[:, None, None], "linear_attention": None}
+        return mask.long()
+
     def merge(self, other: "RunningBatch") -> None:
         self.lengths += other.lengths
         self._positions = torch.cat([self._positions, other._positions], dim=-2)
-        kv_cache.merge(self._cache, other._cache, max(self.lengths))
+        kv_cache.merge(self.cache, other.cache, max(self.lengths))
 
     def keep_rows(self, rows: list[int]) -> None:
         self.lengths = [self.lengths[row] for row in rows]
         self._positions = self._positions[..., rows, :]
-        kv_cache.keep_rows(self._cache, rows, max(self.lengths))
+        kv_cache.keep_rows(self.cache, rows, max(self.lengths))
 
     def _forward(self, inputs: dict[str, Any]) -> torch.Tensor:
         self._positions = inputs["position_ids"][..., -1:]
-        return self._model(**inputs, **{self._cache_name: self._cache}, use_cache=True).logits.float()
+        return self._model(**inputs, **{self._cache_name: self.cache}, use_cache=True).logits.float()

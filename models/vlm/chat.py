@@ -1,7 +1,8 @@
 """The requests and outputs of a VLM. The ingress builds these, so this module must not import torch."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+import secrets
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from PIL import Image
 
@@ -37,10 +38,59 @@ class VideoPart:
 ContentPart = str | ImagePart | VideoPart
 
 
+def video_as_frames(part: ContentPart) -> list[ContentPart]:
+    """Replaces a video with its frames as images, each preceded by its timestamp."""
+    if not isinstance(part, VideoPart):
+        return [part]
+    parts: list[ContentPart] = [f"A video of {part.duration:.2f} seconds."]
+    for time, frame in zip(part.times, part.frames, strict=True):
+        parts += [f"\nFrame at {time:.2f} seconds:", ImagePart(frame, "low")]
+    return [*parts, "\n\n"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)  # a JSON schema; empty means no arguments
+    strict: bool = False
+
+    @property
+    def arguments_schema(self) -> dict[str, Any]:
+        return (self.parameters or {"properties": {}}) | {"type": "object"}
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """In OpenAI's format, which chat templates take too."""
+        function = {"name": self.name, "description": self.description, "parameters": self.arguments_schema}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+    @classmethod
+    def new(cls, name: str, arguments: str) -> Self:
+        return cls(f"call_{secrets.token_hex(12)}", name, arguments)
+
+    @property
+    def as_openai(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "type": "function",
+            "function": {"name": self.name, "arguments": self.arguments},
+        }
+
+
 @dataclass(frozen=True)
 class ChatMessage:
     role: str
     parts: list[ContentPart]
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""  # the call that a message of the role "tool" answers
 
 
 @dataclass(frozen=True)
@@ -57,6 +107,10 @@ class SamplingParams:
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int | None = None
 
+    def for_choice(self, index: int) -> Self:
+        """Choice `index` of a request draws from `seed + index`."""
+        return self if self.seed is None else replace(self, seed=self.seed + index)
+
 
 @dataclass(frozen=True)
 class ChatRequest:
@@ -67,6 +121,14 @@ class ChatRequest:
     ignore_eos: bool = False
     top_logprobs: int | None = None  # None: no log-probabilities; 0: only those of the sampled tokens
     thinking: bool | None = None  # None: the chat template's default
+    n: int = 1  # how many choices to generate
+    schema: dict[str, Any] | None = None  # the JSON schema that the content must follow
+    tools: tuple[Tool, ...] = ()  # those that may be called; for a named tool, only that one
+    tool_required: bool = False
+    parallel_tool_calls: bool = True
+    tenant: str | None = None  # whose prefix cache to use; None uses none
+    # The service chose the settings, so an outside engine may leave out those that it lacks.
+    settings_optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,27 +142,33 @@ class TokenLogprob:
 class FinishInfo:
     """Why a completion ended, its token usage, and the settings that it ran with."""
 
-    reason: Literal["stop", "length"]
+    reason: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int
     completion_tokens: int
     sampling: SamplingParams  # with the defaults filled in
     dtype: str
     model_s: float = field(default=0, compare=False)  # its share of the model's time
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, which were not computed again
 
 
 @dataclass
 class ChatOutput:
-    """A whole completion, or one streamed chunk of it. Only the last chunk has `finish_info`."""
+    """A whole choice, or one streamed chunk of it. Only the last chunk has `finish_info`."""
 
     content: str = ""
     reasoning: str = ""
     tokens: list[TokenLogprob] = field(default_factory=list)
     finish_info: FinishInfo | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    index: int = 0  # which of the request's choices it belongs to
 
     def extend(self, chunk: "ChatOutput") -> None:
         self.content += chunk.content
         self.reasoning += chunk.reasoning
         self.tokens += chunk.tokens
+        self.tool_calls += chunk.tool_calls
+        self.warnings += chunk.warnings
         self.finish_info = chunk.finish_info
 
 

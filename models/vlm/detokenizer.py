@@ -3,6 +3,8 @@
 It emits only whole characters, stops before a stop string, and separates reasoning from content.
 """
 
+from collections.abc import Collection
+from functools import partial
 from typing import Literal
 
 from models.vlm.chat import ChatOutput
@@ -10,8 +12,11 @@ from models.vlm.vocabulary import Vocabulary
 
 
 class IncrementalDetokenizer:
-    def __init__(self, vocabulary: Vocabulary, stop: tuple[str, ...], thinking: bool) -> None:
-        self._decode, self._stop = vocabulary.decode, stop
+    def __init__(
+        self, vocabulary: Vocabulary, stop: tuple[str, ...], thinking: bool, keep: Collection[int] = ()
+    ) -> None:
+        """`keep` has the special tokens to write out."""
+        self._decode, self._stop = partial(vocabulary.decode, keep=keep), stop
         self._open, self._close = vocabulary.thinking_tags or ("", "")
         # "start": not yet known whether the reply opens with a thinking tag. "gap": the whitespace between
         # the reasoning and the content.
@@ -33,6 +38,10 @@ class IncrementalDetokenizer:
 
     def close(self) -> ChatOutput:
         return self._route(self._new_text(), last=True)
+
+    def restart_content(self) -> None:
+        """Forgets the text that followed the closing thinking tag in the same token."""
+        self.state, self._held = "gap", ""
 
     def _new_text(self) -> str:
         return self._decode(self._sent + self._unsent)[len(self._decode(self._sent)) :]

@@ -1,8 +1,10 @@
-"""Merges and filters transformers' KV caches as sequences enter and leave a batch.
+"""Merges, filters and copies transformers' KV caches as sequences enter and leave a batch.
 
 Rows are padded on the left, so that their last tokens line up.
 """
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +39,45 @@ def keep_rows(cache: Any, rows: list[int], width: int) -> None:
         if getattr(layer, "keys", None) is not None:
             layer.keys, layer.values = layer.keys[rows, :, -width:], layer.values[rows, :, -width:]
         _set_width(layer, width)
+
+
+def can_crop(cache: Any) -> bool:
+    """Whether every layer keeps every token, so that the cache also serves any prefix of its tokens."""
+    return all(type(layer) is DynamicLayer for layer in cache.layers)
+
+
+def row_view(cache: Any, row: int, length: int) -> Any:
+    """One row of a cache that can be cropped, without its padding."""
+    return _map_tensors(cache, lambda states: states[row : row + 1, :, -length:])
+
+
+def prefix_view(cache: Any, length: int) -> Any:
+    return _map_tensors(cache, lambda states: states[:, :, :length])
+
+
+def copy_to(cache: Any, device: torch.device | str) -> Any:
+    return _map_tensors(cache, lambda states: states.to(device, copy=True))
+
+
+def size_bytes(cache: Any) -> int:
+    sizes: list[int] = []
+    _map_tensors(cache, lambda states: sizes.append(states.nbytes))
+    return sum(sizes)
+
+
+def _map_tensors(cache: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """A copy of the cache's structure, with each tensor replaced by `change(tensor)`."""
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: mapped(item) for key, item in value.items()}
+        return change(value) if isinstance(value, torch.Tensor) else value
+
+    result = copy.copy(cache)
+    result.layers = [copy.copy(layer) for layer in cache.layers]
+    for layer in result.layers:
+        vars(layer).update(mapped(vars(layer)))
+    return result
 
 
 def _recurrent(layer: Any) -> list[dict[int, Any]]:

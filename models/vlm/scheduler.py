@@ -4,19 +4,26 @@ import logging
 import queue
 import time
 from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from models.errors import GenerationError, OutOfMemory, Stopped
 from models.out_of_memory import RecoveringLimit, is_out_of_memory
 from models.vlm.batch import RunningBatch
+from models.vlm.chat_sequence import ChatSequence
+from models.vlm.prefill import Prefiller
+from models.vlm.prefix_cache import PrefixCache
 from models.vlm.sequences import VlmSequence
+from models.vlm.token_sampler import sample
 
 log = logging.getLogger(__name__)
 
-_PREFILL_BUDGET = 512  # after prefilling this many tokens, give the running requests a decode step
+# After prefilling this many tokens, by device type, give the running requests a decode step.
+PREFILL_CHUNK = {"cpu": 256, "cuda": 2048}
+ENCODER_SLICE_S = 0.1  # likewise, after the vision encoder has run for this long
 _MAX_OVERTAKES = 32  # how many shorter requests may be admitted ahead of one that waits for cache space
 # Tokens of padding that are always allowed; beyond them, padding may at most double a batch.
 _FREE_PADDING = 4096
@@ -28,7 +35,14 @@ RETRY_AFTER_S = (0.5, 2.0, 8.0)
 @dataclass(eq=False)
 class _BatchGroup:
     batch: RunningBatch
-    sequences: list[VlmSequence]
+    sequences: list[ChatSequence]
+
+
+@dataclass(eq=False)
+class _Prefill:
+    sequence: VlmSequence
+    batch: RunningBatch
+    chunks: Iterator[None]
 
 
 class BatchScheduler:
@@ -39,8 +53,13 @@ class BatchScheduler:
     loses its KV cache, and recomputes it when it is admitted again.
     """
 
-    def __init__(self, model: Any, max_batch: int, max_tokens: int) -> None:
+    def __init__(self, model: Any, max_batch: int, max_tokens: int, prefix_cache: PrefixCache) -> None:
         self._model = model
+        self._prefiller = Prefiller(
+            model, prefix_cache, PREFILL_CHUNK[model.device.type], self._decode_if_due
+        )
+        self._prefills: deque[_Prefill] = deque()
+        self._decoded_at = 0.0
         self._max_batch, self._max_tokens = RecoveringLimit(max_batch), RecoveringLimit(max_tokens)
         self.broken = False
         self._inbox: queue.SimpleQueue[VlmSequence | None] = queue.SimpleQueue()
@@ -62,26 +81,29 @@ class BatchScheduler:
     @torch.inference_mode()
     def run(self) -> None:
         while self._receive():
-            self._admit()
-            self._merge()
-            self._step_all()
-            self._preempt()
+            self._prefill()
+            self._decode()
             if self._idle_s() != 0:
                 self._release_memory_and_check_device()
-        for sequence in [*self._waiting, *self._running]:
+        for sequence in [*self._waiting, *self._running, *(each.sequence for each in self._prefills)]:
             sequence.finish(Stopped("the VLM has shut down"))
 
     @property
-    def _running(self) -> list[VlmSequence]:
+    def _running(self) -> list[ChatSequence]:
         return [sequence for group in self._groups for sequence in group.sequences]
 
     @property
     def _cached_tokens(self) -> int:
-        return sum(group.batch.cached_tokens for group in self._groups)
+        reserved = sum(prefill.sequence.length for prefill in self._prefills)
+        return reserved + sum(group.batch.cached_tokens for group in self._groups)
+
+    @property
+    def _busy(self) -> bool:
+        return bool(self._groups or self._prefills)
 
     def _idle_s(self) -> float | None:
         """Seconds until there is work. None means until a request arrives."""
-        if self._groups:
+        if self._busy:
             return 0
         due = min((sequence.retry_at for sequence in self._waiting), default=None)
         return None if due is None else max(0, due - time.monotonic())
@@ -103,28 +125,41 @@ class BatchScheduler:
             # After some CUDA errors every call fails, so the process must be replaced.
             self.broken = not is_out_of_memory(error)
 
-    def _admit(self) -> None:
-        prefilled = 0
-        while prefilled < _PREFILL_BUDGET and (sequence := self._next_to_admit()):
-            prefilled += sequence.length
-            group = _BatchGroup(RunningBatch(self._model), [sequence])
+    def _prefill(self) -> None:
+        """Reads about one chunk's worth of tokens. Prompts take turns, so a long one holds up no other."""
+        budget = self._prefiller.chunk_tokens
+        while budget > 0:
+            if sequence := self._next_to_admit():
+                batch = RunningBatch(self._model)
+                self._prefills.append(_Prefill(sequence, batch, sequence.start(batch, self._prefiller)))
+            if not self._prefills:
+                return
+            prefill = self._prefills[0]
+            sequence = prefill.sequence
             try:
                 with VlmSequence.timed([sequence]):
-                    sequence.start(group.batch)
+                    unfinished = next(prefill.chunks, False) is None
             except Exception as error:
+                self._prefills.popleft()
                 self._recover([sequence], sequence.length, error)
                 return
-            if not sequence.done:
-                self._groups.append(group)
+            self._prefills.popleft()
+            budget -= sequence.length - (sequence.cached_tokens or 0)
+            if unfinished:
+                self._prefills.append(prefill)
+            elif not sequence.done:
+                self._groups.append(_BatchGroup(prefill.batch, [cast(ChatSequence, sequence)]))
 
     def _next_to_admit(self) -> VlmSequence | None:
         self._waiting = deque(sequence for sequence in self._waiting if not sequence.done)
         # Leave an eighth of the cache for growth, or a preempted sequence would be readmitted at once.
         room = self.max_tokens * 7 // 8 - self._cached_tokens
         now = time.monotonic()
-        due = [sequence for sequence in self._waiting if sequence.retry_at <= now]
+        # A request's other choices wait for the one that is reading its prompt, and then find it cached.
+        being_read = {id(prefill.sequence.prompt) for prefill in self._prefills}
+        due = [each for each in self._waiting if each.retry_at <= now and id(each.prompt) not in being_read]
         for sequence in due:
-            if not self._groups or sequence.length <= room:
+            if not self._busy or sequence.length <= room:
                 due[0].times_overtaken += sequence is not due[0]
                 self._waiting.remove(sequence)
                 return sequence
@@ -155,21 +190,32 @@ class BatchScheduler:
             and one.batch.can_merge
         )
 
-    def _step_all(self) -> None:
+    def _decode(self) -> None:
+        self._merge()
         for group in list(self._groups):
             with VlmSequence.timed(tuple(group.sequences)):
                 self._step(group)
+        self._preempt()
+        self._decoded_at = time.monotonic()
+
+    def _decode_if_due(self) -> None:
+        """Runs between two layers of the vision encoder, which shares no state with the decoder."""
+        if self._groups and time.monotonic() - self._decoded_at >= ENCODER_SLICE_S:
+            with self._prefills[0].sequence.untimed():
+                self._decode()
 
     def _step(self, group: _BatchGroup) -> None:
         try:
             logits = group.batch.decode([sequence.tokens[-1:] for sequence in group.sequences])
-            for sequence, row in zip(group.sequences, logits, strict=True):
+            drawn = sample([sequence.sampler for sequence in group.sequences], logits[:, -1])
+            for sequence, sampled in zip(group.sequences, drawn, strict=True):
                 try:
-                    sequence.advance(row[-1])
+                    sequence.advance(sampled)
                 except Exception as error:
-                    if is_out_of_memory(error):
-                        raise
                     _fail(sequence, error)
+            for row, each in enumerate(group.sequences):
+                if each.answered:
+                    self._prefiller.keep_answer(group.batch, row, each.prompt, each.tokens, each.tenant)
             self._keep(group, [row for row, sequence in enumerate(group.sequences) if not sequence.done])
         except Exception as error:
             self._drop(group, error)
@@ -195,14 +241,14 @@ class BatchScheduler:
         self._groups.remove(group)
         self._recover(group.sequences, group.batch.cached_tokens, error)
 
-    def _recover(self, sequences: list[VlmSequence], size: int, error: Exception) -> None:
+    def _recover(self, sequences: Sequence[VlmSequence], size: int, error: Exception) -> None:
         """Handles a failed forward pass, and fails a request only when no other can be the cause.
 
         Out of memory, it lowers the batch limits, or retries a lone request after a wait. After any other
         error, the batch's requests are run one by one.
         """
         out_of_memory = is_out_of_memory(error)
-        if out_of_memory and (len(sequences) > 1 or self._groups):
+        if out_of_memory and (len(sequences) > 1 or self._busy):
             if len(sequences) > 1:
                 self._max_batch.lower_to(len(sequences) // 2)
             self._max_tokens.lower_to((self._cached_tokens + size) // 2)

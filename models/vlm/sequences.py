@@ -1,29 +1,31 @@
-"""A request's state inside the scheduler: one class each for chat, scoring and yes/no questions.
+"""A request's state inside the scheduler, and the two kinds that need no decoding: scores and yes/no.
 
 Each class turns the model's logits into its kind of result, and sends that to the caller.
 """
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from models.errors import GenerationError, Refused, Stopped
-from models.vlm.batch import RunningBatch
-from models.vlm.chat import ChatOutput, ChatRequest, FinishInfo, ScoreOutput, TokenLogprob
-from models.vlm.detokenizer import IncrementalDetokenizer
+from models.vlm.batch import RunningBatch, upload
+from models.vlm.chat import ScoreOutput, TokenLogprob
 from models.vlm.input_processor import ModelInputs
-from models.vlm.token_sampler import TokenSampler
+from models.vlm.prefill import Prefiller
+from models.vlm.token_sampler import log_probabilities
 from models.vlm.vocabulary import Vocabulary
 
+NOT_FINITE = "its logits are NaN or infinite; try dtype bf16 or fp32"
 _CHUNK_TOKENS = 256  # per forward pass over known tokens; this limits the memory of their logits
 
 
 class VlmSequence:
-    def __init__(self, prompt: ModelInputs, tokens: list[int]) -> None:
-        self.prompt = prompt
+    def __init__(self, prompt: ModelInputs, tokens: list[int], tenant: str | None = None) -> None:
+        self.prompt, self.tenant = prompt, tenant
+        self.cached_tokens: int | None = None  # of the prompt, when it was first read
         self.tokens = tokens  # the tokens that follow the prompt
         self.send: Callable[[Any], None]  # delivers a result or an exception; the engine sets it
         self.done = False  # the engine also sets this, to cancel
@@ -51,16 +53,21 @@ class VlmSequence:
             for sequence in sequences:
                 sequence._model_s, sequence._pass_share = sequence.model_s, 0
 
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Leaves the block, which does others' work, out of the pass in progress."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._pass_start += time.monotonic() - start
+
     @property
     def length(self) -> int:
         return len(self.prompt.ids) + len(self.tokens)
 
-    def start(self, batch: RunningBatch) -> None:
-        """Prefills an empty batch. Called again to recompute the KV cache after preemption or a failure."""
-        raise NotImplementedError
-
-    def advance(self, logits: torch.Tensor) -> None:
-        """Handles the logits of the next token, after a decode step."""
+    def start(self, batch: RunningBatch, prefiller: Prefiller) -> Iterator[None]:
+        """Prefills an empty batch, yielding between chunks. Called again after preemption or a failure."""
         raise NotImplementedError
 
     def finish(self, result: Any) -> None:
@@ -72,79 +79,40 @@ class VlmSequence:
         if self.done:
             raise Stopped
 
+    def _prefill(self, batch: RunningBatch, prefiller: Prefiller) -> Generator[None, None, torch.Tensor]:
+        logits, cached = yield from prefiller.run(batch, self.prompt, self.tenant, self.raise_if_cancelled)
+        if self.cached_tokens is None:
+            self.cached_tokens = cached
+        return logits
+
     def _chunks(self, tokens: list[int]) -> list[list[int]]:
         return [tokens[at : at + _CHUNK_TOKENS] for at in range(0, len(tokens), _CHUNK_TOKENS)]
-
-
-class ChatSequence(VlmSequence):
-    """Generates a completion, and sends a chunk for each token."""
-
-    def __init__(
-        self, prompt: ModelInputs, chat: ChatRequest, vocabulary: Vocabulary, eos_ids: set[int], model: Any
-    ) -> None:
-        super().__init__(prompt, [])
-        self._chat, self._vocabulary = chat, vocabulary
-        self._eos_ids = set() if chat.ignore_eos else eos_ids
-        self._dtype = str(model.dtype).removeprefix("torch.")
-        self._sampler = TokenSampler(chat.sampling, prompt.ids, model.device)
-        self._detokenizer = IncrementalDetokenizer(vocabulary, chat.stop, prompt.thinking)
-        self._pending_logprobs: list[TokenLogprob] = []
-
-    def start(self, batch: RunningBatch) -> None:
-        logits = batch.prefill(self.prompt, self.raise_if_cancelled)
-        if not self.tokens:
-            self.advance(logits)
-        for chunk in self._chunks(self.tokens[:-1]):  # the next decode step feeds the last token
-            batch.decode([chunk])
-
-    def advance(self, logits: torch.Tensor) -> None:
-        # Do all tensor work before changing any state, so that a step that ran out of memory can be retried.
-        top_count = self._chat.top_logprobs
-        with self._sampler.rewound_on_error():
-            token = self._sampler.sample(_require_finite(logits), self.tokens)
-            scored = None if top_count is None else _token_logprob(self._vocabulary, logits, token, top_count)
-        self.tokens.append(token)
-        if token in self._eos_ids:
-            return self._end(ChatOutput(), "stop")
-        output = self._detokenizer.write(token)
-        if scored is not None:
-            self._pending_logprobs.append(scored)
-            # Log-probabilities are reported for content, not reasoning. Hold them back until the detokenizer
-            # knows which of the two the reply starts with.
-            if self._detokenizer.state != "start":
-                output.tokens = (
-                    [] if self._detokenizer.state in ("thinking", "gap") else self._pending_logprobs
-                )
-                self._pending_logprobs = []
-        if self._detokenizer.state == "stopped" or len(self.tokens) == self._chat.max_tokens:
-            return self._end(output, "length")
-        self.send(output)
-
-    def _end(self, output: ChatOutput, reason: Literal["stop", "length"]) -> None:
-        output.extend(self._detokenizer.close())
-        output.tokens += self._pending_logprobs
-        reason = "stop" if self._detokenizer.state == "stopped" else reason
-        output.finish_info = FinishInfo(
-            reason, len(self.prompt.ids), len(self.tokens), self._chat.sampling, self._dtype, self.model_s
-        )
-        self.finish(output)
 
 
 class ScoreSequence(VlmSequence):
     """Computes the log-probability of each token of a given reply."""
 
-    def __init__(self, prompt: ModelInputs, target: list[int], vocabulary: Vocabulary) -> None:
-        super().__init__(prompt, target)
+    def __init__(
+        self, prompt: ModelInputs, target: list[int], vocabulary: Vocabulary, tenant: str | None
+    ) -> None:
+        super().__init__(prompt, target, tenant)
         self._vocabulary = vocabulary
 
-    def start(self, batch: RunningBatch) -> None:
-        first_logits = _require_finite(batch.prefill(self.prompt, self.raise_if_cancelled))
-        scored = [_token_logprob(self._vocabulary, first_logits, self.tokens[0])]
+    def start(self, batch: RunningBatch, prefiller: Prefiller) -> Iterator[None]:
+        logits = yield from self._prefill(batch, prefiller)
+        scored = self._scored(logits[None], 0)
         for chunk in self._chunks(self.tokens[:-1]):
             self.raise_if_cancelled()
-            for logits in _require_finite(batch.decode([chunk])[0]):
-                scored.append(_token_logprob(self._vocabulary, logits, self.tokens[len(scored)]))
+            scored += self._scored(batch.decode([chunk])[0], len(scored))
+            yield
         self.finish(ScoreOutput(scored, len(self.prompt.ids), self.model_s))
+
+    def _scored(self, logits: torch.Tensor, start: int) -> list[TokenLogprob]:
+        tokens = self.tokens[start : start + len(logits)]
+        logprobs = log_probabilities(_require_finite(logits)).gather(
+            1, upload(tokens, logits.device)[:, None]
+        )
+        return list(map(TokenLogprob, map(self._vocabulary.bytes_of, tokens), logprobs[:, 0].tolist()))
 
 
 class YesNoSequence(VlmSequence):
@@ -161,22 +129,12 @@ class YesNoSequence(VlmSequence):
         if not (self._yes and self._no):
             raise Refused("its tokenizer starts Yes and No with the same token")
 
-    def start(self, batch: RunningBatch) -> None:
-        logits = _require_finite(batch.prefill(self.prompt, self.raise_if_cancelled))
+    def start(self, batch: RunningBatch, prefiller: Prefiller) -> Iterator[None]:
+        logits = _require_finite((yield from self._prefill(batch, prefiller)))
         self.finish(float((logits[self._yes].logsumexp(0) - logits[self._no].logsumexp(0)).sigmoid()))
 
 
 def _require_finite(logits: torch.Tensor) -> torch.Tensor:
     if not logits.max().isfinite():
-        raise GenerationError("its logits are NaN or infinite; try dtype bf16 or fp32")
+        raise GenerationError(NOT_FINITE)
     return logits
-
-
-def _token_logprob(
-    vocabulary: Vocabulary, logits: torch.Tensor, token: int, top_count: int = 0
-) -> TokenLogprob:
-    logprobs = logits.log_softmax(-1).clamp(min=-9999)  # JSON has no infinity
-    best = logprobs.topk(top_count)
-    pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-    top = tuple(TokenLogprob(vocabulary.bytes_of(candidate), logprob) for candidate, logprob in pairs)
-    return TokenLogprob(vocabulary.bytes_of(token), float(logprobs[token]), top)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Collection
 from typing import Any
 
 from tokenizers import pre_tokenizers
@@ -42,6 +43,9 @@ class Vocabulary:
         controls = {t.content for t in self._added.values() if t.special or t.content in template + tags}
         controls |= {v for k, v in vars(processor).items() if k.endswith("_token") and isinstance(v, str)}
         controls = {control for control in controls if len(control) > 1 and not control.isspace()}
+        self.control_ids = {
+            i for i, token in self._added.items() if token.special or token.content in controls
+        }
         self._longest = max(map(len, controls))
         self._control = re.compile(f"(?={'|'.join(map(re.escape, sorted(controls)))})(.)", re.DOTALL)
 
@@ -58,11 +62,26 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(self.escape(text), add_special_tokens=False).ids
 
-    def decode(self, ids: list[int]) -> str:
-        """Skips special tokens, except the thinking tags."""
+    def escape_json(self, value: Any) -> Any:
+        """Escapes every string in a JSON value, keys included."""
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape_json(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape_json(item) for item in value]
+        return self.escape(value) if isinstance(value, str) else value
+
+    def count(self, rendered: str) -> int:
+        """The tokens of a piece of a rendered template, whose control tokens are meant as such."""
+        return len(self._tokenizer.encode(rendered, add_special_tokens=False).ids)
+
+    def decode(self, ids: list[int], keep: Collection[int] = ()) -> str:
+        """Skips special tokens, except the thinking tags and those in `keep`."""
         return self._tokenizer.decode(
-            [i for i in ids if i not in self._skipped_ids], skip_special_tokens=False
+            [i for i in ids if i not in self._skipped_ids or i in keep], skip_special_tokens=False
         )
+
+    def added_tokens_in(self, text: str) -> list[int]:
+        return [i for i, token in self._added.items() if token.content.strip() and token.content in text]
 
     def bytes_of(self, token: int) -> bytes:
         # An embedding table may have more rows than the tokenizer has tokens.

@@ -1,6 +1,7 @@
 """`reelserve ask`: asks the VLM about one file and streams the answer. `ask_folder.py` does a folder."""
 
 import contextlib
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from reelserve.cli.console import Json, err, plain, say, show_json
+from reelserve.cli.console import Exit, Failure, Json, err, plain, say, show_json
 from reelserve.cli.services import ConfigFile, Private, Url, connected
 from reelserve.files import BadInput, read_bytes
 
@@ -18,6 +19,9 @@ def ask(
     question: str,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", help="A new file for a folder's JSONL answers.")
+    ] = None,
+    schema: Annotated[
+        Path | None, typer.Option(help="A JSON Schema file. Each answer is then JSON that follows it.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="Default: the service's first VLM.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1)] = None,
@@ -29,11 +33,14 @@ def ask(
 ) -> None:
     """Ask the vision-language model about a picture, a video, or each one in a folder."""
     from reelserve.cli.ask_folder import ask_each, media_files
+    from reelserve.cli.ask_schema import response_format
     from reelserve.client.bodies import MAX_BASE64_BYTES
 
     if not question.strip():
         raise BadInput("the question is blank")
     settings: dict[str, Any] = {"model": model, "max_tokens": max_tokens, "temperature": temperature}
+    if schema:
+        settings["response_format"] = response_format(schema)
     if file.is_dir():
         files = media_files(file)
         if output and output.exists() and output.stat().st_size:
@@ -52,15 +59,25 @@ def ask(
         raise BadInput("-o is for a folder; the answer about one file goes to standard output")
     with connected(url, private, config, vlm_only=True) as client:
         with err.status("Waiting for the model, which loads on first use"):
-            if as_json:
+            if as_json or schema:
                 completion = client.ask(media, question, **settings)
             else:
                 chunks = client.ask_stream(media, question, **settings)
                 next(chunks, None)  # the first chunk has only the role, and comes once the model is ready
         if as_json:
             show_json(completion)
+        elif schema:
+            _print_json_answer(completion["choices"][0])
         else:
             _print_stream(chunks)
+
+
+def _print_json_answer(choice: dict[str, Any]) -> None:
+    from reelserve.cli.ask_schema import CUT_SHORT
+
+    if choice["finish_reason"] == "length":
+        raise Failure(CUT_SHORT, Exit.FAILED)
+    show_json(json.loads(choice["message"]["content"]))
 
 
 def _print_stream(chunks: Iterator[dict[str, Any]]) -> None:

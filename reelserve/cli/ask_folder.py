@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from reelserve.batch.concurrently import InFlight
+from reelserve.cli.ask_schema import CUT_SHORT
 from reelserve.cli.console import Exit, Failure, out, progress, say
 from reelserve.cli.making import affects_one_request, queue_limit
 from reelserve.client import Client, ServiceError
@@ -79,7 +80,14 @@ def ask_each(
                 line["answer"] = (choice["message"]["content"] or "").strip()
                 line["finish_reason"] = choice["finish_reason"]
                 line |= {"completion": completion} if with_completion else {}
-                cut_short += choice["finish_reason"] == "length"
+                if "response_format" not in settings:
+                    cut_short += choice["finish_reason"] == "length"
+                elif choice["finish_reason"] == "length":
+                    line |= {"answer": None, "error": CUT_SHORT}
+                    failed += 1
+                    say(f"failed: {name}: {CUT_SHORT}", "red")
+                else:
+                    line["answer"] = json.loads(line["answer"])
             print(json.dumps(line), file=lines, flush=True)
             bars.advance(task)
     if cut_short:

@@ -153,6 +153,8 @@ def _vlm_cases(
     from models.check.cases import VlmCase
 
     for index, entry in enumerate(settings.vlm):
+        if entry.url:  # it has no weights here to compare
+            continue
         if planned:
             name, source, on_gpu = planned[index].name, planned[index].source, planned[index].gpus > 0
         else:

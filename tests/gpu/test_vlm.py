@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import functools
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -25,11 +27,11 @@ def checkpoint(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def serving(folder, dtype):
+def serving(folder, dtype, **options):
     model, processor = load(folder, dtype=dtype, gpu=True)
     assert model.device.type == "cuda"
     assert not model.use_kernels, "start-up must not need the hub's kernels"
-    with contextlib.closing(VlmEngine(model, processor)) as engine:
+    with contextlib.closing(VlmEngine(model, processor, **options)) as engine:
         yield engine, model
         assert engine.alive
 
@@ -91,3 +93,35 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_and_not_the_cpu(checkpoint, mon
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SetupError, match="GPU"):
         load(checkpoint("llava"), gpu=True)
+
+
+@pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl", "qwen3_5"])
+def test_a_step_waits_for_the_device_once_however_many_rows_it_has(checkpoint, standin, kind):
+    def waits(tokens):
+        requests = [
+            chat("Hi", tokens=tokens),
+            chat("Longer", tokens=tokens, temperature=1, top_p=0.9, top_k=9, seed=1, frequency_penalty=1),
+            chat("Longer still", tokens=tokens, repetition_penalty=1.1, logit_bias={5: 1.0}),
+            replace(chat("JSON", tokens=tokens), ignore_eos=False, schema={"const": "a" * 20}),
+        ]
+        standin.reset()
+        assert [len(reply.tokens) for reply in together(engine, requests)] == [tokens] * 4
+        return Counter({at: count for at, count in standin.syncs.items() if "scheduler.py" not in at})
+
+    with serving(checkpoint(kind), "bf16") as (engine, _):
+        assert list((waits(6) - waits(3)).values()) == [3]
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
+def test_the_prefix_cache_holds_no_device_memory_and_padded_rows_equal_solo(checkpoint, gpu, kind):
+    requests = [chat("Look at this picture:", picture(1), "Hi" * size, tokens=3) for size in (1, 9)]
+    with serving(checkpoint(kind), "fp32", prefix_cache_bytes=2**24) as (engine, _):
+        solo = [answer(engine, request) for request in requests]
+        for _ in range(2):
+            replies = together(engine, [replace(request, tenant="ann") for request in requests])
+        for reply, expected in zip(replies, solo, strict=True):
+            assert reply.finish_info.cached_tokens > 20
+            assert_same(reply, expected)
+    holding = gpu.allocated()
+    engine.prefix_cache.__init__(0)
+    assert gpu.allocated() == holding

@@ -250,6 +250,30 @@ def test_a_bad_command_needs_no_service(cli, name, options, words):
     assert result.code == 2 and words in result.error
 
 
+def test_ask_with_a_schema_writes_json_answers_however_the_file_was_saved(cli, tiny_vlm):
+    Path("in").mkdir()
+    shutil.copy(INPUTS / "reference.png", "in/a.png")
+    text = json.dumps({"properties": {"é": {"const": 1}}, "required": ["é"], "type": "object"}, indent=2)
+    text = text.replace("\\u00e9", "é")
+    options = "What is this?", "--schema", "s.json", "--url", tiny_vlm.url
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        Path("s.json").write_text(text, encoding, newline="\r\n")
+        assert cli("ask", "in", *options).json["answer"] == {"é": 1}
+    assert cli("ask", "in/a.png", *options).json == {"é": 1}
+    cut = cli("ask", "in", *options, "--max-tokens", 2)
+    assert (cut.code, cut.json["answer"]) == (1, None) and "raise --max-tokens" in cut.json["error"]
+    bad = {
+        text.encode("cp1252"): "UTF-8",
+        b"{,}": "line 1 column 2",
+        b"[]": "object",
+        b'{"if": {}}': "keyword if",
+    }
+    for data, words in bad.items():
+        Path("s.json").write_bytes(data)
+        result = cli("ask", "in", *options)
+        assert result.code == 2 and words in result.error
+
+
 def test_ask_writes_a_line_for_each_file_of_a_folder(cli, tiny_vlm):
     Path("in/sub").mkdir(parents=True)
     copies = {"b.PNG": "reference.png", "sub/c.mp4": "three_frames.mp4", "a.jpg": "truncated.jpg"}

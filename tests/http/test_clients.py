@@ -168,7 +168,8 @@ def test_a_picture_sent_to_a_video_model_for_an_image_gets_a_warning(service):
 def test_optional_tools_are_answered_in_text_with_a_warning(service, fields):
     plain, answer = chat(service), chat(service, **fields)
     assert answer["choices"] == plain["choices"] and plain["warnings"] == []
-    assert "does not call tools" in answer["warnings"][0]
+    offered = bool(fields["tools"]) and fields.get("tool_choice") != "none"
+    assert ["does not call tools" in warning for warning in answer["warnings"]] == [True] * offered
 
 
 def test_open_webuis_turn_is_streamed(service):

@@ -113,7 +113,7 @@ def test_answers_match_the_schema(service):
     chat = {"messages": messages, "max_tokens": 3, "logprobs": True, "top_logprobs": 2}
     call("post", "/v1/chat/completions", chat)
     call("post", "/v1/chat/completions", chat | {"stream": True, "stream_options": {"include_usage": True}})
-    call("post", "/v1/chat/completions", chat | {"n": 2}, status=400)
+    call("post", "/v1/chat/completions", chat | {"n": 17}, status=400)
     call("post", "/v1/score", {"messages": messages, "target": "Yes"})
     call("get", "/v1/usage")
     call("get", "/health", query={"model": "none"}, status=404)

@@ -49,6 +49,7 @@ PARAMETERS = {
     "dispatch_attention_fn": "query key value attn_mask dropout_p is_causal scale",
     "get_3d_rotary_pos_embed": "embed_dim crops_coords grid_size temporal_size",
     "get_resize_crop_region_for_grid": "src tgt_width tgt_height",
+    "get_response_template": "processor config",
     "linear_quadratic_schedule": "num_steps",
     "patchify": "x patch_size",
     "randn_tensor": "shape generator device",

@@ -11,6 +11,29 @@ class Usage(BaseModel):
     total_tokens: int
 
 
+class PromptDetails(BaseModel):
+    cached_tokens: int
+
+
+class ChatUsage(Usage):
+    prompt_tokens_details: PromptDetails
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str
+
+
+class ToolCall(BaseModel):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class StreamedToolCall(ToolCall):
+    index: int
+
+
 class Token(BaseModel):
     token: str
     bytes: list[int]
@@ -45,20 +68,22 @@ class ChatEffective(BaseModel):
 
 class Message(BaseModel):
     role: Literal["assistant"]
-    content: str
+    content: str | None
     reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 class Delta(BaseModel):
     role: Literal["assistant"] | None = None
     content: str | None = None
     reasoning_content: str | None = None
+    tool_calls: list[StreamedToolCall] | None = None
 
 
 class _Choice(BaseModel):
     index: int
     logprobs: Logprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
 
 
 class Choice(_Choice):
@@ -78,7 +103,7 @@ class _Completion(BaseModel):
 class ChatCompletion(_Completion):
     object: Literal["chat.completion"]
     choices: list[Choice]
-    usage: Usage
+    usage: ChatUsage
     effective: ChatEffective
     warnings: list[str]
 
@@ -88,7 +113,7 @@ class ChatCompletionChunk(_Completion):
 
     object: Literal["chat.completion.chunk"]
     choices: list[ChunkChoice]
-    usage: Usage | None = None
+    usage: ChatUsage | None = None
     effective: ChatEffective | None = None
     warnings: list[str] | None = None
 

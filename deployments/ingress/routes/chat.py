@@ -1,5 +1,6 @@
 """`/v1/chat/completions` and `/v1/score`: the routes of the vision-language models."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 
@@ -18,6 +19,7 @@ from deployments.ingress.middleware.caller import caller_of
 from deployments.ingress.openapi import errors, event_answer, openapi_body
 from deployments.ingress.schemas.chat import ChatFields, ScoreFields
 from deployments.ingress.schemas.chat_responses import Completion, scored
+from deployments.ingress.schemas.chat_tools import check_enforced
 from deployments.media.sources import MediaFetcher
 from deployments.settings.service import Settings
 from deployments.tenants.usage import AddSeconds, UsageMeter
@@ -57,15 +59,18 @@ def router(vlms: VlmClients, settings: Settings, usage: UsageMeter) -> APIRouter
         """Chat about text, pictures and video."""
         fields = await read_json(request, ChatFields)
         vlm = vlms.find(fields.model)
+        caller = caller_of(request)
         with ExitStack() as cleanup:
-            cleanup.enter_context(admission.slot(caller_of(request).tenant))
-            chat = fields.chat(await reader.read(request, fields.messages, vlm.model.settings, cleanup))
+            cleanup.enter_context(admission.slot(caller.tenant))
+            if fields.tools:  # compiling many schemas takes long enough to hold up other requests
+                await asyncio.to_thread(check_enforced, fields.offered_tools, fields.tool_required)
+            messages = await reader.read(request, fields.messages, vlm.model.settings, cleanup)
+            chat = fields.chat(messages, caller.owner)
             completion = Completion(vlm.model.name, fields, chat)
-            with usage.request(caller_of(request).owner, vlm.model.name, "chat") as add_seconds:
+            with usage.request(caller.owner, vlm.model.name, "chat") as add_seconds:
                 if not fields.stream:
-                    return JSONResponse(
-                        completion.whole(_metered(await vlm.call("complete", chat), add_seconds))
-                    )
+                    choices = await vlm.call("choices", chat)
+                    return JSONResponse(completion.whole([_metered(each, add_seconds) for each in choices]))
                 first, rest = await vlm.stream(chat)
             cleanup.callback(rest.cancel)
             pieces = (_metered(piece, add_seconds) async for piece in rest)
@@ -79,7 +84,7 @@ def router(vlms: VlmClients, settings: Settings, usage: UsageMeter) -> APIRouter
         with admission.slot(caller_of(request).tenant), ExitStack() as cleanup:
             messages = await reader.read(request, fields.messages, vlm.model.settings, cleanup)
             with usage.request(caller_of(request).owner, vlm.model.name, "chat") as add_seconds:
-                output = await vlm.call("score", messages, fields.target)
+                output = await vlm.call("score", messages, fields.target, caller_of(request).owner)
                 add_seconds({"vlm": output.model_s})
             return JSONResponse(scored(vlm.model.name, output))
 

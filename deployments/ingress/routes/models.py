@@ -73,11 +73,11 @@ def describe_vlm(model: ServedVlm) -> dict[str, Any]:
         "revision": settings.revision,
         "dtype": settings.dtype,
         "reason": model.reason,
-        "tasks": ["chat", "score"],
+        "tasks": ["chat"] if settings.url else ["chat", "score"],
         "grid": None,
         "defaults": {"detail": "auto", "fps": settings.video_fps},
         "limits": {
-            "max_context": settings.max_context,
+            "max_context": None if settings.url else settings.max_context,
             "messages": chat.MAX_MESSAGES,
             "text_characters": chat.MAX_TEXT_CHARACTERS,
             "media": chat.MAX_MEDIA,

@@ -29,29 +29,48 @@ class Completion:
         parts = [part for message in chat.messages for part in message.parts]
         self._media = [_shown(part) for part in parts if not isinstance(part, str)]
 
-    def whole(self, reply: ChatOutput) -> dict[str, Any]:
-        assert reply.finish_info is not None
-        message = {"role": "assistant", "content": "", **_texts(reply)}
-        choice = self._choice(reply, reply.finish_info.reason, message=message)
-        totals = {"usage": _usage(reply.finish_info), **self._report(reply.finish_info)}
-        return {**self._head, "object": "chat.completion", "choices": [choice], **totals}
+    def whole(self, replies: list[ChatOutput]) -> dict[str, Any]:
+        choices = []
+        for reply in replies:
+            message: dict[str, Any] = {
+                "role": "assistant",
+                "content": None if reply.tool_calls else "",
+                **_texts(reply),
+            }
+            message |= (
+                {"tool_calls": [call.as_openai for call in reply.tool_calls]} if reply.tool_calls else {}
+            )
+            choices.append(self._choice(reply, _finish(reply).reason, message=message))
+        totals = {"usage": _usage(replies), **self._report(replies)}
+        return {**self._head, "object": "chat.completion", "choices": choices, **totals}
 
     async def events(self, piece: ChatOutput, rest: AsyncIterator[ChatOutput]) -> AsyncIterator[bytes]:
-        yield self._chunk([self._choice(ChatOutput(), delta={"role": "assistant", "content": ""})])
+        for index in range(self._fields.n):
+            yield self._chunk(
+                [self._choice(ChatOutput(index=index), delta={"role": "assistant", "content": ""})]
+            )
+        finished: list[ChatOutput] = []
         try:
             while True:
                 if piece.content or piece.reasoning or piece.tokens:
                     yield self._chunk([self._choice(piece, delta=_texts(piece))])
+                no_text = ChatOutput(index=piece.index)
+                for index, call in enumerate(piece.tool_calls):
+                    delta = {"tool_calls": [{"index": index, **call.as_openai}]}
+                    yield self._chunk([self._choice(no_text, delta=delta)])
                 if piece.finish_info:
-                    break
+                    finished = sorted([*finished, piece], key=lambda each: each.index)
+                    is_last = len(finished) == self._fields.n
+                    closing = self._choice(no_text, piece.finish_info.reason, delta={})
+                    yield self._chunk([closing], **self._report(finished) if is_last else {})
+                    if is_last:
+                        break
                 piece = await anext(rest)
         except Exception as error:  # the 200 is already sent; clients raise on this event
             yield _event(openai_error(as_api_error(error)))
         else:
-            closing = self._choice(ChatOutput(), piece.finish_info.reason, delta={})
-            yield self._chunk([closing], **self._report(piece.finish_info))
             if self._fields.stream_options and self._fields.stream_options.include_usage:
-                yield self._chunk([], usage=_usage(piece.finish_info))
+                yield self._chunk([], usage=_usage(finished))
         yield format_sse_event(data_str="[DONE]")
 
     def _choice(self, reply: ChatOutput, reason: str | None = None, **body: Any) -> dict[str, Any]:
@@ -61,15 +80,17 @@ class Completion:
                 _token(t) | {"top_logprobs": [_token(r) for r in t.top_logprobs]} for t in reply.tokens
             ]
             logprobs = {"content": entries}
-        return {"index": 0, **body, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": reply.index, **body, "logprobs": logprobs, "finish_reason": reason}
 
     def _chunk(self, choices: list[dict[str, Any]], **more: Any) -> bytes:
         return _event({**self._head, "object": "chat.completion.chunk", "choices": choices, **more})
 
-    def _report(self, finish_info: FinishInfo) -> dict[str, Any]:
+    def _report(self, replies: list[ChatOutput]) -> dict[str, Any]:
+        finish_info = _finish(replies[0])
         sampling = dataclasses.asdict(finish_info.sampling)
         effective = {**sampling, "dtype": finish_info.dtype, "media": self._media}
-        return {"effective": effective, "warnings": self._fields.warnings()}
+        warnings = dict.fromkeys(warning for reply in replies for warning in reply.warnings)
+        return {"effective": effective, "warnings": list(warnings)}
 
 
 def scored(model: str, score: ScoreOutput) -> dict[str, Any]:
@@ -107,8 +128,16 @@ def _token(token: TokenLogprob) -> dict[str, Any]:
     return {"token": text, "bytes": list(token.data), "logprob": token.logprob}
 
 
-def _usage(finish_info: FinishInfo) -> dict[str, int]:
-    return _counts(finish_info.prompt_tokens, finish_info.completion_tokens)
+def _finish(reply: ChatOutput) -> FinishInfo:
+    assert reply.finish_info is not None
+    return reply.finish_info
+
+
+def _usage(replies: list[ChatOutput]) -> dict[str, Any]:
+    """The prompt counts once, however many choices there are."""
+    infos = list(map(_finish, replies))
+    counts = _counts(infos[0].prompt_tokens, sum(info.completion_tokens for info in infos))
+    return counts | {"prompt_tokens_details": {"cached_tokens": min(info.cached_tokens for info in infos)}}
 
 
 def _counts(prompt: int, completion: int) -> dict[str, int]:

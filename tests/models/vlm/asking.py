@@ -60,6 +60,23 @@ def together(engine, requests):
         return asyncio.run(everything())
 
 
+def streamed(engine, request):
+    async def chunks():
+        return [chunk async for chunk in engine.stream(request)]
+
+    return asyncio.run(chunks())
+
+
+def steer(model, tokenizer, text):
+    """Makes the random model prefer to write `text` and then an end token, in one uncached answer."""
+    script = iter(tokenizer.encode(text, add_special_tokens=False))
+
+    def prefer(_, __, logits):
+        logits[..., next(script, tokenizer.eos_token_id)] += 1000
+
+    return model.lm_head.register_forward_hook(prefer)
+
+
 def logprobs(reply):
     return [token.logprob for token in reply.tokens]
 

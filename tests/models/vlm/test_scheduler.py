@@ -8,7 +8,7 @@ import torch
 
 from models import out_of_memory
 from models.errors import GenerationError, OutOfMemory
-from models.vlm import scheduler, sequences
+from models.vlm import scheduler, token_sampler
 from tests.models.vlm.asking import answer, assert_same, chat, picture, together, user
 
 KIND = "qwen3_5"  # has both keys and values and a recurrent state to lose
@@ -129,7 +129,7 @@ def test_a_lone_request_outlasts_a_passing_shortage(start, failing):
 
 
 def test_a_shortage_after_a_token_is_drawn_changes_no_token(start, monkeypatch):
-    calls, score = [], sequences._token_logprob
+    calls, score = [], token_sampler.log_probabilities
 
     def short_twice(*args):
         calls.append(args)
@@ -137,7 +137,7 @@ def test_a_shortage_after_a_token_is_drawn_changes_no_token(start, monkeypatch):
             raise torch.OutOfMemoryError
         return score(*args)
 
-    monkeypatch.setattr(sequences, "_token_logprob", short_twice)
+    monkeypatch.setattr(token_sampler, "log_probabilities", short_twice)
     assert_as_solo(start, together(start(KIND)[0], requests(1)))
 
 

@@ -118,6 +118,27 @@ def _qwen3_5():
     return config, _qwen3_processor(tokenizer, _SWITCH)
 
 
+def _with_tools(make, call):
+    """`call` writes the function `f` in the format of that architecture's released models."""
+    config, processor = make()
+    processor.tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    listed = "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}"
+    calls = (
+        "{% for c in m.tool_calls %}{% set f = c.function %}<tool_call>" + call + "</tool_call>{% endfor %}"
+    )
+    processor.chat_template = listed + processor.chat_template.replace("<|im_end|>", calls + "<|im_end|>")
+    return config, processor
+
+
+def _json_tools():
+    return _with_tools(_qwen3_vl, "{{ f | tojson }}")
+
+
+def _xml_tools():
+    parameters = "{% for k, v in f.arguments | items %}<parameter={{ k }}>{{ v }}</parameter>{% endfor %}"
+    return _with_tools(_qwen3_5, "<function={{ f.name }}>" + parameters + "</function>")
+
+
 def _internvl():
     tokenizer = _tokenizer(
         start_image_token="<img>",
