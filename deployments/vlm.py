@@ -31,7 +31,9 @@ def _load_engine(vlm: ServedVlm) -> "VlmEngine | OutsideEngine":
     # Leave one core for Ray. A token takes hundreds of small operations, and one busy core stalls each.
     threads = settings.threads or max(1, cores() - 1)
     limits = settings.max_context, settings.max_batch, settings.max_batch_tokens
-    return VlmEngine(model, processor, *limits, threads, int(settings.prefix_cache_gib * 2**30))
+    return VlmEngine(
+        model, processor, *limits, threads, int(settings.prefix_cache_gib * 2**30), settings.compile
+    )
 
 
 class Vlm:

@@ -20,6 +20,7 @@ class VlmSettings(Section):
     gpus: Auto[Share] = None
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     threads: Auto[Count] = None
+    compile: Auto[bool] = None  # the decode step, on a CPU
     max_context: int = Field(default=32768, ge=2)  # or the model's own, if that is less
     max_batch: Count = 16  # answers in one forward pass
     max_batch_tokens: Count = 65536  # cached by all running answers together

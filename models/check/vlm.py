@@ -55,7 +55,7 @@ def check_vlm(case: VlmCase, result: ModelResult) -> None:
 
 def _run_ours(case: VlmCase) -> tuple[ChatOutput, float, torch.dtype]:
     model, processor = load(case.source, case.revision, case.dtype, case.trust_remote_code, case.on_gpu)
-    engine = VlmEngine(model, processor, threads=cores())
+    engine = VlmEngine(model, processor, threads=cores(), compiled=None)
     greedy = SamplingParams(temperature=0, repetition_penalty=1)
     chat = ChatRequest(MESSAGES, greedy, TOKENS, top_logprobs=0, thinking=False)
     try:

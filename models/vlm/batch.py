@@ -13,7 +13,10 @@ from transformers import DynamicCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from models.vlm import kv_cache
+from models.vlm.cpu_decoder import MAX_TOKENS, CpuDecoder, StaticCache
 from models.vlm.media_features import SEPARABLE
+
+_TEXT_INPUTS = {"input_ids", "attention_mask", "position_ids"}
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -38,8 +41,8 @@ class RunningBatch:
     A call that raises leaves the cache half updated, so the batch must then be discarded.
     """
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, decoder: CpuDecoder | None = None) -> None:
+        self._model, self._decoder, self._static = model, decoder, StaticCache()
         self.cache = DynamicCache(config=model.config)
         # Some `trust_remote_code` models take the cache under its other name.
         has_past_key_values = (
@@ -66,17 +69,23 @@ class RunningBatch:
 
     def extend(self, inputs: dict[str, Any]) -> torch.Tensor:
         """Appends a chunk of a prompt to the only row, and returns the logits of its next token."""
+        tokens = inputs["input_ids"]
+        if self._decoder and tokens.numel() <= MAX_TOKENS and inputs.keys() == _TEXT_INPUTS:
+            return self._run_compiled(tokens, inputs["position_ids"], last_only=True)[0, -1]
         # Compute logits for the last position only: those of a whole prompt can take gigabytes. A hook does
         # it, because not every model has `logits_to_keep`.
         head = self._model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, args: (args[0][:, -1:],)):
             logits = self._forward(inputs)
-        self.lengths = [sum(self.lengths) + inputs["input_ids"].shape[1]]
+        self.lengths = [sum(self.lengths) + tokens.shape[1]]
         return logits[0, -1]
 
     def decode(self, tokens: list[list[int]]) -> torch.Tensor:
         """Appends the same number of tokens to each row. Returns logits: [rows, tokens, vocabulary]."""
         device, count = self._model.device, len(tokens[0])
+        positions = self._positions + torch.arange(1, count + 1, device=device)
+        if self._decoder and len(tokens) * count <= MAX_TOKENS:
+            return self._run_compiled(torch.tensor(tokens), positions)
         self.lengths = [length + count for length in self.lengths]
         countdown = torch.arange(max(self.lengths), 0, -1, device=device)
         mask = countdown <= upload(self.lengths, device)[:, None]
@@ -84,9 +93,17 @@ class RunningBatch:
             {
                 "input_ids": upload(tokens, device),
                 "attention_mask": self._prepared(mask) if count == 1 and mask.is_cuda else mask.long(),
-                "position_ids": self._positions + torch.arange(1, count + 1, device=device),
+                "position_ids": positions,
             }
         )
+
+    def _run_compiled(
+        self, tokens: torch.Tensor, positions: torch.Tensor, last_only: bool = False
+    ) -> torch.Tensor:
+        assert self._decoder is not None
+        lengths = self.lengths or [0]
+        self.lengths, self._positions = [length + tokens.shape[1] for length in lengths], positions[..., -1:]
+        return self._decoder.run(tokens, positions, lengths, self.cache, self._static, last_only)
 
     def _prepared(self, mask: torch.Tensor) -> Any:
         """A step's mask in its final form. transformers would wait for the GPU to see if a 2-D one pads."""

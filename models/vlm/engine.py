@@ -20,6 +20,7 @@ from models.vlm import instructions
 from models.vlm.chat import ChatMessage, ChatOutput, ChatRequest, ScoreOutput, Tool
 from models.vlm.chat_sequence import ChatSequence, PreparedChat
 from models.vlm.constraints import TokenConstraint, grammar_tokenizer
+from models.vlm.cpu_decoder import open_decoder
 from models.vlm.input_processor import InputProcessor, ModelInputs
 from models.vlm.prefix_cache import PrefixCache
 from models.vlm.scheduler import BatchScheduler
@@ -44,7 +45,9 @@ class VlmEngine:
         max_batch_tokens: int = 65536,
         threads: int | None = None,
         prefix_cache_bytes: int = 0,
+        compiled: bool | None = False,
     ) -> None:
+        decoder = open_decoder(model, compiled)
         self._model, self._processor = model, processor
         if threads:
             torch.set_num_threads(threads)
@@ -61,7 +64,7 @@ class VlmEngine:
         # A second thread tokenizes and preprocesses new prompts while the model decodes.
         self._preparer = ThreadPoolExecutor(1, "vlm-prompts")
         self.prefix_cache = PrefixCache(prefix_cache_bytes)
-        self.scheduler = BatchScheduler(model, max_batch, max_batch_tokens, self.prefix_cache)
+        self.scheduler = BatchScheduler(model, max_batch, max_batch_tokens, self.prefix_cache, decoder)
         self._thread = threading.Thread(target=self.scheduler.run, name="vlm-model", daemon=True)
         self._thread.start()
 

@@ -102,7 +102,7 @@ def _snapshot_points(prompt: ModelInputs, batch: RunningBatch, shared: int) -> s
     the next prompt is likely to branch off: after the media, after the messages, and where this one did.
     """
     if kv_cache.can_crop(batch.cache):
-        # A repeat computes only the last token. Doing that apart the first time too makes the two round alike.
+        # A repeat computes only the last token. Doing that apart the first time too makes both round alike.
         return {len(prompt.ids) - 1}
     after_media = int(prompt.media[-1].places[-1]) + 1 if prompt.media else 0
     points = {after_media, shared, len(prompt.ids) - max(1, prompt.rewritten_tokens)}

@@ -14,6 +14,7 @@ from models.errors import GenerationError, OutOfMemory, Stopped
 from models.out_of_memory import RecoveringLimit, is_out_of_memory
 from models.vlm.batch import RunningBatch
 from models.vlm.chat_sequence import ChatSequence
+from models.vlm.cpu_decoder import CpuDecoder
 from models.vlm.prefill import Prefiller
 from models.vlm.prefix_cache import PrefixCache
 from models.vlm.sequences import VlmSequence
@@ -53,8 +54,15 @@ class BatchScheduler:
     loses its KV cache, and recomputes it when it is admitted again.
     """
 
-    def __init__(self, model: Any, max_batch: int, max_tokens: int, prefix_cache: PrefixCache) -> None:
-        self._model = model
+    def __init__(
+        self,
+        model: Any,
+        max_batch: int,
+        max_tokens: int,
+        prefix_cache: PrefixCache,
+        decoder: CpuDecoder | None,
+    ) -> None:
+        self._model, self._decoder = model, decoder
         self._prefiller = Prefiller(
             model, prefix_cache, PREFILL_CHUNK[model.device.type], self._decode_if_due
         )
@@ -130,7 +138,7 @@ class BatchScheduler:
         budget = self._prefiller.chunk_tokens
         while budget > 0:
             if sequence := self._next_to_admit():
-                batch = RunningBatch(self._model)
+                batch = RunningBatch(self._model, self._decoder)
                 self._prefills.append(_Prefill(sequence, batch, sequence.start(batch, self._prefiller)))
             if not self._prefills:
                 return

@@ -23,8 +23,8 @@ def start(checkpoint):
     """Gives an engine and its model."""
     engines = []
 
-    def start(kind, **bounds):
-        model, processor = load(checkpoint(kind), dtype="fp32")
+    def start(kind, dtype="fp32", **bounds):
+        model, processor = load(checkpoint(kind), dtype=dtype)
         engines.append(VlmEngine(model, processor, **bounds))
         return engines[-1], model
 
