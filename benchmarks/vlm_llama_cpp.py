@@ -105,8 +105,11 @@ def main() -> None:
             "ours": cleanup.enter_context(Service(serve_config(args))).url,
             "llama.cpp": cleanup.enter_context(peer(options.command, options.threads)),
         }
+        fresh = httpx.Limits(max_keepalive_connections=0)  # a server may close one just as it is reused
         clients = {
-            name: cleanup.enter_context(httpx.Client(base_url=url, timeout=600, trust_env=False))
+            name: cleanup.enter_context(
+                httpx.Client(base_url=url, timeout=600, limits=fresh, trust_env=False)
+            )
             for name, url in urls.items()
         }
         for client in clients.values():

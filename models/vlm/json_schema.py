@@ -3,10 +3,12 @@
 The ingress checks schemas too, so this module must not import torch.
 """
 
+import functools
 import json
 import sys
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 import jsonschema_rs
 from llguidance import LLMatcher
@@ -16,6 +18,7 @@ Schema = dict[str, Any]
 MAX_SCHEMA_BYTES = 2**16
 MAX_SCHEMA_DEPTH = 64  # of objects and lists in the schema's own JSON
 MAX_LENGTH_BOUND = 10**6
+MAX_BRANCHES = 10_000  # that apply to one value; `$ref`s can double them at each level
 
 _ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
 _SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
@@ -62,17 +65,20 @@ def check_schema(schema: Schema) -> None:
     except jsonschema_rs.ValidationError as error:
         where = "/".join(map(str, ["#", *error.instance_path])) if error.instance_path else "a $ref"
         raise ValueError(f"the schema is not valid at {where[:200]}: {error.message[:300]}") from None
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {json_rule(schema)}")
-    if failed:
-        raise ValueError(f"the schema cannot be enforced: {_reason(messages[0])}")
+    _check_branches(schema)
+    # Closing its objects could hide that the branches of a `oneOf` overlap, so the open form must pass too.
+    for rule in (json_rule(schema, close_objects=False), json_rule(schema)):
+        failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+        if failed:
+            raise ValueError(f"the schema cannot be enforced: {_reason(messages[0])}")
 
 
-def json_rule(schema: Schema) -> str:
+def json_rule(schema: Schema, close_objects: bool = True) -> str:
     """The body of a Lark rule that matches only JSON which `schema` accepts."""
     schema = _assertions(schema)
     nodes = [node for _, node in _subschemas(schema)]
     # Left open, an object lets a model add keys for ever. Closing is safe unless schemas are intersected.
-    if not any(map(_intersects, nodes)):
+    if close_objects and not any(map(_intersects, nodes)):
         for node in nodes:
             listed = "properties" in node and set(node.get("required", ())) <= node["properties"].keys()
             if listed and "minProperties" not in node:
@@ -112,12 +118,36 @@ def _problem(keyword: str, value: Any) -> str | None:
     return None
 
 
+def _check_branches(schema: Schema) -> None:
+    """Refuses `$ref`s that loop or multiply without going into the value, which no validator finishes."""
+    nodes = dict(_subschemas(schema))
+
+    @functools.cache
+    def count(path: str) -> int:
+        node = nodes.get(path, {})
+        inner = [
+            f"{path}/{key}/{i}" for key in ("allOf", "anyOf", "oneOf") for i in range(len(node.get(key, ())))
+        ]
+        if "$ref" in node:
+            inner.append(unquote(node["$ref"]))
+            if inner[-1] not in nodes:
+                raise ValueError(f"the keyword $ref at {path[:200]} must point to an object that is a schema")
+        return 1 + sum(map(count, inner))
+
+    try:
+        most = max(map(count, nodes))
+    except RecursionError:
+        raise ValueError("a $ref leads back to itself, or through too many others") from None
+    if most > MAX_BRANCHES:
+        raise ValueError(f"its $ref, allOf, anyOf and oneOf give one value over {MAX_BRANCHES:,} branches")
+
+
 def _reason(message: str) -> str:
     """llguidance's message on one line, without its quotation of the grammar."""
     if "coerce_one_of" in message:
         return "the branches of oneOf overlap; use anyOf"
     lines = [line for line in message.splitlines() if " | " not in line]
-    return " ".join(" ".join(lines).split("): ", 1)[-1].split())[:300]
+    return " ".join(" ".join(lines).split("): ", 1)[-1].split())[:300].rstrip(" ^")
 
 
 def _subschemas(node: Any, path: str = "#") -> Iterator[tuple[str, Schema]]:
@@ -129,7 +159,8 @@ def _subschemas(node: Any, path: str = "#") -> Iterator[tuple[str, Schema]]:
             yield from _subschemas(value, f"{path}/{keyword}")
         elif keyword in _SCHEMA_LISTS | _SCHEMA_MAPS and isinstance(value, list | dict):
             for name, child in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from _subschemas(child, f"{path}/{keyword}/{name}")
+                step = str(name).replace("~", "~0").replace("/", "~1")  # as in a JSON pointer
+                yield from _subschemas(child, f"{path}/{keyword}/{step}")
 
 
 def _assertions(schema: Schema) -> Schema:

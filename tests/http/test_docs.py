@@ -15,6 +15,7 @@ PAGES = [
             "jobs",
             "clients",
             "vlm",
+            "json-and-tools",
             "cli",
             "batches",
             "bench",

@@ -84,12 +84,25 @@ def nested(depth):
         ({"type": "string", "pattern": "(?=a)"}, "#/pattern"),
         ({"type": "text"}, "#/type"),
         ({"oneOf": [{"type": "string"}, WORD]}, "oneOf overlap; use anyOf"),
+        (
+            {"type": "object", "oneOf": [{"properties": {"a": {}}, "required": ["a"]}, {"properties": {}}]},
+            "oneOf",
+        ),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"minItems": 10**7}, "minItems .* at most 1,000,000"),
         ({"enum": ["x" * 70_000]}, "the limit is 65,536"),
+        ({"anyOf": [{"$ref": "#"}]}, "leads back to itself"),
+        (
+            {
+                "$defs": {
+                    str(i): {"allOf": [{"$ref": f"#/$defs/{i - 1}"}] * 2} if i else {} for i in range(40)
+                }
+            },
+            "10,000",
+        ),
         (nested(64), "64 levels"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(schema, said):
     with pytest.raises(ValueError, match=said) as caught:
