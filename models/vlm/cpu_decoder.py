@@ -173,8 +173,9 @@ def _weights(model: Any) -> list[torch.Tensor]:
 @functools.cache
 def _build(bf16: bool) -> ctypes.CDLL:
     """Built for this very CPU, so it is not kept on a disk that other machines may share."""
-    flags = ["-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp"]
-    flags += ["-march=native"] if platform.machine() == "x86_64" else []
+    flags = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp"]
+    flags += ["-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"]  # so that sums are vectorised
+    flags += ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
     flags += ["-DBF16"] if bf16 else []
     with tempfile.TemporaryDirectory(prefix="reelserve-") as folder:
         source, library = Path(__file__).with_suffix(".cpp"), Path(folder, "decoder.so")

@@ -126,7 +126,8 @@ def test_streamed_equals_unstreamed(service, stop):
     ]
     assert {choice.finish_reason for choice in choices} == {None}
     assert closing.choices[0].finish_reason == whole.choices[0].finish_reason
-    assert (totals.choices, totals.usage) == ([], whole.usage)
+    uncached = {"exclude": {"prompt_tokens_details"}}  # the second request finds the first one's prompt
+    assert (totals.choices, totals.usage.model_dump(**uncached)) == ([], whole.usage.model_dump(**uncached))
     entries = whole.choices[0].logprobs.content
     spelt = b"".join(bytes(entry.bytes) for entry in entries).decode(errors="replace")
     assert "éé" in spelt

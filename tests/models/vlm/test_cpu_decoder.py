@@ -16,7 +16,9 @@ from models.vlm.engine import VlmEngine
 from models.vlm.loading import load
 from tests.models.vlm.asking import answer, assert_same, chat, logprobs, picture, together, user
 
-needs_compiler = pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="no C++ compiler")
+needs_compiler = pytest.mark.skipif(
+    not shutil.which(os.environ.get("CXX", "c++").split()[0]), reason="no C++ compiler"
+)
 
 
 @needs_compiler
