@@ -28,7 +28,7 @@ def resident_mib(service: Service) -> dict[str, float]:
 
 
 def clips(service: Service, client: httpx.Client) -> None:
-    outside, totals = [], []
+    outside, totals, stages = [], [], []
     for seed in range(WARM_UP + REQUESTS):
         if seed == WARM_UP:
             before = resident_mib(service)
@@ -36,9 +36,14 @@ def clips(service: Service, client: httpx.Client) -> None:
         working = sum(ms for stage, ms in clip["stage_ms"].items() if stage not in ("queue", "denoise_steps"))
         outside.append(seconds * 1000 - working)
         totals.append(seconds * 1000)
-    outside = sorted(outside[WARM_UP:])
+        stages.append(clip["stage_ms"])
+    outside, totals, stages = outside[WARM_UP:], totals[WARM_UP:], stages[WARM_UP:]
+    share = median(part / whole for part, whole in zip(outside, totals, strict=True))
     print(f"A clip takes {median(totals):.0f} ms. Outside any stage, counting queue as outside: ", end="")
-    print(f"median {median(outside):.0f} ms, 95th percentile {outside[int(0.95 * REQUESTS)]:.0f} ms")
+    print(f"median {median(outside):.0f} ms or {share:.1%}, ", end="")
+    print(f"95th percentile {sorted(outside)[int(0.95 * REQUESTS)]:.0f} ms")
+    names = [name for name in stages[0] if name != "denoise_steps"]
+    print(", ".join(f"{name} {median(each[name] for each in stages):.1f} ms" for name in names))
     for name, after in resident_mib(service).items():
         print(f"{name}: {before[name]:.0f} MiB after {WARM_UP} requests, {after:.0f} after {REQUESTS} more")
 

@@ -95,19 +95,20 @@ class ServeBackend:
 
 class ServeHandle:
     def __init__(self, handle: DeploymentHandle) -> None:
-        self._handle = handle
+        # Serve builds a new handle for each option and method name, so keep them between calls.
+        self._with_options = functools.cache(handle.options)
 
     def call(self, method: str, *arguments: Any) -> "ServeCall":
-        return self._start(self._handle, method, arguments)
+        return self._start(self._with_options(method_name=method), arguments)
 
     def stream(self, method: str, *arguments: Any) -> "ServeCall":
-        return self._start(self._handle.options(stream=True), method, arguments)
+        return self._start(self._with_options(method_name=method, stream=True), arguments)
 
-    def _start(self, handle: DeploymentHandle, method: str, arguments: Iterable[Any]) -> "ServeCall":
+    def _start(self, handle: DeploymentHandle, arguments: Iterable[Any]) -> "ServeCall":
         # Given another call's response, Serve sends its result straight from one replica to the next.
         arguments = [each.response if isinstance(each, ServeCall) else each for each in arguments]
         with translating_ray_errors():
-            return ServeCall(getattr(handle, method).remote(*arguments))
+            return ServeCall(handle.remote(*arguments))
 
 
 class ServeCall:

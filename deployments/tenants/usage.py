@@ -13,7 +13,7 @@ from deployments.jobs.table import DatabaseDown, JobTable
 from deployments.tenants.usage_table import Kind, Total, add_usage, request_amount, stage_amounts
 from models.errors import Refused
 
-PAUSE_S = 0.1  # between two writes, so that a burst of requests shares one
+PAUSE_S = 0.1  # before a write, so that the answer goes out first and a burst of requests shares one
 RETRY_S = 1
 SHUTDOWN_S = 5
 
@@ -74,6 +74,7 @@ class UsageMeter:
 
     async def _keep_flushing(self) -> None:
         while await self._changed.wait():
+            await asyncio.sleep(PAUSE_S)
             self._changed.clear()
             try:
                 await self.flush()
@@ -84,4 +85,3 @@ class UsageMeter:
                     )
                 self._changed.set()
                 await asyncio.sleep(RETRY_S)
-            await asyncio.sleep(PAUSE_S)
