@@ -61,6 +61,13 @@ def test_a_finished_job_has_the_same_answer_and_the_same_bytes(service):
     assert hashlib.sha256(video).hexdigest() == FINISHED["video_sha256"]
 
 
+def test_a_finished_job_gives_settings_that_can_be_sent_again(service):
+    job = service.http.get(f"/v1/videos/{FINISHED['id']}").json()
+    assert (job["kind"], job["route"], job["settings"]["seed"]) == ("clip", "/v1/videos", FINISHED["seed"])
+    again = job["settings"] | {"image": JOB["image"]}  # that release did not keep a finished job's picture
+    assert service.http.post("/v1/videos/validate", json=again).status_code == 200
+
+
 def test_a_clip_and_its_dump_have_the_same_bytes(service):
     assert download(service, CLIP["video_url"]) == stored("clips/*.mp4")
     assert download(service, f"/v1/clips/{CLIP['id']}/steps") == stored("clips/*.safetensors")
