@@ -72,7 +72,7 @@ def main() -> None:
     options = parser.parse_args()
     total, ratios = options.tokens * len(QUESTIONS), []
     with tempfile.TemporaryDirectory() as folder:
-        vlm = {"source": options.source, "threads": options.threads}
+        vlm = {"source": options.source, "threads": options.threads, "compile": False}
         args = {"models": [{"source": "demo"}], "vlm": vlm, "data_dir": folder}
         with (
             Service(serve_config(args)) as service,
