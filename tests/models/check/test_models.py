@@ -17,7 +17,7 @@ from models.loading.checkpoint import Checkpoint
 from models.loading.options import LoadOptions, Lora
 from models.memory.plan import STAGES, plan_single_gpu
 from models.memory.stage import Budget
-from models.vlm import sequences
+from models.vlm import scheduler
 from tests.models.vlm import tiny as tiny_vlm
 from tests.tiny.cogvideox import save_cogvideox
 from tests.tiny.flux import save_flux
@@ -274,8 +274,8 @@ def vlm(tmp_path_factory):
 def test_a_vlm_answers_as_generate_does_and_a_wrong_one_is_caught(vlm, monkeypatch):
     result = check_case(vlm)
     assert result.status == "ok" and result.errors[0].limit == 1e-3 and result.stages[0].speedup
-    advance = sequences.ChatSequence.advance
-    monkeypatch.setattr(sequences.ChatSequence, "advance", lambda self, logits: advance(self, logits * 1.5))
+    sample = scheduler.sample
+    monkeypatch.setattr(scheduler, "sample", lambda samplers, logits: sample(samplers, logits * 1.5))
     assert failed(check_case(vlm)) == {("log-probabilities", "generate")}
 
 
