@@ -33,8 +33,11 @@ class Timeline:
     current: dict[int, PhaseSpan] = field(default_factory=dict)  # by seed
     revised_prompt: str | None = None
     scores: dict[int, float] = field(default_factory=dict)  # by seed
+    closed: bool = False
 
     def enter(self, seed: int, phase: Phase) -> None:
+        if self.closed:  # a cancelled image's batch goes on for the others
+            return
         before = self.current[seed].phase if seed in self.current else None
         if phase == "queue" and before in ("denoise", "paused"):
             phase = "paused"
@@ -50,6 +53,7 @@ class Timeline:
         self.on_change(self)
 
     def close(self) -> None:
+        self.closed = True
         for seed in list(self.current):
             self._leave(seed)
         self.on_change(self)

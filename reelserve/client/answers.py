@@ -12,7 +12,7 @@ from reelserve.files import BadInput, write_whole
 # The parts of a job that an older service does not send.
 _OPTIONAL = (
     *("priority", "signed_url", "signed_urls", "queue_position", "eta_s"),
-    *("format", "inputs", "remixed_from_video_id"),
+    *("format", "inputs", "remixed_from_video_id", "kind"),
 )
 
 
@@ -80,6 +80,7 @@ class Job:
     # Its media fields, as ids. Passed to another call, they use the same files without an upload.
     inputs: dict[str, Any] = field(default_factory=dict, repr=False)
     remixed_from_video_id: str | None = None  # the job that this one is an edit of
+    kind: str = "clip"  # or "image"
 
     @property
     def finished(self) -> bool:

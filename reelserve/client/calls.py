@@ -209,6 +209,7 @@ class Client:
                 _checked(self._get(path), clip),
                 Report.of(clip),
                 format=job.format,
+                is_clip=job.kind == "clip",
                 id=job.id,
                 index=index,
                 step_dump_route=f"{path}&variant=steps",

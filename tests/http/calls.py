@@ -119,7 +119,7 @@ def clips_in_progress(service):
 
 def make_idle(service):
     """Cancels the jobs that an earlier test has left, and waits until nothing is in progress."""
-    for job in service.http.get("/v1/videos", params={"limit": 100}).json()["data"]:
+    for job in service.http.get("/v1/videos", params={"limit": 100, "kind": "all"}).json()["data"]:
         if job["completed_at"] is None:
             service.http.delete(f"/v1/videos/{job['id']}")
     until(lambda: not clips_in_progress(service))

@@ -8,7 +8,9 @@ import sqlite3
 import pytest
 from PIL import Image
 
+from deployments.generation.timeline import Activity, Timeline
 from deployments.jobs.table import JobTable
+from reelserve.client import Client
 from tests.http.calls import (
     SMALL,
     completed,
@@ -48,7 +50,7 @@ def preview(service, file, **fields):
 
 def test_an_image_job_is_the_image_routes_image_and_only_listed_on_request(stunts):
     fields = {"size": "40x30", "output_format": "jpeg", "output_compression": 50}
-    clip, image = submit(stunts), post_job(stunts, "/v1/images/jobs", **fields)
+    clip, image = completed(stunts, submit(stunts)), post_job(stunts, "/v1/images/jobs", **fields)
     (waited_for,) = post_job(stunts, "/v1/images/generations", **fields)["data"]
     assert download(stunts, image) == base64.b64decode(waited_for["b64_json"])
     assert Image.open(io.BytesIO(download(stunts, image, variant="thumbnail"))).size == (40, 30)
@@ -57,7 +59,25 @@ def test_an_image_job_is_the_image_routes_image_and_only_listed_on_request(stunt
     assert completed(stunts, submit(stunts, image=image["id"], fit="crop"))["effective"]["task"] == "i2v"
     assert stunts.http.get(f"/v1/videos/{image['id']}", headers=BOB).status_code == 404
     assert stunts.http.get(f"/v1/videos/{image['id']}/content?variant=last_frame").status_code == 400
+    with Client(stunts.url, "ann") as client:
+        assert [client.download(client.job(job["id"]))[0].is_clip for job in (clip, image)] == [True, False]
     assert "download the job's content" in refusal(stunts, "/v1/images/jobs", response_format="url")
+
+
+def test_an_idempotency_key_does_not_pass_a_clip_off_as_an_image(demo):
+    request = {"json": {"prompt": "a", **SMALL, "num_frames": 1, "output_format": "webp"}}
+    for key, routes in enumerate([("/v1/videos", "/v1/images/jobs"), ("/v1/images/jobs", "/v1/videos")]):
+        headers = {"Idempotency-Key": f"clip or image {key}"}
+        first, other, again = (demo.http.post(at, headers=headers, **request) for at in (*routes, routes[0]))
+        assert (other.status_code, again.json()["id"]) == (409, first.json()["id"])
+
+
+def test_a_request_that_left_its_batch_has_no_open_span():
+    activity, timeline = Activity(), Timeline("ann", "demo", "image")
+    with activity.tracking(timeline):
+        timeline.enter(7, "denoise")
+    timeline.enter(7, "mux")  # the batch goes on for the others
+    assert [(span.phase, span.end is None) for span in timeline.spans] == [("denoise", False)]
 
 
 def test_images_in_one_batch_do_not_see_its_preview(stunts):

@@ -106,7 +106,7 @@ class _JobCreator:
             async with self._results.fetched(submission.media, caller.owners) as media:
                 accepted, files = await self.accept(submission, media), input_files(media)
                 request = accepted | self._inputs.described(files) | {"digest": digest}
-                job = Job(caller.owner, request, key, kind="image" if "image" in accepted else "clip")
+                job = Job(caller.owner, request, key, kind="image" if submission.kind == "image" else "clip")
                 await self._inputs.add(job, files)
             if await self._submit(job):
                 return job
@@ -204,6 +204,8 @@ def _digest(submission: _Submission) -> str:
     digest = hashlib.sha256(
         json.dumps(submission.fields.model_dump(exclude_none=True), sort_keys=True).encode()
     )
+    if submission.kind == "image":  # a clip in WebP can have the very same fields
+        digest.update(repeat.IMAGE.encode())
     for file in input_files(submission.media):
         if file.role == "image" and isinstance(file.source, bytes):  # as in release 0.1
             digest.update(file.source)
