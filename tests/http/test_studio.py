@@ -10,7 +10,7 @@ from tests.http.calls import completed, download, submit, until
 from tests.manual import ROOT
 from tests.service.jobs.helpers import holding, notes
 
-MARKUP = """<img src=x onerror="document.title='run'"><b>it's</b> $(echo red) \\n circle"""
+MARKUP = """<img src=x onerror="document.title='run'"><b>it's</b> $(echo red) \\n `x`\n\u732b \u202e circle"""
 INPUTS = ROOT / "tests/data/inputs"
 
 
@@ -82,6 +82,7 @@ def test_markup_stays_text_and_the_copied_code_saves_that_very_clip(demo, tmp_pa
         page.get_by_label("Prompt", exact=True).fill("")
         curl, python = snippet(page, "curl"), snippet(page, "Python")
     assert (job["prompt"], job["settings"]["task"]) == (MARKUP, "i2v")
+    assert "\u202e" not in curl + python  # it would show the rest of the line backwards
     assert saved_by(["sh", "-c", curl], tmp_path / "curl") == download(demo, job)
     assert saved_by([sys.executable, "-c", python], tmp_path / "python") == download(demo, job)
 

@@ -14,10 +14,10 @@ const METHODS = {
 const root = () => new URL(".", location.href).href.replace(/\/$/, "");
 const bodyOf = (result) => ({ ...exactSettings(result), ...result.job.inputs });
 
-// A terminal would act on these characters when they are pasted, and JSON leaves them as they are.
+// JSON leaves these characters as they are, but a terminal would act on them, or show the code out of order.
 const plainJson = (value) =>
   toJson(value).replace(
-    /[\x7f-\x9f\u2028\u2029]/g,
+    /[\x7f-\x9f\u2028\u2029\p{Bidi_Control}]/gu,
     (found) => `\\u${found.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
 
