@@ -19,10 +19,11 @@ from tests.tiny.sd import save_sd
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     folder, small = tmp_path_factory.mktemp("studio"), {"steps": 2, "width": 64, "height": 64}
+    ltx = small | {"num_frames": 17, "fps": 8, "noise_seed": 5, "fit": "pad"}
     models = [
         {"source": "demo", "defaults": small},
         {"source": str(save_sd("sd1", folder / "sd")), "defaults": small},
-        {"source": str(save_ltx("0.9.5", folder / "ltx")), "defaults": small | {"num_frames": 17, "fps": 8}},
+        {"source": str(save_ltx("0.9.5", folder / "ltx")), "defaults": ltx},
     ]
     args = {"models": [model | {"threads": 1} for model in models], "vlm": None}
     with serving(args | {"data_dir": str(folder / "data")}) as service:
@@ -101,10 +102,44 @@ def test_make_again_gives_the_same_file_whoever_sent_the_job(service):
         page.locator(f"#{again['id']} a").click()
         page.reload()
         expect(page.locator("#differences table").first.locator("th")).to_have_text(["seed"])
+        expect(page.locator("#differences caption").first).to_contain_text("inputs are not compared")
         expect(page.locator("#differences table").last).to_contain_text("denoise")
         expect(page.locator("#comparison video")).to_have_count(2)
         page.get_by_label("Filter").fill(f"demo {varied['seed']}")
         expect(page.locator("#jobs li")).to_have_id(varied["id"])
+
+
+def test_the_configs_noise_seed_and_fit_hold_and_undo_goes_back_to_what_was_typed(service):
+    job = post_job(service, "/v1/videos", "long " * 60, model="ltx", seed=None, num_frames=9)
+    with studio(service.url) as page:
+        opened(page, service, job)
+        reuse(page, "Make again")
+        assert download(service, submitted(page, "Generate")) == download(service, job)
+        choose_file(page, "image", upload(portrait()))
+        expect(page.locator("#slots .frame")).to_have_class("frame pad")
+        opened(page, service, padded := generate(page, "typed with care"))
+        assert padded["settings"]["fit"] == "pad"
+
+        press(page, "Compare")
+        page.locator(f"#{job['id']} a").click()
+        prompts = page.locator("#differences tr", has_text="typed with care").locator("td")
+        expect(prompts).to_have_count(2)
+        short, long = (cell.bounding_box()["width"] for cell in prompts.all())
+        assert short == pytest.approx(long, rel=0.1)
+
+        page.get_by_role("link", name="Close").click()
+        expect(page.locator("#comparison")).to_be_hidden()
+        opened(page, service, job)
+        varied = completed(service, submitted(page, "Vary the seed"))
+        assert varied["effective"]["noise_sha256"] != completed(service, job)["effective"]["noise_sha256"]
+        press(page, "Clear")
+        page.locator("#model").select_option("demo")
+        page.get_by_label("Prompt", exact=True).fill("typed later")
+        press(page, PROMPT)
+        for prompt in ("typed later", job["prompt"], "typed with care"):
+            press(page, "Undo")
+            expect(page.get_by_label("Prompt", exact=True)).to_have_value(prompt)
+        expect(page.locator("#replaced")).to_be_hidden()
 
 
 def test_from_an_image_through_a_mask_and_keyframes_to_a_longer_clip(service):

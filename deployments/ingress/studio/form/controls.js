@@ -3,6 +3,7 @@
 // A control has a `kind`, a `place` in the form, and the `usual` value that applies while it is left alone.
 
 import { vlm } from "../models.js";
+import { FITS } from "./plan.js";
 import { AREAS, namedSizes, PROPORTIONS } from "./size.js";
 
 const SCALES = {
@@ -45,7 +46,7 @@ export function controlsFor(plan, draft) {
         "any",
         rounded(plan.frames / plan.fps),
       ),
-      plan.fitted && draft.extra.fit !== "match" && choice("fit", "Fit", ["crop", "pad", "stretch"], "crop"),
+      plan.fitted && draft.extra.fit !== "match" && choice("fit", "Fit", FITS, plan.usualFit),
       strength && number("strength", "Strength", 0.001, 1, "any", defaults.strength ?? strength),
       number("steps", "Steps", 1, limits.steps, 1),
       has("guidance_scale") && number("guidance_scale", "Guidance", 0, 100),

@@ -11,6 +11,7 @@ import { planOf } from "./plan.js";
 import { isVideoRole, onPreview } from "./previews.js";
 import { addFiles, labelOf, showSlots } from "./slots.js";
 import { submit } from "./submit.js";
+import { forgetReplaced, replaceDraft } from "./undo.js";
 
 export function showForm() {
   if (!models().length) return;
@@ -29,7 +30,7 @@ export function showForm() {
   redraw(
     $("examples"),
     model.id,
-    () => model.examples.map((prompt) => button(prompt, () => change({ prompt }))),
+    () => model.examples.map((prompt) => button(prompt, () => useExample(prompt, model.examples))),
   );
   showSlots(plan);
   showControls(controls, plan);
@@ -89,18 +90,9 @@ function unused({ mode, inputs }, controls) {
   return names.size ? `Kept, but not used here: ${[...names].join(", ")}.` : "";
 }
 
-// Replaces the whole draft, and offers the old one back.
-export function replaceDraft(next, note) {
-  const before = structuredClone(draft);
-  change(next);
-  for (const id of ["request-error", "input-error"]) say(id, "");
-  say("replaced-note", note);
-  $("replaced").hidden = false;
-  $("undo").onclick = () => {
-    change(before);
-    $("replaced").hidden = true;
-    $("prompt").focus();
-  };
+function useExample(prompt, examples) {
+  if (!draft.prompt.trim() || examples.includes(draft.prompt)) change({ prompt });
+  else replaceDraft({ prompt }, "The example has replaced your prompt.");
 }
 
 function drop(event) {
@@ -138,7 +130,7 @@ export function startForm() {
   );
   $("request").onsubmit = (event) => {
     event.preventDefault();
-    $("replaced").hidden = true;
+    forgetReplaced();
     submit();
   };
 }

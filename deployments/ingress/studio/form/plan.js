@@ -15,6 +15,8 @@ export const ROLES = [
   "reference_images",
 ];
 
+export const FITS = ["crop", "pad", "stretch"];
+
 export function planOf(draft) {
   const model = modelNamed(draft.model) ?? models()[0], modes = modesOf(model);
   const mode = modes.find((each) => each.name === draft.mode) ?? modes[0];
@@ -61,5 +63,6 @@ export function planOf(draft) {
     usualFps,
     frames,
     fitted,
+    usualFit: FITS.includes(defaults.fit) ? defaults.fit : "crop",
   };
 }

@@ -8,10 +8,12 @@ import { planOf } from "./plan.js";
 import { AREAS, namedSizes, PROPORTIONS } from "./size.js";
 
 // The default of one depends on whether another is sent, so each group is left out or sent as a whole.
-const GROUPS = [["guidance_scale", "guidance_scale_2"], ["steps", "timesteps", "sigmas", "scheduler"], [
-  "output_format",
-  "crf",
-]];
+const GROUPS = [
+  ["guidance_scale", "guidance_scale_2"],
+  ["steps", "timesteps", "sigmas", "scheduler"],
+  ["output_format", "crf"],
+  ["seed", "noise_seed"],
+];
 const NO_EFFECT = {
   acceleration: "exact",
   step_dump: false,

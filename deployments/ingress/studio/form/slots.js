@@ -52,8 +52,8 @@ export function showSlots(plan) {
   );
 }
 
-function fitOf({ model, task, fitted }) {
-  const fit = draft.extra.fit === "match" || !fitted ? "crop" : draft.fields.fit ?? "crop";
+function fitOf({ model, task, fitted, usualFit }) {
+  const fit = draft.extra.fit === "match" || !fitted ? "crop" : draft.fields.fit ?? usualFit;
   return fit === "stretch" && model.inputs[task]?.stretches === false ? "pad" : fit;
 }
 

@@ -5,11 +5,11 @@ import { blob, json } from "../api.js";
 import { $, button, redraw, reporting } from "../dom.js";
 import { blank, draft } from "../form/draft.js";
 import { keepFile } from "../form/files.js";
-import { replaceDraft } from "../form/form.js";
 import { draftOf } from "../form/reuse.js";
 import { onGrid } from "../form/size.js";
 import { withInput } from "../form/slots.js";
 import { submit } from "../form/submit.js";
+import { replaceDraft } from "../form/undo.js";
 import { toJson } from "../json.js";
 import { modelNamed, models, modelTaking } from "../models.js";
 import { unfinished } from "../words.js";
@@ -87,8 +87,9 @@ async function makeAgain(result) {
 
 async function vary({ job }) {
   const { seed: _seed, noise_seed: _noise, ...settings } = job.settings;
-  // Left out, the seed would be the configured one every time.
-  if (modelNamed(job.model)?.defaults.seed !== undefined) settings.seed = Math.floor(Math.random() * 2 ** 31);
+  // Without a seed, the noise would be the configured one every time.
+  const { seed, noise_seed } = modelNamed(job.model)?.defaults ?? {};
+  if ((seed ?? noise_seed) !== undefined) settings.seed = Math.floor(Math.random() * 2 ** 31);
   replaceDraft(await draftOf(job, settings), "The form has that result's settings, with a new seed.");
   if ($("request").reportValidity()) await submit();
 }

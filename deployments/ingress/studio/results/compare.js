@@ -78,8 +78,12 @@ function differences(results) {
     Number(one === "total") - Number(other === "total")
   );
   const table = (caption, rows) => element("table", {}, element("caption", {}, caption), ...rows);
+  // A job says which inputs it has, but not what is in them.
+  const inputs = results.every(({ job }) => Object.keys(job.inputs).length)
+    ? "; inputs are not compared"
+    : "";
   return [
-    table(names.length ? "Settings that differ" : "The settings are the same", names.map(setting)),
+    table((names.length ? "Settings that differ" : "The settings are the same") + inputs, names.map(setting)),
     table("Timings", stages.map(timing)),
   ];
 }
