@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 from models.errors import SetupError
+from models.vlm import kv_cache
 from models.vlm.media_features import SEPARABLE
 
 MAX_TOKENS = 48  # of one pass; for more, torch's matrix kernels are faster
@@ -96,12 +98,13 @@ class CpuDecoder:
         static.reserve(cache, (rows, config.num_key_value_heads, config.head_dim), used, count, self._dtype)
         hidden = self._decoder.embed_tokens(tokens).float()
         cos, sin = (table.contiguous() for table in self._decoder.rotary_emb(hidden, positions))
-        logits = torch.empty(rows, 1 if last_only else count, self._vocabulary_size)
+        # Not the default dtype: another thread changes that for the whole process while it loads a model.
+        logits = torch.empty(rows, 1 if last_only else count, self._vocabulary_size, dtype=torch.float32)
         threads, capacity = torch.get_num_threads(), static.buffer.shape[4]
         widest = max(
             config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim
         )
-        scratch = torch.empty(6 * rows * count * widest + threads * capacity)
+        scratch = torch.empty(6 * rows * count * widest + threads * capacity, dtype=torch.float32)
         padding = torch.tensor([used - length for length in lengths])
         tensors = (
             self._addresses,
@@ -150,6 +153,15 @@ def _unsuitable(model: Any) -> str | None:
         return "the compiled step is for fp32 and bf16 on a CPU"
     if model.config.model_type not in SEPARABLE or config.model_type != "llama":
         return "the compiled step is for SmolVLM, LLaVA and InternVL with a Llama decoder"
+    decoder = model.get_decoder()
+    # An adapter wraps a layer and leaves its `weight` as it was, so the kernel would run without it.
+    if any(type(part) not in (torch.nn.Linear, type(decoder.norm)) for part in _parts(model)):
+        return "this decoder has an adapter, such as a LoRA that is not merged, or quantised layers"
+    turned = 2 * len(decoder.rotary_emb.inv_freq)
+    if turned != config.head_dim or not kv_cache.can_crop(DynamicCache(config=model.config)):
+        return "this decoder has partial rotary embeddings or a sliding window"
+    if config.num_attention_heads % config.num_key_value_heads:
+        return "this decoder's heads must be a multiple of its key and value heads"
     widths = config.hidden_size, config.intermediate_size, config.num_attention_heads * config.head_dim
     heights = len(model.get_output_embeddings().weight), config.head_dim
     plain = all(
@@ -164,10 +176,14 @@ def _unsuitable(model: Any) -> str | None:
 
 
 def _weights(model: Any) -> list[torch.Tensor]:
+    return [part.weight for part in _parts(model)]
+
+
+def _parts(model: Any) -> list[Any]:
     """Each layer's, in the order of the kernel's `Layer`, and then the last norm's and the head's."""
     decoder = model.get_decoder()
     parts = [layer.get_submodule(name) for layer in decoder.layers for name in _LAYER_PARTS]
-    return [part.weight for part in (*parts, decoder.norm, model.get_output_embeddings())]
+    return [*parts, decoder.norm, model.get_output_embeddings()]
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig
 
 from models.errors import SetupError
 from models.vlm import cpu_decoder
@@ -52,6 +53,29 @@ def test_bf16_is_as_accurate_as_torch(start):
     exact = scores()
     ours, theirs = (np.linalg.norm(scores(dtype="bf16", compiled=each) - exact) for each in (True, False))
     assert 0 < ours <= 1.5 * theirs and ours != theirs
+
+
+@needs_compiler
+def test_the_kernels_buffers_do_not_follow_the_default_dtype(start, request):
+    engine, _ = start("llava", compiled=True)
+    expected = answer(engine, chat("Hi"))
+    request.addfinalizer(partial(torch.set_default_dtype, torch.get_default_dtype()))
+    torch.set_default_dtype(torch.bfloat16)  # as while another model loads in this process
+    assert_same(answer(engine, chat("Hi")), expected)
+
+
+@pytest.mark.parametrize("change", ["adapter", "sliding window", "partial rotary"])
+def test_a_llama_that_the_kernel_would_get_wrong_is_left_to_torch(checkpoint, change):
+    model, _ = load(checkpoint("llava"))
+    if change == "adapter":
+        model.add_adapter(LoraConfig(target_modules=["down_proj"], init_lora_weights=False))
+    elif change == "sliding window":
+        model.config.text_config.sliding_window = 8
+    else:
+        model.get_decoder().rotary_emb.inv_freq = torch.ones(4)
+    assert cpu_decoder.open_decoder(model, None) is None
+    with pytest.raises(SetupError, match=change):
+        cpu_decoder.open_decoder(model, True)
 
 
 def test_true_is_refused_and_auto_falls_back_where_it_cannot_run(start, checkpoint, monkeypatch):
