@@ -26,7 +26,6 @@ class OutsideEngine:
         self._name, self._server = name, Server(settings)
         self._model: RemoteModel | None = None
         self._lacks: set[str] = set()  # of "vision" and "tools", as far as the server tells
-        self._tenants: set[str] = set()
 
     async def close(self) -> None:
         await self._server.close()
@@ -101,12 +100,7 @@ class OutsideEngine:
         chat = replace(
             chat, messages=instructions.with_schema_shown(chat), sampling=replace(chat.sampling, seed=seed)
         )
-        body = await asyncio.to_thread(request_body, chat, model)
-        if model.engine == "llamacpp":
-            # It has one prompt cache for everyone, so reuse ends when a second tenant appears.
-            self._tenants |= set() if chat.tenant is None else {chat.tenant}
-            body["cache_prompt"] = self._tenants == {chat.tenant}
-        return chat, body, warnings
+        return chat, await asyncio.to_thread(request_body, chat, model), warnings
 
     async def _discover(self) -> RemoteModel:
         model = await self._server.find_model(self._name)

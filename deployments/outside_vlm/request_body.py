@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import secrets
 from typing import Any
 
 from deployments.outside_vlm.server import RemoteModel
@@ -38,8 +39,11 @@ def request_body(chat: ChatRequest, model: RemoteModel) -> dict[str, Any]:
         body["response_format"] = {"type": "json_schema", "json_schema": named}
     if chat.tools:
         body |= _tools(chat, model.engine)
-    if chat.tenant is not None and model.engine in ("vllm", "sglang"):
-        body["cache_salt"] = hashlib.sha256(chat.tenant.encode()).hexdigest()
+    if model.engine in ("vllm", "sglang"):
+        salt = secrets.token_bytes() if chat.tenant is None else chat.tenant.encode()
+        body["cache_salt"] = hashlib.sha256(salt).hexdigest()
+    elif model.engine == "llamacpp":  # it has one prompt cache for everyone, which outlives our replicas
+        body["cache_prompt"] = chat.sole_tenant
     return {name: value for name, value in body.items() if value is not None}
 
 

@@ -127,6 +127,7 @@ class ChatRequest:
     tool_required: bool = False
     parallel_tool_calls: bool = True
     tenant: str | None = None  # whose prefix cache to use; None uses none
+    sole_tenant: bool = False  # the service has no other, so a cache that everyone shares is safe to use
     # The service chose the settings, so an outside engine may leave out those that it lacks.
     settings_optional: bool = False
 

@@ -13,8 +13,12 @@ import openai
 import pytest
 from pydantic import BaseModel, ValidationError
 
+from deployments.ingress.schemas.chat import ChatFields
+from deployments.outside_vlm.request_body import request_body
+from deployments.outside_vlm.server import RemoteModel
 from deployments.runtime.errors import EngineFailed
 from deployments.settings.vlm import VlmSettings
+from deployments.tenants.tenant import EVERYONE, Tenant
 from reelserve.ports import free_port
 from tests.http.calls import make_clip
 from tests.http.chatting import ask, body, media, turn
@@ -149,6 +153,17 @@ def test_a_call_in_pieces_is_joined_and_the_engine_gets_our_request(service, scr
     assert (asked["model"], asked["top_k"], asked["seed"]) == ("theirs", -1, reply.effective["seed"])
     assert asked["tool_choice"]["function"] == {"name": "now"} and asked["cache_salt"]
     assert asked["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png")
+
+
+def test_no_tenant_can_match_anothers_prompt_in_the_engines_cache():
+    def sent(engine, tenant):
+        chat = ChatFields(messages=[turn("Hi")]).chat([], tenant)
+        return request_body(chat, RemoteModel("theirs", engine))
+
+    ann, bob = Tenant("ann", one_of=2), Tenant("bob", one_of=2)
+    reused = [sent("llamacpp", tenant)["cache_prompt"] for tenant in (ann, None, EVERYONE)]
+    assert reused == [False, False, True]
+    assert len({sent("vllm", tenant)["cache_salt"] for tenant in (ann, ann, bob, None, None)}) == 4
 
 
 HELLO = delta("stop", content="Hello")

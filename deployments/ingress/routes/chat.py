@@ -65,7 +65,7 @@ def router(vlms: VlmClients, settings: Settings, usage: UsageMeter) -> APIRouter
             if fields.tools:  # compiling many schemas takes long enough to hold up other requests
                 await asyncio.to_thread(check_enforced, fields.offered_tools, fields.tool_required)
             messages = await reader.read(request, fields.messages, vlm.model.settings, cleanup)
-            chat = fields.chat(messages, caller.owner)
+            chat = fields.chat(messages, caller.tenant)
             completion = Completion(vlm.model.name, fields, chat)
             with usage.request(caller.owner, vlm.model.name, "chat") as add_seconds:
                 if not fields.stream:

@@ -15,6 +15,7 @@ from deployments.ingress.schemas.chat_tools import (
     offered_tools,
 )
 from deployments.settings.validation import otherwise
+from deployments.tenants.tenant import Tenant
 from models.vlm.chat import ChatMessage, ChatRequest, Detail, SamplingParams, Tool
 
 MAX_MESSAGES = 1024
@@ -240,7 +241,7 @@ class ChatFields(Conversation):
         effort = False if self.reasoning_effort else None
         return {self.enable_thinking, self.chat_template_kwargs.enable_thinking, effort} - {None}
 
-    def chat(self, messages: list[ChatMessage], tenant: str | None = None) -> ChatRequest:
+    def chat(self, messages: list[ChatMessage], tenant: Tenant | None = None) -> ChatRequest:
         sampling = SamplingParams(
             self.temperature,
             self.top_p,
@@ -265,5 +266,6 @@ class ChatFields(Conversation):
             tools=self.offered_tools,
             tool_required=self.tool_required,
             parallel_tool_calls=self.parallel_tool_calls,
-            tenant=tenant,
+            tenant=tenant.owner if tenant else None,
+            sole_tenant=tenant is not None and tenant.one_of == 1,
         )
