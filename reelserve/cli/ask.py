@@ -13,10 +13,14 @@ from reelserve.cli.console import Exit, Failure, Json, err, plain, say, show_jso
 from reelserve.cli.services import ConfigFile, Private, Url, connected
 from reelserve.files import BadInput, read_bytes
 
+CAPTION_QUESTION = "Describe what you see."
+
 
 def ask(
     file: Annotated[Path, typer.Argument(help="A picture, a video, or a folder of them.")],
-    question: str,
+    question: Annotated[
+        str | None, typer.Argument(help=f'With --schema, the default is "{CAPTION_QUESTION}"')
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", help="A new file for a folder's JSONL answers.")
     ] = None,
@@ -36,6 +40,9 @@ def ask(
     from reelserve.cli.ask_schema import response_format
     from reelserve.client.bodies import MAX_BASE64_BYTES
 
+    if question is None and not schema:
+        raise BadInput("give a question after the file, or --schema")
+    question = CAPTION_QUESTION if question is None else question
     if not question.strip():
         raise BadInput("the question is blank")
     settings: dict[str, Any] = {"model": model, "max_tokens": max_tokens, "temperature": temperature}

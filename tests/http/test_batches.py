@@ -260,6 +260,9 @@ def test_ask_with_a_schema_writes_json_answers_however_the_file_was_saved(cli, t
         Path("s.json").write_text(text, encoding, newline="\r\n")
         assert cli("ask", "in", *options).json["answer"] == {"é": 1}
     assert cli("ask", "in/a.png", *options).json == {"é": 1}
+    assert cli("ask", "in", *options[1:]).json["answer"] == {"é": 1}
+    unasked = cli("ask", "in", *options[3:])
+    assert unasked.code == 2 and "give a question" in unasked.error
     cut = cli("ask", "in", *options, "--max-tokens", 2)
     assert (cut.code, cut.json["answer"]) == (1, None) and "raise --max-tokens" in cut.json["error"]
     bad = {
