@@ -20,7 +20,7 @@ MAX_SCHEMA_DEPTH = 64  # of objects and lists in the schema's own JSON
 MAX_LENGTH_BOUND = 10**6
 MAX_BRANCHES = 10_000  # that apply to one value; `$ref`s can double them at each level
 
-_ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
+_ONE_SCHEMA = {"items", "additionalProperties"}
 _SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _LENGTH_BOUNDS = {f"{end}{unit}" for end in ("min", "max") for unit in ("Length", "Items", "Properties")}
@@ -32,6 +32,17 @@ _ANNOTATIONS |= {"readOnly", "writeOnly", "nullable", "$comment", "$schema", "$i
 _APPLIED = _ONE_SCHEMA | _SCHEMA_LISTS | _SCHEMA_MAPS | _LENGTH_BOUNDS | _NUMBER_BOUNDS | _ASSERTIONS
 # With free whitespace, a small model can fill its whole answer with blank lines.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_YEAR = "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)"
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_DAY = f"({_YEAR}-((0[^2]|1.)-..|02-([01].|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
+# llguidance's formats allow a 29 February in any year, a leap second in any minute, and parts of any length.
+_NARROWER_FORMATS = {
+    "date": f"^{_DAY}$",
+    "date-time": f"^{_DAY}.{{7}}[0-5]",
+    "time": "^.{6}[0-5]",
+    "email": r"^[^@]{1,64}@[^.]{1,63}(\.[^.]{1,63})*$",
+}
 
 
 def check_depth(value: dict[str, Any]) -> None:
@@ -83,6 +94,9 @@ def json_rule(schema: Schema, close_objects: bool = True) -> str:
             listed = "properties" in node and set(node.get("required", ())) <= node["properties"].keys()
             if listed and "minProperties" not in node:
                 node.setdefault("additionalProperties", False)
+    for node in nodes:
+        if pattern := _NARROWER_FORMATS.get(node.get("format", "")):
+            node.setdefault("allOf", []).append({"pattern": pattern})
     return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
 
 
@@ -187,5 +201,5 @@ def _intersects(node: Schema) -> bool:
 def _validator(schema: Schema) -> Any:
     """It fetches no `$ref`, and matches patterns in linear time."""
     return jsonschema_rs.Draft202012Validator(
-        _assertions(schema), offline=True, pattern_options=jsonschema_rs.RegexOptions()
+        _assertions(schema), offline=True, validate_formats=True, pattern_options=jsonschema_rs.RegexOptions()
     )

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from models.vlm.chat import ChatRequest, SamplingParams
-from models.vlm.json_schema import check_schema, violation
+from models.vlm.json_schema import check_schema, json_rule, violation
 from tests.models.vlm.asking import answer, assert_same, chat, picture, steer, together, user
 
 WORD = {"type": "string", "maxLength": 4}
@@ -101,13 +102,34 @@ def nested(depth):
             "10,000",
         ),
         (nested(64), "64 levels"),
+        ({"prefixItems": [WORD], "additionalItems": False}, "additionalItems at # is not supported"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(schema, said):
     with pytest.raises(ValueError, match=said) as caught:
         check_schema(schema)
     assert "%json" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date", ["2024-02-29", "2000-02-29", "2023-02-28", "1990-12-31"], ["2023-02-29", "1900-02-29"]),
+        ("time", ["23:59:59.5+01:00"], ["12:00:60Z"]),
+        ("date-time", ["2024-02-29T10:00:59Z"], ["2024-02-29T10:00:60Z", "2023-02-29T10:00:00Z"]),
+        ("email", ["ann.b@mail.example.org"], ["a" * 65 + "@example.org", "ann"]),
+    ],
+    ids=range(4),
+)
+def test_the_grammar_and_the_last_check_agree_on_a_format(name, good, bad):
+    schema = {"type": "string", "format": name, "pattern": "."}
+    check_schema(schema)
+    for value in good + bad:
+        text = json.dumps(value)
+        matcher = LLMatcher(LLTokenizer("byte"), f"start: {json_rule(schema)}", log_level=0)
+        written = matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+        assert written == (violation(schema, text) is None) == (value in good), value
 
 
 def test_the_last_check_is_strict_about_json():
