@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 # Uses that belong to the algorithm around them, with the place that has them.
 USED_IN_PLACE = {
@@ -26,8 +27,6 @@ USED_IN_PLACE = {
     "_reorder_linear_weight": "vlm",
     # The positions that `generate` would compute. Qwen's have three dimensions.
     "_prepare_position_ids_for_generation": "vlm",
-    # Mapping over the tensors in nested arguments.
-    "_pytree": "check",
     # Where SDXL's stock inpainting encodes its picture, without the VAE's statistics.
     "_encode_vae_image": "check",
     # torch's protocol for tensor subclasses: how to reach the data and scales inside a quantised weight.
@@ -60,6 +59,9 @@ INTERNAL_MODULES = (
     "transformers.utils.chat_parsing",
 )
 
+# For the tensors in nested arguments.
+tree_flatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_map_only
+
 HAS_ONEDNN_LINEAR = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -67,9 +69,25 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def set_recompile_limit(limit: int) -> None:
-    """How many graphs torch.compile makes for one function before it silently runs it uncompiled."""
-    torch._dynamo.config.recompile_limit = limit
+def onednn_weight(weight: torch.Tensor) -> torch.Tensor:
+    """A linear layer's weight in the blocked layout that oneDNN prefers for a few hundred rows of input."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 512)
+
+
+def configure_compiler(recompile_limit: int) -> None:
+    """The limit is how many graphs torch.compile makes for one function before it runs it uncompiled."""
+    from torch.fx.experimental import _config as shapes
+
+    torch._dynamo.config.recompile_limit = recompile_limit
+    torch._dynamo.config.specialize_float = True  # a norm's epsilon is a constant, not an input
+    shapes.use_duck_shape = False  # or two sizes that are equal by chance in the warm-up must stay equal
+
+
+def compiler_cache_is_default() -> bool:
+    """torch sets TORCHINDUCTOR_CACHE_DIR by itself, so its presence does not show that the user chose it."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    return cache_dir() == default_cache_dir()
 
 
 def compile_error() -> type[Exception]:

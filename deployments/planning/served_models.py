@@ -10,7 +10,7 @@ from deployments.generation.defaults import card_for_stages
 from deployments.planning.hardware import Node
 from deployments.planning.lora_dir import plan_lora_dir
 from deployments.planning.stage_setup import StageSetup
-from deployments.settings.model import ModelSettings, check_settings, compile_obstacle
+from deployments.settings.model import ModelSettings, check_settings, compile_obstacle, warm_sizes
 from models import demo
 from models.errors import SetupError
 from models.families import find_family
@@ -94,6 +94,9 @@ class ServedModel:
             threads=settings.threads,
             attention=settings.attention,
             compile=auto_compile if settings.compile is None else settings.compile,
+            hub_kernels=settings.hub_kernels,
+            warm_sizes=warm_sizes(settings, self.card),
+            cuda_graphs=settings.cuda_graphs,
             cache_negative=settings.cache_negative,
             deterministic=settings.deterministic,
             offload=settings.offload,

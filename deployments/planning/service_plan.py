@@ -11,7 +11,7 @@ from deployments.planning.memory import PlacedModels, describe_choices, plan_mem
 from deployments.planning.placement import plan
 from deployments.planning.served_models import ServedModel, open_models
 from deployments.planning.served_vlms import ServedVlm, open_vlms
-from deployments.settings.model import GpuShares, check_offload, check_settings
+from deployments.settings.model import GpuShares, check_gpu_settings, check_settings
 from deployments.settings.service import Settings
 from deployments.settings.vlm import VlmSettings
 from models.errors import SetupError
@@ -48,7 +48,7 @@ def _place(
     for model, placed in zip(models, shares.models, strict=True):
         model = replace(model, dtype=model.load_options(real_gpus and placed.denoiser > 0, nodes).dtype)
         check_defaults(model, has_vlm=bool(configured))
-        check_offload(model.settings, on_gpu=placed.denoiser > 0)
+        check_gpu_settings(model.settings, on_gpu=placed.denoiser > 0)
         served.append((model, placed))
     try:
         return plan_memory(served, vlms, nodes, real_gpus=real_gpus)

@@ -10,6 +10,7 @@ from models.spec.card import Card
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
+Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,4}(x[1-9][0-9]{0,4}){1,2}$")]  # 1024x1024, or 832x480x81
 OFFLOADED = ("model", "sequential")
 
 
@@ -56,9 +57,12 @@ class ModelSettings(Section):
     sequence_parallel: int = 1
     threads: Auto[Count] = None
     attention: str = "auto"
+    hub_kernels: bool = False
     compile: Auto[bool] = None
+    warm_sizes: list[Size] = Field(default=[], max_length=16)
+    cuda_graphs: bool = False
     offload: Literal["auto", "none", "model", "sequential"] = "auto"
-    quant: Literal["fp8", "int8"] | None = None
+    quant: Literal["fp8", "int8", "fp8-dynamic", "int8-dynamic"] | None = None
     loras: dict[str, LoraSettings] = Field(default={})
     lora_dir: Folder | None = None
     lora_dir_gib: Auto[Annotated[float, Field(gt=0, le=1024)]] = None
@@ -73,9 +77,13 @@ def compile_obstacle(settings: ModelSettings, card: Card) -> str | None:
     """What rules out `torch.compile` for this model, if anything does."""
     if not card.compiles:
         return f"the {card.family} family"
-    used = {"offload": settings.offload in OFFLOADED, "quant": settings.quant, "lora_dir": settings.lora_dir}
-    used["loras that are not merged"] = any(not lora.merge for lora in settings.loras.values())
-    return next((key for key, value in used.items() if value), None)
+    return "offload" if settings.offload in OFFLOADED else None
+
+
+def warm_sizes(settings: ModelSettings, card: Card) -> tuple[tuple[int, int, int], ...]:
+    """Width, height and frames. A size that gives no frames has the default request's."""
+    sizes = ([*map(int, size.split("x")), card.defaults["num_frames"]] for size in settings.warm_sizes)
+    return tuple((width, height, frames) for width, height, frames, *_ in sizes)
 
 
 def check_settings(settings: ModelSettings, card: Card) -> None:
@@ -83,6 +91,11 @@ def check_settings(settings: ModelSettings, card: Card) -> None:
         raise SetupError(f"cache_negative: {settings.source} takes no negative prompt; valid: false")
     if settings.compile and (obstacle := compile_obstacle(settings, card)):
         raise SetupError(f"compile cannot be combined with {obstacle}; valid: auto, false")
+    if settings.hub_kernels and settings.attention != "auto":
+        raise SetupError("hub_kernels only adds to the choices of attention: auto; remove it")
+    _check_warm_sizes(settings, card)
+    if settings.cuda_graphs and (obstacle := _cuda_graphs_obstacle(settings, card)):
+        raise SetupError(f"cuda_graphs cannot be combined with {obstacle}; valid: false")
     for key in ("components", "quant", "loras", "lora_dir") if card.fixed_weights else ():
         if getattr(settings, key):
             raise SetupError(f"{key} does not apply to the {card.family} family; remove it")
@@ -92,7 +105,32 @@ def check_settings(settings: ModelSettings, card: Card) -> None:
         raise SetupError(f"vae_parallel: the {card.family} family cannot share a decode; valid: 1")
 
 
-def check_offload(settings: ModelSettings, *, on_gpu: bool) -> None:
+def _check_warm_sizes(settings: ModelSettings, card: Card) -> None:
+    if settings.warm_sizes and not card.compiles:
+        raise SetupError(f"warm_sizes does not apply to the {card.family} family; remove it")
+    for given, size in zip(settings.warm_sizes, warm_sizes(settings, card), strict=True):
+        for name, value in zip(("width", "height", "num_frames"), size, strict=True):
+            if value not in (valid := getattr(card.grid, name)).values:
+                nearest = " or ".join(map(str, valid.neighbours(value)))
+                raise SetupError(f"warm_sizes: {given} has a {name} that the model lacks; use {nearest}")
+
+
+def _cuda_graphs_obstacle(settings: ModelSettings, card: Card) -> str | None:
+    """A recorded pass reads the same weights at the same addresses, and runs no Python."""
+    obstacles = {
+        f"the {card.family} family": not card.records_graphs,
+        "offload": settings.offload in OFFLOADED,
+        "sequence_parallel": settings.sequence_parallel > 1,
+        "lora_dir": settings.lora_dir,
+        "loras that are not merged": any(not lora.merge for lora in settings.loras.values()),
+    }
+    return next((name for name, applies in obstacles.items() if applies), None)
+
+
+def check_gpu_settings(settings: ModelSettings, *, on_gpu: bool) -> None:
+    for key in () if on_gpu else ("cuda_graphs", "hub_kernels"):
+        if getattr(settings, key):
+            raise SetupError(f"{key} needs a GPU, but this denoiser has none; valid: false")
     if settings.offload in OFFLOADED and not on_gpu:
         raise SetupError(
             f"offload: {settings.offload} moves weights off a GPU, but this denoiser has none; "

@@ -14,7 +14,7 @@ from models.check.report import CheckReport, ModelResult, describe_error
 from models.errors import SetupError
 from models.families import find_family
 from models.loading.checkpoint import Checkpoint
-from models.loading.options import DTYPES, LoadOptions
+from models.loading.options import DTYPES, QUANTS, LoadOptions
 from models.memory.plan import OFFLOAD_MODES, STAGES, auto_offload_to_none, plan_single_gpu
 from models.out_of_memory import use_expandable_segments
 
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--family", default="auto")
     add("--dtype", choices=["auto", *DTYPES], default="auto")
     add("--offload", choices=["auto", *OFFLOAD_MODES], default="auto")
-    add("--quant", choices=["fp8", "int8"])
+    add("--quant", choices=QUANTS)
     add("--attention", default="auto")
     add("--compile", action=argparse.BooleanOptionalAction, help="default: on a GPU, if it works")
     return parser
@@ -88,7 +88,7 @@ def _model(source: str, given: argparse.Namespace, overrides: RequestOverrides, 
         raise SetupError(f"--quant does not apply to the {card.family} family; remove it")
     if not on_gpu and given.offload not in ("auto", "none"):
         raise SetupError("--offload moves weights off a GPU, and there is none; remove it")
-    compiles = on_gpu and card.compiles and not given.quant and given.offload in ("auto", "none")
+    compiles = on_gpu and card.compiles and given.offload in ("auto", "none")
     options = LoadOptions(
         device="cuda" if on_gpu else "cpu",
         dtype=dtype if given.dtype == "auto" else given.dtype,

@@ -10,7 +10,6 @@ from unittest import mock
 
 import diffusers
 import torch
-from torch.utils._pytree import tree_map_only
 
 from models.check.cases import ModelCase
 from models.check.measuring import RunOutput, release_memory
@@ -29,6 +28,7 @@ from models.optimize.packed import PackedWeight
 from models.optimize.quant import dequantize, quantise
 from models.out_of_memory import clear_frames, is_out_of_memory
 from models.parallel.mesh import Mesh
+from models.private_api import tree_map_only
 from models.spec import Spec
 from models.spec.scheduler_names import read_scheduler_config
 

@@ -36,7 +36,7 @@ class TimedPipeline:
                 module.register_forward_pre_hook(lambda *_: self._start())
                 module.register_forward_hook(lambda *_, stage=stage: self._stop(stage))
 
-    def call(self, arguments: Mapping[str, Any], seed: int) -> Any:
+    def call(self, arguments: Mapping[str, Any], seed: int, output_type: str = "np") -> Any:
         """Calls the pipeline. Time up to the last step that no other stage used counts as denoising."""
         self.seconds.clear()
         self.latents, known, start = (
@@ -56,7 +56,7 @@ class TimedPipeline:
         elif "callback" in known:
             callback = {"callback": lambda _step, _time, latents: stepped(latents)}
         generator = torch.Generator().manual_seed(seed)
-        output = self.pipeline(**arguments, **callback, generator=generator, output_type="np")
+        output = self.pipeline(**arguments, **callback, generator=generator, output_type=output_type)
         if not callback:
             stepped(None)
         return output

@@ -48,8 +48,10 @@ class Engine(Generic[Stage]):
                 self.stage = load(self.loader)
                 _check_replaced(name, family, self.loader)
                 self.adapt()
-                if self.device.type == "cpu" and not options.compile:
-                    speed_up_linear_layers(self.loader.modules.values())
+                if self.device.type == "cpu":
+                    # Only the denoiser uses its weights often enough to repay leaving their mapped file.
+                    prepack = name == "denoiser" and not self.loader.mapped
+                    speed_up_linear_layers(self.loader.modules.values(), prepack=prepack)
                 self.offloader = Offloader(self.loader)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

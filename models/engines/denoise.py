@@ -4,6 +4,7 @@ The caller runs `start`, then `step` once for each step, then `finish`, in locks
 two steps, `save` gives a state from which a later `start` goes on, here or in another process.
 """
 
+import contextlib
 import gc
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,16 +15,18 @@ from typing import Concatenate, ParamSpec, TypeVar
 from models.engines.base import Engine
 from models.engines.identity import model_identity, request_identity
 from models.engines.run import Run, Staged, UnusableState, Usage
+from models.engines.warm_up import compile_and_warm_up
 from models.families.protocol import Batch, DenoiseStage, Family, Sampler, can_pause, optional_hook
-from models.loading.device import set_deterministic
+from models.loading.device import device_for, set_deterministic
 from models.loading.options import LoadOptions
-from models.optimize.attention import choose_backend
-from models.optimize.compiling import compile_blocks
+from models.optimize.attention_choice import choose_backend, is_lossy
+from models.optimize.cuda_graphs import GraphedForward
 from models.optimize.lora.adapters import LoraAdapters
-from models.optimize.quant import quantise
+from models.optimize.quant import DENOISERS, check_device, quantise
 from models.out_of_memory import clear_frames
 from models.parallel.cfg import run_cfg_parallel
 from models.parallel.mesh import Mesh
+from models.sampling.host_syncs import without_host_syncs
 from models.sampling.noise import Noise
 from models.sampling.step_cache import PRESETS, StepCache
 from models.spec import Spec
@@ -56,12 +59,15 @@ def _abandons_on_error(
 
 class DenoiseEngine(Engine[DenoiseStage]):
     def __init__(self, family: Family, options: LoadOptions, mesh: Mesh = Mesh()) -> None:  # noqa: B008
+        check_device(options, device_for(options))
         set_deterministic(options.deterministic)  # first, because it rules out some attention kernels
-        options = replace(options, attention=choose_backend(options, family.card))
+        options = replace(options, attention=choose_backend(options, family, mesh))
         super().__init__("denoiser", family, family.load_denoiser, options, mesh)
         self._run: Run | None = None
         self._identity = model_identity(family, self.stage, self.loader) if can_pause(family) else {}
-        self._compiled = options.compile is not False and compile_blocks(self.loader, self._warm_up)
+        denoiser = (module for name, module in self.loader.modules.items() if name.startswith(DENOISERS))
+        self._graphs = GraphedForward(next(denoiser)) if options.cuda_graphs else None
+        self._compiled = compile_and_warm_up(self.loader, self.card, self._adapters, self._warm_up)
 
     def adapt(self) -> None:
         quantise(self.loader)
@@ -81,9 +87,10 @@ class DenoiseEngine(Engine[DenoiseStage]):
             self._adapters.prepare(spec)
 
     @_abandons_on_error
-    def _warm_up(self) -> None:
-        with self.running():
-            optional_hook(self.stage, DenoiseStage.warm_up)(self.card.default_spec())
+    def _warm_up(self, spec: Spec) -> None:
+        self.offloader.begin_request(spec, 1)
+        with self.running(), self._graphs.recording() if self._graphs else contextlib.nullcontext():
+            optional_hook(self.stage, DenoiseStage.warm_up)(spec)
         self.release()
 
     @_abandons_on_error
@@ -186,7 +193,9 @@ class DenoiseEngine(Engine[DenoiseStage]):
             run.added_loras = self._add_loras(run.batch.spec, sampler, index, run.added_loras)
             compute = partial(run_cfg_parallel, self.loader.mesh.cfg, predict=partial(sampler.predict, index))
             phase = optional_hook(sampler, Sampler.phase)(index)
-            sampler.advance(index, run.step_cache.predict(index, sampler.branches(index), phase, compute))
+            predictions = run.step_cache.predict(index, sampler.branches(index), phase, compute)
+            with without_host_syncs(self.device):
+                sampler.advance(index, predictions)
             errors = run.step_cache.errors(self.loader.mesh)
             run.step_cache.plan(read_if_finite(f"denoising step {index + 1}", sampler.latents, errors))
         run.steps_run += 1
@@ -217,7 +226,9 @@ class DenoiseEngine(Engine[DenoiseStage]):
                 "device": self.device.type,
                 "dtype": self.loader.options.dtype,
                 "attention": self.loader.options.attention,
+                **({"attention_lossy": True} if is_lossy(self.loader.options.attention) else {}),
                 "compile": self._compiled,
+                **({"cuda_graphs": self._graphs.replayed} if self._graphs else {}),
                 "offload_bytes_per_step": usage.bytes_moved // max(1, run.steps_run),
                 "resident_blocks": run.resident_blocks if sequential else None,
                 "quant": self.loader.options.quant,

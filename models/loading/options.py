@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from models.memory.stage import Budget
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+QUANTS = ("fp8", "int8", "fp8-dynamic", "int8-dynamic")
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,14 @@ class LoadOptions:
     shares_gpu: bool = False  # if so, cached GPU memory is released after each request
     threads: int | None = None  # None shares the machine's cores among a replica's ranks
     attention: str = "auto"  # or a diffusers backend name
+    hub_kernels: bool = False  # whether `attention: auto` may download kernels from the hub
     compile: bool | None = False  # None is `auto`: compile, unless the compiler fails
+    warm_sizes: tuple[tuple[int, int, int], ...] = ()  # width, height and frames, beside the default size
+    cuda_graphs: bool = False
     cache_negative: bool = False
     deterministic: bool = False
     offload: str = "none"  # "none", "model" or "sequential"
-    quant: str | None = None  # "fp8" or "int8"
+    quant: str | None = None  # one of QUANTS
     components: dict[str, str] = field(
         default_factory=dict
     )  # a file, folder or hub URL for each replaced one

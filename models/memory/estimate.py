@@ -60,7 +60,15 @@ def estimate(family: Family, stage: str, options: LoadOptions, cfg: int, sequenc
     if memory is None:
         return None
     loras = lora_memory([module.name for module in memory.modules], options)
-    return replace(memory, loras=replace(loras, second_stage=_second_stage_lora(family)))
+    memory = replace(memory, loras=replace(loras, second_stage=_second_stage_lora(family)))
+    graphed = stage == "denoiser" and options.cuda_graphs
+    return _with_cuda_graphs(memory, family, options) if graphed else memory
+
+
+def _with_cuda_graphs(memory: StageMemory, family: Family, options: LoadOptions) -> StageMemory:
+    """The graphs keep the activations of their largest pass, a batch of two, so those count as weights."""
+    peak = max(memory.activations(spec, 2, False) for spec in family.card.sized_specs(options.warm_sizes))
+    return replace(memory, modules=(*memory.modules, ModuleSize("cuda_graphs", peak)))
 
 
 def check_components(family: Family, options: LoadOptions) -> None:

@@ -219,7 +219,7 @@ def _peak(demand: MemoryDemand, choices: Mapping[str, OffloadAndTiling]) -> int:
 
 
 def demand_of(name: str, stage: str, memory: StageMemory, spec: Spec, options: LoadOptions) -> MemoryDemand:
-    compiled = stage == "denoiser" and options.compile is True
+    compiled = stage == "denoiser" and (options.compile is True or options.cuda_graphs)
     return MemoryDemand(
         name, stage, memory, spec, "none" if compiled else options.offload, options.vae_tiling
     )

@@ -1,17 +1,27 @@
-"""Quantises the linear layers in the denoiser's blocks to 8 bits with torchao, and no other layers."""
+"""Quantises the linear layers in the denoiser's blocks to 8 bits with torchao, and no other layers.
+
+`int8` and `fp8` store the weights in 8 bits. Their `-dynamic` forms also quantise each token's activations,
+so that the matmuls run in 8 bits.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.functional import linear, pad
 
 from models.errors import SetupError
 
 if TYPE_CHECKING:
     from models.loading.loader import Loader
+    from models.loading.options import LoadOptions
 
 DENOISERS = ("transformer", "unet")
+INT8_SPARE_ROWS = 16  # CUDA's int8 matmul needs more rows than this
+FP8_CAPABILITY = (8, 9)
 
 
 def quantise_on_load(name: str, meta_model: torch.nn.Module) -> Any:
@@ -39,6 +49,24 @@ def quantise(loader: Loader) -> None:
     for layer in layers:
         if not _is_quantised(layer):
             quantize_(layer.to(loader.device) if loader.options.offload == "none" else layer, config)
+        if loader.options.quant == "int8-dynamic":
+            layer.forward = partial(_with_spare_rows, layer)
+
+
+def check_device(options: LoadOptions, device: torch.device) -> None:
+    """Refuses `fp8-dynamic` where there is no fp8 matmul, before any weight is read."""
+    if options.quant != "fp8-dynamic":
+        return
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
+        raise SetupError("quant: fp8-dynamic needs an Ada or Hopper GPU, or a later one; try int8-dynamic")
+    if options.dtype != "bf16":
+        raise SetupError(f"quant: fp8-dynamic needs dtype: bf16, not {options.dtype}")
+
+
+def _with_spare_rows(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    """A modulation layer or a short prompt has few rows. Always adding some keeps to one compiled graph."""
+    rows = pad(x.flatten(0, -2), (0, 0, 0, INT8_SPARE_ROWS))
+    return linear(rows, layer.weight, layer.bias)[:-INT8_SPARE_ROWS].unflatten(0, x.shape[:-1])
 
 
 def dequantize(weight: torch.Tensor) -> torch.Tensor:
@@ -54,11 +82,20 @@ def inner_tensors(weight: Any) -> list[torch.Tensor]:
 
 def _config(name: str) -> Any:
     try:
-        from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig
+        from torchao import quantization as ao
     except ImportError as error:
         raise SetupError("quant needs torchao: run pip install '.[quant]' in the project") from error
+    configs: dict[str, Callable[..., Any]] = {
+        "int8": ao.Int8WeightOnlyConfig,
+        "fp8": ao.Float8WeightOnlyConfig,
+        "int8-dynamic": ao.Int8DynamicActivationInt8WeightConfig,
+        # Without a lower bound, a row of zeros would get a scale of 0 and turn into NaN.
+        "fp8-dynamic": partial(
+            ao.Float8DynamicActivationFloat8WeightConfig, granularity=ao.PerRow(), activation_value_lb=1e-12
+        ),
+    }
     # The default would change global compiler and matmul precision settings.
-    return (Int8WeightOnlyConfig if name == "int8" else Float8WeightOnlyConfig)(set_inductor_config=False)
+    return configs[name](set_inductor_config=False)
 
 
 def _is_quantised(layer: torch.nn.Module) -> bool:

@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from models.loading.loader import Loader
-from models.optimize.attention import backend_for_keys
-from models.parallel import ulysses
+from models.optimize.attention import run_attention
+from models.parallel.tokens import TokenSplit
 
 BACKENDS_WITH_MASKS = ("native", "_native_math")
 
@@ -24,11 +23,12 @@ class SdpaOverride(TorchFunctionMode):
 
     def __init__(self, model: torch.nn.Module, loader: Loader) -> None:
         super().__init__()
-        self.sizes: list[int] = []  # with sequence parallelism, each rank's tokens in this pass
+        # With sequence parallelism, set its `sizes` to each rank's tokens before a forward pass.
+        self.split = TokenSplit(loader.mesh.sequence, loader.mesh.sequence.size)
         self.used = False  # whether the configured kernel has run
-        self._axis, self._backend = loader.mesh.sequence, loader.options.attention
+        self._backend = loader.options.attention
         self._entered = False
-        if self._backend != "native" or self._axis.size > 1:
+        if self._backend != "native" or self.split.axis.size > 1:
             model.register_forward_pre_hook(self._begin)
             model.register_forward_hook(self._end, always_call=True)
 
@@ -60,8 +60,7 @@ class SdpaOverride(TorchFunctionMode):
         self.used = True
 
         def kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-            backend = backend_for_keys(self._backend, k)
-            return dispatch_attention_fn(q, k, v, attn_mask, *args, backend=backend, **kwargs)
+            return run_attention(self._backend, q, k, v, attn_mask, *args, **kwargs)
 
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        return ulysses.attend(self._axis, q, k, v, self.sizes, kernel).transpose(1, 2)
+        return self.split.attend(q, k, v, kernel).transpose(1, 2)

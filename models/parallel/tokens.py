@@ -31,7 +31,7 @@ class TokenSplit:
         sizes: list[int] | None = None,
     ) -> torch.Tensor:
         """Self-attention over all shards. Give `sizes` if the ranks also hold shards of the text."""
-        return ulysses.attend(self.axis, q, k, v, sizes or self.sizes, kernel)
+        return kernel(q, k, v) if self.axis.size == 1 else self._attend(q, k, v, kernel, sizes)
 
     def cross_attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: ulysses.Kernel
@@ -40,6 +40,17 @@ class TokenSplit:
         return kernel(q, k, v) if self.axis.size == 1 else self._cross_attend(q, k, v, kernel)
 
     answer = cross_attend  # its name in release 0.1, which plug-ins may call
+
+    @torch.compiler.disable  # a graph that read `sizes` would be compiled again for each request size
+    def _attend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        kernel: ulysses.Kernel,
+        sizes: list[int] | None,
+    ) -> torch.Tensor:
+        return ulysses.attend(self.axis, q, k, v, sizes or self.sizes, kernel)
 
     @torch.compiler.disable
     def _cross_attend(

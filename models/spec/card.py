@@ -1,6 +1,6 @@
 """A model's card: its tasks, valid sizes, defaults and parallel layouts, known from config files alone."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ class Card:
     decode_axis: str | None = None  # "time" or "width", if replicas can share one decode
     accelerates: bool = True  # False if the step cache cannot see the sampler's predictions
     compiles: bool = False  # True if the denoiser has `warm_up(spec)` and its blocks suit torch.compile
+    records_graphs: bool = False  # True if its forward pass never waits for the GPU, as `cuda_graphs` needs
+    onednn_attention: bool = False  # True if `attention: auto` may choose our own kernel on a CPU
     fixed_weights: bool = False  # True if neither `quant` nor LoRAs apply
     # Width and height by name, the default first, if the model makes no other sizes.
     resolutions: Mapping[str, tuple[int, int]] = field(default_factory=dict)
@@ -49,6 +51,11 @@ class Card:
         inputs = self.inputs_of(task := fields.get("task", self.tasks[0]))
         values = {"task": task, "strength": inputs.strength, **self.defaults, **inputs.defaults}
         return Spec(prompt, **values | fields)
+
+    def sized_specs(self, sizes: Iterable[tuple[int, int, int]]) -> list[Spec]:
+        """The default request, and then the same at each width, height and number of frames."""
+        others = [self.default_spec(width=w, height=h, num_frames=frames) for w, h, frames in sizes]
+        return [self.default_spec(), *others]
 
     def guided(self, spec: Spec) -> bool:
         """Whether this request uses classifier-free guidance, and so needs its negative prompt encoded."""

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,9 +15,11 @@ from models.errors import OutOfMemory, SetupError
 from models.loading.options import LoadOptions
 from tests.gpu.cases import CASES, stock_result
 from tests.gpu.devices import any_gpu
+from tests.gpu.standin import state
 from tests.models.families.video_parity import family_of
 from tests.models.isolation import isolated
 from tests.models.parity import TOLERANCE, load, relative_error
+from tests.tiny.generic import save_generic
 
 ENGINES = ("text", "denoiser", "vae")
 ON_DEVICE = {"device": "cuda", "dtype": "bf16"}
@@ -120,7 +123,9 @@ def test_offload_changes_no_number_and_frees_the_device(model, gpu, offload):
     assert_same(output, model.bf16)
 
 
-@pytest.mark.parametrize(("quant", "offload"), [("int8", "sequential"), ("fp8", "none")])
+@pytest.mark.parametrize(
+    ("quant", "offload"), [("int8", "sequential"), ("fp8", "none"), ("int8-dynamic", "model")]
+)
 def test_quantised_weights_stay_close(model, gpu, quant, offload):
     if quant == "fp8" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("fp8 needs compute capability 8.9")
@@ -132,6 +137,24 @@ def test_quantised_weights_stay_close(model, gpu, quant, offload):
     output = model.run_with(denoiser=DenoiseEngine(family_of(model.folder, **model.case.options), options))
     assert output.trace.effective["quant"] == quant
     assert 0 < relative_error(output.steps[-1], model.bf16.steps[-1]) < 0.1
+
+
+def test_a_step_waits_for_the_device_once(model, gpu):
+    """The first step may wait more often: it builds the tables and caches that the others use."""
+    if gpu.real or model.case.save is save_generic:
+        pytest.skip("only the stand-in counts waits, and the generic family runs diffusers' own loop")
+    pipeline, pictures = model.on_device, model.case.pictures
+    specs = [replace(model.case.spec, steps=5, step_dump=False)]
+    encoded = pipeline.vae.encode(specs, pictures) if pictures else None
+    steps = pipeline.denoiser.start(specs, pipeline.text.encode(specs), encoded)
+    try:
+        pipeline.denoiser.step()
+        state.device.reset()
+        for _ in range(steps - 1):
+            pipeline.denoiser.step()
+        assert state.device.syncs.total() == steps - 1, dict(state.device.syncs)
+    finally:
+        pipeline.denoiser.abandon()
 
 
 def test_each_stage_alone_on_the_cpu(model, gpu):

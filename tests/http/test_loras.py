@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save
 from deployments.generation import service as generation
 from deployments.planning.served_models import open_models
 from deployments.settings.model import ModelSettings
-from models.errors import SetupError
 from models.spec import Spec
 from tests.http.calls import PROMPT, SMALL, completed, make_clip, submit
 from tests.http.server import serving
@@ -198,14 +197,13 @@ def test_the_four_step_recipe_equals_the_experts_merged_by_hand(service, root, p
     assert relative_error(paired, steps[-1]) < TOLERANCE
 
 
-def test_only_merged_loras_compile(root):
+def test_all_loras_compile(root):
     def opened(**keys):
         return open_models([ModelSettings.model_validate({"source": str(root / "wan"), **keys})], None)[0]
 
     assert opened(loras={"a": {"source": "a", "merge": True}}).load_options(on_gpu=True).compile is None
     for keys in ({"loras": {"a": {"source": "a"}}}, {"lora_dir": str(root)}):
-        assert opened(**keys).load_options(on_gpu=True).compile is False
-        with pytest.raises(SetupError, match="compile cannot be combined with lora"):
-            opened(**keys, compile=True)
+        assert opened(**keys).load_options(on_gpu=True).compile is None
+        assert opened(**keys, compile=True).load_options(on_gpu=False).compile is True
     with pytest.raises(ValueError, match="strength needs merge"):
         opened(loras={"a": {"source": "a", "strength": 0.5}})

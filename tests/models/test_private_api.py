@@ -116,7 +116,7 @@ def test_onednn_computes_a_linear_layer_from_plain_and_packed_weights():
     assert torch.backends.mkldnn.is_available() == private_api.HAS_ONEDNN_LINEAR
     if private_api.HAS_ONEDNN_LINEAR:
         x, weight = torch.rand(2, 8, 8, generator=torch.Generator().manual_seed(0))
-        for form in (weight, torch.ops.mkldnn._reorder_linear_weight(weight, 8)):
+        for form in (weight, private_api.onednn_weight(weight)):
             torch.testing.assert_close(private_api.onednn_linear(x, form, x[0]), linear(x, weight, x[0]))
 
 
@@ -149,8 +149,14 @@ def test_a_quantised_weight_is_rebuilt_from_its_plain_tensors():
 
 
 def test_the_compiler_has_a_recompile_limit_and_one_base_error():
-    with torch._dynamo.config.patch(recompile_limit=8):  # it refuses a setting that it does not have
-        private_api.set_recompile_limit(9)
+    from torch.fx.experimental import _config as shapes
+
+    # Each refuses a setting that it does not have.
+    with (
+        torch._dynamo.config.patch(recompile_limit=8, specialize_float=False),
+        shapes.patch(use_duck_shape=True),
+    ):
+        private_api.configure_compiler(9)
         assert torch._dynamo.config.recompile_limit == 9
 
     def failing_backend(graph, inputs):
@@ -158,6 +164,14 @@ def test_the_compiler_has_a_recompile_limit_and_one_base_error():
 
     with pytest.raises(private_api.compile_error(), match="no compiler"):
         torch.compile(lambda x: x + 1, backend=failing_backend)(torch.ones(1))
+
+
+def test_a_compiler_cache_that_the_user_chose_is_told_from_the_default(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    assert not private_api.compiler_cache_is_default()
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
+    assert private_api.compiler_cache_is_default()
+    assert private_api.compiler_cache_is_default(), "torch has set the variable by now"
 
 
 def test_replacing_a_parameter_and_a_buffer():

@@ -84,6 +84,8 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         grid=grid,
         defaults={**size, "fps": fps, "steps": 50, "guidance_scale": 6.0},
         schedulers=scheduler_choices(checkpoint.config("scheduler"), SCHEDULERS),
+        compiles=True,
+        onednn_attention=True,
         sequence_degrees=divisors(dit["num_attention_heads"]),
         dtype="bf16" if rotary else "fp16",  # the 2B model was trained in float16
     )

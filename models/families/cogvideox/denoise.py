@@ -11,11 +11,13 @@ from torch.nn.functional import pad
 from models.families.cogvideox import strides
 from models.families.cogvideox.transformer import CogVideoXTransformer
 from models.families.common.video_to_video import skipped_steps
+from models.families.common.warm_up import run_blank
 from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import apply_cfg, cfg_branches, embeddings_for, forward_groups
 from models.sampling.schedulers import load_scheduler_state, make_scheduler, scheduler_state, scheduler_step
+from models.spec import Spec
 from models.tensors import Tensors
 
 
@@ -29,14 +31,22 @@ class CogVideoXDenoiser(DenoiseStage):
     def start(self, batch: Batch) -> Sampler:
         return CogVideoXSampler(self, batch)
 
+    def warm_up(self, spec: Spec) -> None:
+        config, space = self.transformer.config, strides(self.vae)[1]
+        text = {"text": torch.zeros(config.max_text_seq_length, config.text_embed_dim, device=self.device)}
+        shape = 1, self.vae["latent_channels"], 1, spec.height // space, spec.width // space
+        picture = {"latents": torch.zeros(shape, device=self.device)} if spec.task == "i2v" else None
+        run_blank(self, spec, text, picture)
+
 
 class CogVideoXSampler(Sampler):
     def __init__(self, model: CogVideoXDenoiser, batch: Batch) -> None:
         self._model, self._batch = model, batch
         spec, (time, space) = batch.spec, strides(model.vae)
         self._scheduler = make_scheduler(model.scheduler, spec)
-        self._scheduler.set_timesteps(spec.steps, device=model.device)
+        self._scheduler.set_timesteps(spec.steps)  # on the host, where the scheduler uses them as indices
         self._timesteps = self._scheduler.timesteps[skipped_steps(spec) if spec.task == "v2v" else 0 :]
+        self._device_timesteps = self._timesteps.to(model.device)
         self.steps = len(self._timesteps)
         frames = (spec.num_frames - 1) // time + 1
         self._extra = -frames % (
@@ -99,7 +109,7 @@ class CogVideoXSampler(Sampler):
         return 1 + scale * (1 - math.cos(math.pi * ((steps - timestep.item()) / steps) ** 5.0)) / 2
 
     def _forward(self, step: int, branches: tuple[str, ...]) -> Sequence[torch.Tensor]:
-        model, timestep = self._model, self._timesteps[step]
+        model, timestep = self._model, self._device_timesteps[step]
         x = self._scheduler.scale_model_input(self.latents, timestep)
         if self._picture is not None:
             x = torch.cat([x, self._picture], dim=2)

@@ -23,7 +23,8 @@ class JointAttention:
     def begin(self, text_tokens: int, video_tokens: int) -> None:
         self.split = TokenSplit(self._attention.axis, video_tokens)
         text = ulysses.shard_sizes(self.split.axis, text_tokens)
-        self._sizes = [a + b for a, b in zip(text, self.split.sizes, strict=True)]
+        self._joint = TokenSplit(self.split.axis, video_tokens)
+        self._joint.sizes = [a + b for a, b in zip(text, self.split.sizes, strict=True)]
 
     def __call__(
         self,
@@ -40,7 +41,7 @@ class JointAttention:
         if image_rotary_emb is not None:
             for rows in (q, k):
                 rows[:, text:] = apply_rotary_emb(rows[:, text:], image_rotary_emb, sequence_dim=1)
-        out = self.split.attend(q, k, v, self._attention.local, self._sizes)
+        out = self._joint.attend(q, k, v, self._attention.local)
         out = attn.to_out[0](out.flatten(2))
         return out[:, text:], out[:, :text]
 

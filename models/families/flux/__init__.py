@@ -87,7 +87,7 @@ class Flux(Family):
     def load_denoiser(self, loader: Loader) -> DenoiseStage:
         from models.families.flux.denoise import FluxDenoiser
 
-        return FluxDenoiser(loader)
+        return FluxDenoiser(loader, self.text_length)
 
     def load_vae(self, loader: Loader) -> VaeStage:
         from models.families.flux.vae import FluxVae
@@ -154,6 +154,9 @@ def read_card(
         settings=frozenset(settings),
         guided_by=guided_by,
         schedulers=schedulers,
+        compiles=True,
+        records_graphs=True,
+        onednn_attention=True,
         sequence_degrees=divisors(checkpoint.config("transformer")["num_attention_heads"]),
         cfg_degrees=(1, 2) if guided_by else (1,),
         scheduler_config=scheduler,

@@ -1,6 +1,7 @@
 """FLUX.1's denoiser and sampler. FLUX.2 klein subclasses the denoiser and shares the sampler."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.nn.functional import pixel_unshuffle
 
 from models.families.common.configs import vae_stride
 from models.families.common.images import stack_embeddings, stack_pictures
+from models.families.common.warm_up import run_blank
 from models.families.flux import skipped_steps
 from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
@@ -32,7 +34,8 @@ from models.tensors import Tensors
 class FluxDenoiser(DenoiseStage):
     cfg_field = "true_cfg_scale"
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, text_length: int) -> None:
+        self._text_length = text_length
         self.transformer = loader.model("transformer")
         self.channels: int = self.transformer.config.in_channels
         self.cell = 2 * vae_stride(loader.checkpoint.config("vae"))
@@ -43,6 +46,17 @@ class FluxDenoiser(DenoiseStage):
 
     def start(self, batch: Batch) -> Sampler:
         return FluxSampler(self, batch)
+
+    def warm_up(self, spec: Spec) -> None:
+        """The tasks differ only in the number of tokens, and in what comes before the blocks."""
+        config = self.transformer.config
+        text = {"text": torch.zeros(self._text_length, config.joint_attention_dim, device=self.device)}
+        if width := config.get("pooled_projection_dim"):
+            text["pooled"] = torch.zeros(width, device=self.device)
+        own, grid = config.out_channels or self.channels, (spec.height // self.cell, spec.width // self.cell)
+        channels = {"source": own, "noise": own, "channels": self.channels - own}
+        picture = {name: torch.zeros(1, n, *grid, device=self.device) for name, n in channels.items()}
+        run_blank(self, replace(spec, task="t2v", strength=None), text, picture)
 
     def draw_noise(self, noise: Noise, rows: int, columns: int) -> torch.Tensor:
         """The starting noise, packed into tokens: [batch, channels, rows, columns]."""
@@ -76,7 +90,7 @@ class FluxDenoiser(DenoiseStage):
             ulysses.shard_sizes(axis, picture.shape[1]),
             ulysses.shard_sizes(axis, text.shape[1]),
         )
-        self._attention.sizes = [a + b for a, b in zip(image_sizes, text_sizes, strict=True)]
+        self._attention.split.sizes = [a + b for a, b in zip(image_sizes, text_sizes, strict=True)]
         flow = self.transformer(
             hidden_states=ulysses.split(axis, picture.to(self.dtype)),
             encoder_hidden_states=ulysses.split(axis, text),

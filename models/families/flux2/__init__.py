@@ -57,7 +57,7 @@ class Klein(Family):
     def load_denoiser(self, loader: Loader) -> DenoiseStage:
         from models.families.flux2.stages import KleinDenoiser
 
-        return KleinDenoiser(loader)
+        return KleinDenoiser(loader, self.text_length)
 
     def load_vae(self, loader: Loader) -> VaeStage:
         from models.families.flux2.stages import KleinVae

@@ -105,6 +105,8 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         defaults=defaults,
         settings=frozenset(settings),
         schedulers=scheduler_choices(scheduler, ()),
+        compiles=True,
+        onednn_attention=True,
         sequence_degrees=divisors(checkpoint.config("transformer")["num_attention_heads"]),
         scheduler_config=without_size_shift(scheduler) if conditioned else scheduler,
     )

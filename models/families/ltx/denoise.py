@@ -9,12 +9,20 @@ from typing import Any
 import torch
 from diffusers.pipelines.ltx.pipeline_ltx import rescale_noise_cfg
 from diffusers.pipelines.ltx.pipeline_ltx_condition import linear_quadratic_schedule
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from models.families.common.warm_up import run_blank
 from models.families.ltx.attention import VideoSequenceParallel
 from models.families.ltx.conditions import ConditionedLatents
 from models.families.ltx.config import on_distilled_schedule, strides, without_size_shift
-from models.families.ltx.latents import FirstFrameLatents, VideoLatents, latent_shape, shifted_schedule
+from models.families.ltx.latents import (
+    FirstFrameLatents,
+    VideoLatents,
+    blank_first_frame,
+    latent_shape,
+    shifted_schedule,
+)
 from models.families.ltx.tasks import steps_at_strength
 from models.families.ltx.two_stage import Refinement, TwoStageSampler, first_stage_of
 from models.families.ltx.upsampler import Upsampler
@@ -23,8 +31,10 @@ from models.loading.checkpoint import Checkpoint
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import apply_cfg, cfg_branches, embeddings_for, forward_groups
+from models.sampling.host_syncs import without_host_syncs
 from models.sampling.noise import Noise
 from models.sampling.schedulers import custom_schedule, load_scheduler_state, make_scheduler, scheduler_state
+from models.spec import Spec
 from models.tensors import Tensors
 
 DISTILLED_TIMESTEPS = (1000, 993, 987, 981, 975, 909, 725, 0.03)
@@ -44,6 +54,15 @@ class LtxDenoiser(DenoiseStage):
         self.scheduler = loader.checkpoint.config("scheduler")
         self.options, self.conditioned = options, conditioned
         self.device, self.dtype = loader.device, loader.dtype
+        self.may_compile = loader.options.compile is not False
+
+    def warm_up(self, spec: Spec) -> None:
+        rows = torch.zeros(8, self.transformer.config.caption_channels, device=self.device)
+        text = {"text": rows, "mask": torch.ones(len(rows), dtype=torch.bool, device=self.device)}
+        spec = replace(spec, two_stage=None)
+        run_blank(self, spec, text)
+        spec, picture = blank_first_frame(spec, self.vae, self.device)
+        run_blank(self, spec, text, picture)
 
     def start(self, batch: Batch) -> Sampler:
         if not self.conditioned:
@@ -138,6 +157,8 @@ class LtxSampler(Sampler):
                 pad_sequence([item[name][keep] for item, keep in zip(items, kept, strict=True)], True)
                 for name in ("text", "mask")
             )
+            if self._model.may_compile and mask.all():  # no mask, or a single key, would need other graphs
+                text, mask = pad(text, (0, 0, 0, 1)), pad(mask, (0, 1))
             self._texts[branches] = text.to(self._model.dtype), None if mask.all() else mask
         return self._texts[branches]
 
@@ -167,7 +188,8 @@ class ConditionSampler(LtxSampler):
     def _disturb(self, step: int) -> None:
         if self._disturbed_step != step:
             self._disturbed_step, scale = step, self._model.options["image_cond_noise_scale"]
-            self._video.disturb(self._timesteps[step], scale, self._batch.noise)
+            with without_host_syncs(self._model.device):
+                self._video.disturb(self._timesteps[step], scale, self._batch.noise)
 
     def _schedule(self, distilled: bool) -> Any:
         spec = self._batch.spec

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from models.parallel.tokens import TokenSplit
 from models.sampling.noise import Noise
 from models.sampling.schedulers import custom_schedule, make_scheduler, scheduler_step
 from models.spec import Spec
+from models.spec.tasks import Condition
+from models.tensors import Tensors
 
 
 class VideoLatents:
@@ -92,6 +95,13 @@ def sample_input(batch: Batch, index: int, noise: Noise) -> torch.Tensor:
         return sample
     deviation = torch.cat([item[std] for item in batch.pictures])
     return sample + deviation * noise.draw(*sample.shape[1:]).to(sample.device)
+
+
+def blank_first_frame(spec: Spec, vae: Mapping[str, Any], device: torch.device) -> tuple[Spec, Tensors]:
+    """An image-to-video request and its encoded picture. Every task with inputs runs the same graphs."""
+    shape = 1, vae["latent_channels"], 1, *latent_shape(spec, vae)[1:]
+    picture = {encoded_name(spec, 0, "mean"): torch.zeros(shape, device=device)}
+    return replace(spec, task="i2v", conditions=(Condition("image"),)), picture
 
 
 def shifted_schedule(

@@ -123,6 +123,8 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
         settings=frozenset(settings),
         guided_by=GUIDED_BY,
         schedulers=scheduler_choices(scheduler, ()),
+        compiles=True,
+        onednn_attention=True,
         sequence_degrees=divisors(
             math.gcd(dit["num_attention_heads"], dit.get("audio_num_attention_heads", 32))
         ),

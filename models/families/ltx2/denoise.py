@@ -15,9 +15,10 @@ from diffusers.pipelines.ltx.pipeline_ltx import rescale_noise_cfg
 from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES, STAGE_2_DISTILLED_SIGMA_VALUES
 
 from models.errors import SetupError
+from models.families.common.warm_up import run_blank
 from models.families.ltx.attention import VideoSequenceParallel
 from models.families.ltx.config import on_distilled_schedule
-from models.families.ltx.latents import shifted_schedule
+from models.families.ltx.latents import blank_first_frame, shifted_schedule
 from models.families.ltx.two_stage import Refinement, TwoStageSampler, first_stage_of
 from models.families.ltx.upsampler import Upsampler
 from models.families.ltx2 import STAGE_2_LORA, STG_BLOCKS
@@ -97,6 +98,17 @@ class Ltx2Denoiser(DenoiseStage):
         )
         return TwoStageSampler(batch, self._first_stage(first_stage_of(batch)), refinement)
 
+    def warm_up(self, spec: Spec) -> None:
+        config = self.transformer.config
+        widths = {"video": config.cross_attention_dim, "audio": config.audio_cross_attention_dim}
+        if config.use_prompt_embeddings:  # then the transformer projects them itself
+            widths = dict.fromkeys(widths, config.caption_channels)
+        length, spec = self.options["max_sequence_length"], replace(spec, two_stage=None)
+        text = {name: torch.zeros(length, width, device=self.device) for name, width in widths.items()}
+        run_blank(self, spec, text)
+        spec, picture = blank_first_frame(spec, self.vae, self.device)
+        run_blank(self, spec, text, picture)
+
     def _first_stage(self, batch: Batch) -> "Ltx2Sampler":
         spec, noise = batch.spec, batch.noise
         channels, tokens, bins = _sound_shape(spec, self.audio_vae)
@@ -138,6 +150,10 @@ class Ltx2Sampler(Sampler):
             for _ in range(2)
         )
         self.steps = len(self._scheduler.timesteps)
+        positions = model.transformer.rope.prepare_video_coords(
+            1, *video.shape, model.device, fps=batch.spec.fps
+        )
+        self._positions = video.with_keyframes(positions, batch.spec.fps)
 
     def branches(self, step: int) -> Sequence[str]:
         extra = [b for b in ("perturbed", "isolated") if any(g.weights[b] for g in self._guidance)]
@@ -187,10 +203,6 @@ class Ltx2Sampler(Sampler):
         split = model.parallel.begin(state.latents.shape[1])
         rows, timestep = len(state.latents) * copies, self._scheduler.timesteps[step]
         texts = embeddings_for(self._batch, branches)
-        positions = model.transformer.rope.prepare_video_coords(
-            rows, *state.shape, model.device, fps=self._batch.spec.fps
-        )
-        positions = state.with_keyframes(positions, self._batch.spec.fps)
         video, audio = model.transformer(
             torch.cat([split.take(state.latents).to(model.dtype)] * copies),
             torch.cat([self._sound.to(model.dtype)] * copies),
@@ -199,7 +211,7 @@ class Ltx2Sampler(Sampler):
             timestep=state.timesteps(timestep, rows, split),
             audio_timestep=timestep.expand(rows),
             sigma=timestep.expand(rows),
-            video_coords=split.take(positions, dim=2),
+            video_coords=split.take(self._positions, dim=2).expand(rows, -1, -1, -1),
             audio_num_frames=self._sound.shape[1],
             isolate_modalities="isolated" in branches,
             spatio_temporal_guidance_blocks=model.options[STG_BLOCKS] if "perturbed" in branches else None,

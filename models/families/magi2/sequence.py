@@ -8,7 +8,7 @@ import torch
 from models.families.magi2.arch import AUDIO, TEXT, VIDEO
 from models.parallel import ulysses
 from models.parallel.mesh import Axis
-from models.tensors import Tensors
+from models.tensors import Tensors, to_device
 
 Triple = tuple[int, int, int]  # time, row, column
 
@@ -41,9 +41,8 @@ class _Segment:
         index = torch.arange(len(self.features), device=device)
         _, rows, columns = self.size
         position = torch.stack([index // (rows * columns), index // columns % rows, index % columns], dim=1)
-        coords = torch.tensor([*self.origin, *self.size, *self.reference], device=device).repeat(
-            len(index), 1
-        )
+        first = to_device(torch.tensor([*self.origin, *self.size, *self.reference]), device)
+        coords = first.repeat(len(index), 1)
         coords[:, :3] += position
         return coords.float()
 

@@ -19,7 +19,7 @@ from models.families.magi2.layers import (
 from models.families.magi2.moe import MoE
 from models.families.magi2.sequence import BranchInputs, PackedSequence
 from models.parallel.mesh import Axis
-from models.tensors import Tensors
+from models.tensors import Tensors, to_device
 
 SINKHORN_ROUNDS = 20
 
@@ -71,8 +71,8 @@ class InputEmbedder(nn.Module):
 def time_features(times: torch.Tensor) -> torch.Tensor:
     half = TIME_FEATURES // 2
     # Use exp and log, not a power: that rounds differently, and the large angles would magnify the error.
-    rates = torch.exp(-math.log(10000) * torch.arange(half, dtype=torch.float32) / half).to(times.device)
-    angles = (1000 * times)[:, None] * rates
+    rates = torch.exp(-math.log(10000) * torch.arange(half, dtype=torch.float32) / half)
+    angles = (1000 * times)[:, None] * to_device(rates, times.device)
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 

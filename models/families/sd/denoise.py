@@ -1,6 +1,7 @@
 """The denoiser and sampler of Stable Diffusion and SDXL, which use a UNet."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import diffusers
@@ -8,6 +9,7 @@ import torch
 
 from models.families.common.configs import vae_stride
 from models.families.common.images import stack_embeddings, stack_pictures
+from models.families.common.warm_up import run_blank
 from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.families.sd import is_refiner, skipped_steps, starts_from_noise
 from models.loading.checkpoint import INDEX
@@ -21,6 +23,7 @@ from models.sampling.schedulers import (
     scheduler_state,
     scheduler_step,
 )
+from models.spec import Spec
 from models.tensors import Tensors
 
 AESTHETIC_SCORES = {"cond": 6.0, "uncond": 2.5}  # the stock pipelines' defaults, for the refiner
@@ -29,9 +32,13 @@ AESTHETIC_SCORES = {"cond": 6.0, "uncond": 2.5}  # the stock pipelines' defaults
 class SdDenoiser(DenoiseStage):
     def __init__(self, loader: Loader, xl: bool, scheduler: Mapping[str, Any]) -> None:
         self.unet = loader.model("unet")
+        if loader.device.type == "cpu" and loader.dtype == torch.bfloat16:
+            self.unet.to(memory_format=torch.channels_last)  # or oneDNN reorders around each convolution
         SdpaOverride(self.unet, loader)
         self.xl, self.scheduler = xl, scheduler
         self.refiner = is_refiner(loader.checkpoint)
+        encoder = loader.checkpoint.config("text_encoder_2" if xl else "text_encoder")
+        self._text_length: int = encoder.get("max_position_embeddings", 77)
         self.stride = vae_stride(loader.checkpoint.config("vae"))
         self.no_negative_is_zeros = xl and loader.checkpoint.json(INDEX).get(
             "force_zeros_for_empty_prompt", True
@@ -40,6 +47,17 @@ class SdDenoiser(DenoiseStage):
 
     def start(self, batch: Batch) -> Sampler:
         return SdSampler(self, batch)
+
+    def warm_up(self, spec: Spec) -> None:
+        """The tasks differ only in what comes before the blocks."""
+        config, size = self.unet.config, (spec.height // self.stride, spec.width // self.stride)
+        text = {"text": torch.zeros(self._text_length, config.cross_attention_dim, device=self.device)}
+        if self.xl:  # the pooled text shares this input with the embeddings of five or six sizes
+            sizes = (5 if self.refiner else 6) * config.addition_time_embed_dim
+            text["pooled"] = torch.zeros(config.projection_class_embeddings_input_dim - sizes).to(self.device)
+        channels = {"noise": config.out_channels, "channels": config.in_channels - config.out_channels}
+        picture = {name: torch.zeros(1, n, *size, device=self.device) for name, n in channels.items()}
+        run_blank(self, replace(spec, task="t2v", strength=None), text, picture)
 
 
 class SdSampler(Sampler):
@@ -50,9 +68,11 @@ class SdSampler(Sampler):
         changes = {"skip_prk_steps": True} if spec.task == "inpaint" and not model.xl else {}
         self._scheduler = make_scheduler({**model.scheduler, **changes}, spec)
         schedule = custom_schedule(spec)
-        self._scheduler.set_timesteps(**schedule or {"num_inference_steps": spec.steps}, device=model.device)
+        # They stay on the host, because many schedulers use them as indices, which would wait for the GPU.
+        self._scheduler.set_timesteps(**schedule or {"num_inference_steps": spec.steps})
         first = skipped_steps(spec) * self._scheduler.order
         self._timesteps = self._scheduler.timesteps[first:]
+        self._device_timesteps = self._timesteps.to(model.device)
         self.steps = len(self._timesteps)
         self._pictures = stack_pictures(batch)
         # Otherwise the scheduler finds its first step by timestep, and custom sigmas can repeat a timestep.
@@ -79,7 +99,9 @@ class SdSampler(Sampler):
         if "channels" in self._pictures:
             x = torch.cat([x, self._pictures["channels"]], dim=1)
         x = torch.cat([x.to(self._model.dtype)] * len(key))
-        output = self._model.unet(x, timestep, return_dict=False, **self._conditions[key])[0]
+        output = self._model.unet(
+            x, self._device_timesteps[step], return_dict=False, **self._conditions[key]
+        )[0]
         return [{"noise": noise} for noise in output.chunk(len(key))]
 
     def advance(self, step: int, predictions: Mapping[str, Tensors]) -> None:

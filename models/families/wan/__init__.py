@@ -125,6 +125,7 @@ def read_card(checkpoint: Checkpoint, distilled: bool = False) -> Card:
         sequence_degrees=divisors(dit["num_attention_heads"]),
         decode_axis="width",
         compiles=True,
+        onednn_attention=True,
         scheduler_config=scheduler,
         boundary_ratio=index.get("boundary_ratio"),
         task_inputs=task_inputs(form),

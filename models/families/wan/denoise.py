@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from models.families.common.video_to_video import skipped_steps
+from models.families.common.warm_up import run_blank
 from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.families.wan.forms import form_of
 from models.families.wan.presets import DMD_TIMESTEPS
@@ -15,7 +16,6 @@ from models.loading.checkpoint import INDEX
 from models.loading.loader import Loader
 from models.optimize.attention import Attention
 from models.sampling.guidance import apply_cfg, embeddings_for, forward_groups
-from models.sampling.noise import Noise
 from models.sampling.schedulers import (
     custom_schedule,
     load_scheduler_state,
@@ -47,7 +47,7 @@ class WanDenoiser(DenoiseStage):
         return WanSampler(self, batch)
 
     def warm_up(self, spec: Spec) -> None:
-        """Runs the first and the last step on blank inputs, so that both experts are compiled."""
+        """Both experts share their graphs, so the first step is enough."""
         text = {"text": torch.zeros(8, self.config["text_dim"], device=self.device)}
         picture, shape = {}, self.latent_shape(spec)
         if self.form == "vace":  # whatever the task, so that the control blocks are compiled too
@@ -58,9 +58,10 @@ class WanDenoiser(DenoiseStage):
         if width := self.config.get("image_dim"):
             size = (2, self.config["pos_embed_seq_len"] // 2) if self.form == "flf2v" else (1, CLIP_TOKENS)
             picture["clip"] = torch.zeros(*size, width, device=self.device)
-        sampler = self.start(Batch([spec], Noise([0]), [text], [text], [picture] if picture else []))
-        for step in (0, sampler.steps - 1):
-            sampler.predict(step, sampler.branches(step))
+        run_blank(self, spec, text, picture)
+        if self.form == "ti2v":  # with a picture, each token has a timestep of its own
+            first = torch.zeros(1, self.vae["z_dim"], 1, *shape[1:], device=self.device)
+            run_blank(self, spec, text, {"latents": first})
 
     def make_schedule(self, spec: Spec) -> Any:
         """A scheduler with the request's timesteps set."""

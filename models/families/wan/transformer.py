@@ -18,13 +18,13 @@ from models.optimize.attention import Attention
 from models.parallel.tokens import TokenSplit
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+BIAS_CHANNELS = 8  # two are used, but fused kernels need a head size that is a multiple of 8
 
 
 class Projected(NamedTuple):
     """One block's cached cross-attention keys and values."""
 
-    text: Pair
-    bias: torch.Tensor | None
+    text: Pair  # each head has BIAS_CHANNELS more channels
     picture: Pair | None
 
 
@@ -40,26 +40,16 @@ class Context:
     """What cross-attention reads: text and CLIP image embeddings. It is kept for all of a batch's steps."""
 
     text: torch.Tensor
-    bias: torch.Tensor | None
+    padding: int  # how many of the 512 tokens the last row stands for
     picture: torch.Tensor | None
     projected: dict[torch.nn.Module, Projected] = field(default_factory=dict)
 
     @classmethod
     def of(cls, texts: Sequence[torch.Tensor], picture: torch.Tensor | None, dtype: torch.dtype) -> "Context":
-        """Pads the text embeddings with zeros to 512 tokens, as Wan was trained.
-
-        In float32 we keep a single padding token and add log(count) to its attention logit, which is
-        equivalent. In half precision the logarithm would round, and a bias rules out flash attention.
-        """
-        rows = max(len(text) for text in texts) + 1
-        fold = dtype == torch.float32 and rows < TEXT_LENGTH
-        rows = rows if fold else TEXT_LENGTH
+        """Wan was trained on text padded with zeros to 512 tokens. The last row stands for that padding."""
+        rows = min(TEXT_LENGTH, max(len(text) for text in texts) + 1)
         padded = torch.stack([pad(text, (0, 0, 0, rows - len(text))) for text in texts]).to(dtype)
-        bias = None
-        if fold:
-            bias = padded.new_zeros(1, 1, 1, rows)
-            bias[..., -1] = math.log(TEXT_LENGTH - rows + 1)
-        return cls(padded, bias, None if picture is None else picture.to(dtype))
+        return cls(padded, TEXT_LENGTH - rows + 1, None if picture is None else picture.to(dtype))
 
 
 class WanTransformer:
@@ -68,14 +58,14 @@ class WanTransformer:
         self._attention = attention
         self._context: Context | None = None
         self._split = TokenSplit(attention.axis, 0)
-        self._branch_count = 1
+        self._one_item = False
         self._control_blocks: Any = getattr(model, "vace_blocks", ())
         for blocks in filter(None, (model.blocks, self._control_blocks)):
             for block in blocks:
                 block.attn1.set_processor(self._self_attention)
                 block.attn2.set_processor(self._cross_attention)
                 block.register_forward_pre_hook(self._with_projected_text)
-            blocks[0].attn1.set_processor(self._first_self_attention)
+            blocks[0].register_forward_pre_hook(self._with_one_branch)
         if self._control_blocks:
             model.forward = partial(_with_or_without_control, model, model.forward)
         if attention.axis.size > 1:
@@ -89,17 +79,15 @@ class WanTransformer:
         self._split = TokenSplit(self._attention.axis, tokens)
         if timestep.ndim == 2:
             timestep = self._split.take(timestep)
-        self._context, self._branch_count = context, len(context.text) // len(latents)
-        latents, timestep = (
-            torch.cat([latents] * self._branch_count),
-            torch.cat([timestep] * self._branch_count),
-        )
+        self._context, self._one_item = context, len(latents) == 1
+        branches = len(context.text) // len(latents)
+        latents, timestep = torch.cat([latents] * branches), torch.cat([timestep] * branches)
         # Once the keys and values are cached, the text is unused. One token keeps the shapes valid.
         text = context.text[:, :1] if context.projected else context.text
         extra = {}
         if control is not None:
             extra = {
-                "control_hidden_states": torch.cat([control.latents] * self._branch_count),
+                "control_hidden_states": torch.cat([control.latents] * branches),
                 "control_hidden_states_scale": latents.new_full((len(self._control_blocks),), control.scale),
             }
         try:
@@ -132,14 +120,14 @@ class WanTransformer:
             if context.picture is not None:
                 keys = attn.norm_added_k(attn.add_k_proj(image))
                 picture = _heads(attn, keys), _heads(attn, attn.add_v_proj(image))
-            pair = _heads(attn, attn.norm_k(attn.to_k(text))), _heads(attn, attn.to_v(text))
-            context.projected[block] = Projected(pair, context.bias, picture)
+            keys, values = _heads(attn, attn.norm_k(attn.to_k(text))), _heads(attn, attn.to_v(text))
+            pair = _with_padding_bias(keys, context.padding), pad(values, (0, BIAS_CHANNELS))
+            context.projected[block] = Projected(pair, picture)
         return args[0], context.projected[block], *args[2:]
 
-    def _first_self_attention(self, attn: Any, x: torch.Tensor, *rest: Any) -> torch.Tensor:
-        """cond and uncond are identical before the first cross-attention, so compute this once."""
-        shared = self._self_attention(attn, x[: len(x) // self._branch_count], *rest)
-        return torch.cat([shared] * self._branch_count)
+    def _with_one_branch(self, _block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """cond and uncond are identical before the first cross-attention, which broadcasts this to both."""
+        return tuple(x[:1] if self._one_item and torch.is_tensor(x) else x for x in args)
 
     def _self_attention(
         self, attn: Any, x: torch.Tensor, _text: None, _mask: None, rotary: Pair
@@ -150,8 +138,10 @@ class WanTransformer:
         return attn.to_out[0](out.flatten(2))
 
     def _cross_attention(self, attn: Any, x: torch.Tensor, keys: Projected, *_: None) -> torch.Tensor:
-        q = _heads(attn, attn.norm_q(attn.to_q(x)))
-        out = self._attention.local(q, *keys.text, keys.bias)
+        q = _heads(attn, attn.norm_q(attn.to_q(x))).expand(len(keys.text[0]), -1, -1, -1)
+        size = q.shape[3]
+        widened = pad(q, (0, BIAS_CHANNELS), value=1.0)
+        out = self._attention.local(widened, *keys.text, scale=size**-0.5)[..., :size]
         if keys.picture is not None:
             out = out + self._attention.local(q, *keys.picture)
         return attn.to_out[0](out.flatten(2))
@@ -162,6 +152,20 @@ def _with_or_without_control(model: Any, forward: Callable[..., Any], *args: Any
     if "control_hidden_states" in kwargs:
         return forward(*args, **kwargs)
     return WanTransformer3DModel.forward(model, *args, **kwargs)
+
+
+def _with_padding_bias(keys: torch.Tensor, copies: int) -> torch.Tensor:
+    """Adds log(copies) to the last key's logit, which equals attending to that many copies of it.
+
+    A mask would rule out flash attention, so the term goes into new channels, in which the queries are 1.
+    It is split over two of them, because one would round it in half precision.
+    """
+    bias = math.log(copies) * keys.shape[3] ** 0.5
+    rounded = torch.tensor(bias, dtype=keys.dtype).item()
+    keys = pad(keys, (0, BIAS_CHANNELS))
+    keys[:, -1, :, -2].fill_(rounded)
+    keys[:, -1, :, -1].fill_(bias - rounded)
+    return keys
 
 
 def _heads(attn: Any, x: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from models.families.wan.forms import form_of
 from models.families.wan.given_frames import given_frames
 from models.families.wan.strips import only_columns, strip
 from models.families.wan.vace import encode_control
-from models.families.wan.vae_speed import speed_up
+from models.families.wan.vae_speed import fuse_activations, speed_up
 from models.inputs import Inputs
 from models.loading.loader import Loader
 from models.sampling.noise import Noise
@@ -29,6 +29,7 @@ class WanVae(VaeStage):
         self._dtype = loader.vae_dtype(torch.float32)  # the model cards advise float32
         self._vae = loader.model("vae", self._dtype)
         speed_up(self._vae)
+        fuse_activations(self._vae, loader)
         self._device = loader.device
         config = self._vae.config
         self._mean = torch.tensor(config.latents_mean, device=self._device).view(1, -1, 1, 1, 1)

@@ -1,6 +1,9 @@
 """A stage's LoRAs: the configured ones, read at start-up, and a bounded cache of those in `lora_dir`."""
 
+from collections.abc import Iterable
 from typing import Any
+
+import torch
 
 from models.errors import BadLora, Refused
 from models.families.protocol import Family
@@ -70,6 +73,11 @@ class LoraAdapters:
             self._overlay.remove()
             raise
         self._selected = wanted
+
+    def prepare_to_compile(self, blocks: Iterable[torch.nn.Module]) -> None:
+        """Lets requests change these blocks' LoRAs with no recompile."""
+        if self._configured or self._loader.options.lora_dir:
+            self._overlay.add_slots(blocks)
 
     def deselect(self) -> None:
         self._overlay.remove()

@@ -2,6 +2,9 @@
 
 A linear or convolutional layer gets a hook that adds to its output, which works however its weight is
 quantised or offloaded. Any other parameter, such as a norm's or a bias, is hidden behind a patched copy.
+
+A compiled block would notice neither, or compile again. So there each layer has a slot, which the graph
+always calls and a request fills, and the patched copy takes the parameter's place.
 """
 
 from collections import defaultdict
@@ -12,6 +15,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from models import private_api
+from models.optimize.eager_calls import EagerCall
 from models.optimize.lora.merging import patched
 from models.optimize.lora.patches import Patch
 from models.optimize.lora.targets import Target
@@ -29,6 +34,21 @@ class Overlay:
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._hidden: list[Target] = []
         self._uploaded: dict[int, torch.Tensor] = {}  # by the id of the host tensor, which a hook keeps alive
+        self._compiled: set[torch.nn.Module] = set()
+        self._slots: dict[torch.nn.Module, list[tuple[Patch, float]]] = {}  # those that are filled
+        self._replaced: dict[Target, torch.Tensor | None] = {}
+
+    def add_slots(self, blocks: Iterable[torch.nn.Module]) -> None:
+        """Call it before the blocks are compiled."""
+        self._compiled = {layer for block in blocks for layer in block.modules()}
+        for layer in self._compiled:
+            if _can_add_to_output(Target(layer, "weight")):
+                vars(layer).update(
+                    lora_slot=EagerCall(partial(self._add_from_slot, layer)),
+                    # Not a bound method, which would tie the graph to this one layer.
+                    base_forward=vars(layer).get("forward") or partial(type(layer).forward, layer),
+                    forward=partial(_forward_with_slot, layer),
+                )
 
     def apply(self, patches: Iterable[tuple[Target, Patch, float]]) -> None:
         """Each patch comes with its strength. They replace those that were applied before."""
@@ -37,7 +57,9 @@ class Overlay:
         for target, patch, strength in patches:
             by_target[target].append((patch, strength))
         for target, own in by_target.items():
-            if _can_add_to_output(target):
+            if target.layer in self._compiled:
+                self._apply_compiled(target, own)
+            elif _can_add_to_output(target):
                 # First, because a family's own hook may gather the output from several ranks.
                 self._hooks.append(target.layer.register_forward_hook(partial(self._add, own), prepend=True))
             else:
@@ -51,11 +73,26 @@ class Overlay:
         while self._hidden:
             target = self._hidden.pop()
             del vars(target.layer)[target.parameter]
+        while self._replaced:
+            target, original = self._replaced.popitem()
+            private_api.replace_tensor(target.layer, target.parameter, original)
+        self._slots.clear()
         self.free_uploads()
 
     def free_uploads(self) -> None:
         """They return to the device when next used."""
         self._uploaded.clear()
+
+    def _apply_compiled(self, target: Target, patches: list[tuple[Patch, float]]) -> None:
+        if _can_add_to_output(target):
+            self._slots[target.layer] = patches
+            return
+        copy = torch.nn.Parameter(patched(target, patches, self._device, self._dtype), requires_grad=False)
+        self._replaced[target] = target.tensor
+        private_api.replace_tensor(target.layer, target.parameter, copy)
+
+    def _add_from_slot(self, layer: torch.nn.Module, x: torch.Tensor, output: torch.Tensor) -> None:
+        self._add(self._slots.get(layer, []), layer, (x,), output)
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in self._uploaded:
@@ -79,6 +116,12 @@ class Overlay:
         return output
 
 
+def _forward_with_slot(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    output = layer.base_forward(x)
+    layer.lora_slot.update(x, output)
+    return output
+
+
 def _can_add_to_output(target: Target) -> bool:
     layer = target.layer
     plain_convolution = type(layer) in _CONVOLUTIONS and layer.groups == 1 and layer.padding_mode == "zeros"
@@ -100,4 +143,4 @@ def _through(layer: Any, x: torch.Tensor, factors: list[torch.Tensor]) -> torch.
 
 
 def _weight(layer: Any) -> torch.Tensor:
-    return layer.weight.dequantize() if Target(layer, "weight").is_quantised else layer.weight
+    return layer.weight.dequantize() if Target(layer, "weight").is_quantised else layer.weight.to_dense()

@@ -9,7 +9,7 @@ import pytest
 from deployments.planning import served_models as catalog
 from deployments.planning.hardware import Node
 from deployments.planning.placement import plan
-from deployments.settings.model import check_offload
+from deployments.settings.model import check_gpu_settings
 from deployments.settings.service import read_settings
 from models.demo import FOLDER
 from models.errors import SetupError
@@ -52,7 +52,10 @@ def test_a_wrong_key_is_named_with_the_valid_values(args, words):
         ({"family": "os.path:commonprefix"}, "family"),
         ({"options": {"x": 1}}, "has no x"),
         ({"compile": True, "offload": "sequential"}, "cannot be combined with offload"),
-        ({"compile": True, "quant": "int8"}, "cannot be combined with quant"),
+        ({"warm_sizes": ["64x64", "70x64x9"]}, "70x64x9 has a width that the model lacks; use 64 or 80"),
+        ({"warm_sizes": ["64x64x8"]}, "num_frames that the model lacks; use 9 or 5"),
+        ({"cuda_graphs": True}, "cuda_graphs cannot be combined with the wan family"),
+        ({"hub_kernels": True, "attention": "flash"}, "only adds to the choices of attention: auto"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused(settings, words):
@@ -72,7 +75,7 @@ def test_a_missing_config_file_is_named(tmp_path, missing):
 
 def test_offload_needs_a_gpu():
     with pytest.raises(SetupError, match="has none"):
-        check_offload(model(offload="model").settings, on_gpu=False)
+        check_gpu_settings(model(offload="model").settings, on_gpu=False)
 
 
 def test_names_must_differ():

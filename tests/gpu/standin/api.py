@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tests.gpu.standin import memory, rules, state, streams
+from tests.gpu.standin import graphs, memory, rules, state, streams
 from tests.gpu.standin.state import CUDA
 
 NAME = "Stand-in (no GPU)"
@@ -77,6 +77,9 @@ _CUDA = _ACCELERATOR | {
     "Event": streams.Event,
     "stream": streams.stream,
     "default_stream": streams.default_stream,
+    "CUDAGraph": graphs.Graph,
+    "graph": graphs.capture,
+    "graph_pool_handle": object,
     "is_current_stream_capturing": lambda: False,
     # The device shares the CPU's default generator.
     "manual_seed": _seed,

@@ -54,7 +54,10 @@ def run(func, args, kwargs):
             _pop_mode()
     if target is None:
         to_device = args[0].is_cuda if op.name == "copy_" or op.is_indexing else True
-    return _compute(op, args, kwargs, tensors, from_device, to_device)
+    result = _compute(op, args, kwargs, tensors, from_device, to_device)
+    if state.device.captured is not None:
+        state.device.captured.append((func, args, kwargs, result))
+    return result
 
 
 def _compute(op, args, kwargs, tensors, from_device, on_device):

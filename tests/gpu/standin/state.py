@@ -30,6 +30,7 @@ class Device:
     syncs: Counter = field(default_factory=Counter)  # times the host waited, by "reason folder/file.py:line"
     emptied_at: list[int] = field(default_factory=list)  # `live` at each call of empty_cache()
     pinned_ranges: dict[int, int] = field(default_factory=dict)  # address -> size
+    captured: list | None = None  # the operators of the CUDA graph that is being recorded
 
     @property
     def pinned(self):

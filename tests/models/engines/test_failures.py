@@ -82,7 +82,7 @@ def test_expandable_segments_are_on_unless_the_user_configures_the_allocator(own
 
 
 def _warm_up_with_the_second_rank_short_of_memory(mesh):
-    def compiled(forward):
+    def compiled(forward, **_):
         return mock.Mock(side_effect=torch.OutOfMemoryError) if mesh.sequence.rank == 1 else forward
 
     with mock.patch.object(torch, "compile", compiled):

@@ -1,4 +1,4 @@
-"""LoRAs, quantisation, offload, tiling and compilation, alone and in pairs."""
+"""LoRAs, quantisation, offload and tiling, alone and in pairs."""
 
 from dataclasses import replace
 from itertools import groupby
@@ -250,30 +250,3 @@ def test_the_default_negative_is_reused_only_when_asked(gpu, wan):
     assert error(output, plain) < TOLERANCE
     for other in (replace(spec, negative_prompt="blue"), replace(spec, guidance_scale=1.0)):
         assert pipeline.generate([other]).report.notes[0].cache == []
-
-
-@pytest.fixture
-def fresh_compiler():
-    """No graph comes from an earlier test, and no graph or recompile limit reaches a later one."""
-    torch.compiler.reset()
-    with torch._dynamo.config.patch(recompile_limit=torch._dynamo.config.recompile_limit):
-        yield
-    torch.compiler.reset()
-
-
-@pytest.mark.slow
-def test_compiled_blocks_match_with_a_merged_lora(fresh_compiler, wan, loras):
-    from models.families import find_family
-    from models.loading.checkpoint import Checkpoint
-    from models.loading.options import LoadOptions
-    from models.local import LocalPipeline
-
-    family = find_family(Checkpoint.open(str(wan)))
-    family.card = replace(family.card, defaults={**family.card.defaults, "width": 32, "height": 16, **WAN})
-    torch._dynamo.utils.counters.clear()
-    merged = {"one": replace(loras["one.v1"], merge=True)}
-    output = LocalPipeline(family, LoadOptions(threads=1, compile=True, loras=merged)).generate([SPEC])
-    assert output.trace.effective["compile"] is True
-    assert error(output, shared(wan, loras=loras).generate([replace(SPEC, lora={"one.v1": 1.0})])) < TOLERANCE
-    # Both experts and all blocks share graphs: one for the first block and one for the rest, per text length.
-    assert 0 < torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 4

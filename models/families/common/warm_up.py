@@ -1,0 +1,19 @@
+"""Runs a denoiser on blank inputs, in every form that a request of one size can give its forward pass."""
+
+from collections.abc import Sequence
+
+from models.families.protocol import Batch, DenoiseStage
+from models.sampling.noise import Noise
+from models.spec import Spec
+from models.tensors import Tensors
+
+
+def run_blank(stage: DenoiseStage, spec: Spec, text: Tensors, picture: Tensors | None = None) -> None:
+    """With guidance and without; and for an image, alone and in a batch. `picture` is the encoded inputs."""
+    for count in (1, 2) if spec.num_frames == 1 else (1,):
+        texts, pictures = [text] * count, [picture] * count if picture else []
+        sampler = stage.start(Batch([spec] * count, Noise([0] * count), texts, texts, pictures))
+        branches: Sequence[str] = sampler.branches(0)
+        sampler.predict(0, branches)
+        if len(branches) > 1:
+            sampler.predict(0, branches[:1])
