@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import diffusers
+
 from models.check import released_wan
 from models.check.random_weights import add_weights
 
@@ -26,5 +28,6 @@ def save_wan_slim(folder: Path) -> Path:
     files["text_encoder/config.json"] |= {"num_layers": 1, "vocab_size": 32}
     files["transformer/config.json"]["num_layers"] = 2
     files["vae/config.json"]["base_dim"] = 32
+    files["model_index.json"]["_diffusers_version"] = diffusers.__version__  # SGLang requires it
     released_wan.write_configs(files, folder / "wan-slim")
     return add_weights(folder / "wan-slim", "fp32")
