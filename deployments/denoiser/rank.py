@@ -69,7 +69,8 @@ class Rank:
             from models.engines.denoise import DenoiseEngine
             from models.parallel.mesh import Mesh
 
-            with contextlib.nullcontext() if options.compile is False else self._device.warm_up_turn():
+            warms_up = options.compile is not False or options.warm_sizes or options.cuda_graphs
+            with self._device.warm_up_turn() if warms_up else contextlib.nullcontext():
                 self._engine = DenoiseEngine(family, options, mesh or Mesh())
 
     def _start(

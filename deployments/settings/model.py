@@ -91,8 +91,12 @@ def check_settings(settings: ModelSettings, card: Card) -> None:
         raise SetupError(f"cache_negative: {settings.source} takes no negative prompt; valid: false")
     if settings.compile and (obstacle := compile_obstacle(settings, card)):
         raise SetupError(f"compile cannot be combined with {obstacle}; valid: auto, false")
-    if settings.hub_kernels and settings.attention != "auto":
-        raise SetupError("hub_kernels only adds to the choices of attention: auto; remove it")
+    times_kernels = card.sequence_degrees != (1,) and settings.dtype != "fp32" and not settings.deterministic
+    if settings.hub_kernels and not (settings.attention == "auto" and times_kernels):
+        raise SetupError(
+            "hub_kernels only adds to the choices of attention: auto, which has none in fp32, under "
+            "deterministic, or for the sd and generic families; remove it"
+        )
     _check_warm_sizes(settings, card)
     if settings.cuda_graphs and (obstacle := _cuda_graphs_obstacle(settings, card)):
         raise SetupError(f"cuda_graphs cannot be combined with {obstacle}; valid: false")
@@ -121,6 +125,8 @@ def _cuda_graphs_obstacle(settings: ModelSettings, card: Card) -> str | None:
         f"the {card.family} family": not card.records_graphs,
         "offload": settings.offload in OFFLOADED,
         "sequence_parallel": settings.sequence_parallel > 1,
+        # Uncompiled, its layers wait for the GPU.
+        "int8-dynamic unless compile is true": settings.quant == "int8-dynamic" and not settings.compile,
         "lora_dir": settings.lora_dir,
         "loras that are not merged": any(not lora.merge for lora in settings.loras.values()),
     }

@@ -67,7 +67,11 @@ class DenoiseEngine(Engine[DenoiseStage]):
         self._identity = model_identity(family, self.stage, self.loader) if can_pause(family) else {}
         denoiser = (module for name, module in self.loader.modules.items() if name.startswith(DENOISERS))
         self._graphs = GraphedForward(next(denoiser)) if options.cuda_graphs else None
-        self._compiled = compile_and_warm_up(self.loader, self.card, self._adapters, self._warm_up)
+        # A plug-in may inherit a card that compiles, with a stage that cannot be warmed up.
+        warms_up = getattr(type(self.stage), "warm_up", DenoiseStage.warm_up) is not DenoiseStage.warm_up
+        self._compiled = bool(warms_up or options.compile) and compile_and_warm_up(
+            self.loader, self.card, self._adapters, self._warm_up
+        )
 
     def adapt(self) -> None:
         quantise(self.loader)

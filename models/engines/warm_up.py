@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from models.errors import OutOfMemory, SetupError
 from models.loading.loader import Loader
+from models.loading.options import LoadOptions
 from models.optimize.compiling import compilable_blocks, compile_blocks
 from models.optimize.lora.adapters import LoraAdapters
 from models.spec import Spec
@@ -28,7 +31,9 @@ def compile_and_warm_up(
 
 
 def _warm_up(loader: Loader, card: Card, run_blank: Callable[[Spec], None]) -> None:
-    default, *listed = card.sized_specs(loader.options.warm_sizes)
+    default, *listed = (
+        _fitting(spec, card, loader.options) for spec in card.sized_specs(loader.options.warm_sizes)
+    )
     try:
         run_blank(default)
     except OutOfMemory as error:
@@ -46,3 +51,18 @@ def _warm_up(loader: Loader, card: Card, run_blank: Callable[[Spec], None]) -> N
         except OutOfMemory as error:
             size = f"{spec.width}x{spec.height}x{spec.num_frames}"
             raise SetupError(f"warm_sizes: warming up on {size} ran out of memory; remove it") from error
+
+
+def _fitting(spec: Spec, card: Card, options: LoadOptions) -> Spec:
+    """The memory plan is for the default request alone, but a warm-up also runs its heavier forms.
+
+    Where those do not fit, a smaller size compiles the same graphs. Every rank has the same budget.
+    """
+    budget, batch = options.budget, 2 if spec.num_frames == 1 else 1
+    heavier: dict[str, Any] = dict.fromkeys(card.guided_by, 2.0)
+    heavier["task"] = "i2v" if "i2v" in card.tasks else spec.task
+    for share in (1, 0.75, 0.5, 0.25):
+        size: dict[str, Any] = card.grid.nearest(width=spec.width * share, height=spec.height * share)
+        if not budget or budget.fits(replace(spec, **size, **heavier), options.offload, False, batch):
+            return replace(spec, **size)
+    return spec

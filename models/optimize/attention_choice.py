@@ -69,10 +69,13 @@ def _auto(options: LoadOptions, family: Family, mesh: Mesh, device: torch.device
     # Families without sequence parallelism use diffusers' processors, with any head size or mask.
     if dtype == torch.float32 or family.card.sequence_degrees == (1,) or options.deterministic:
         return "native"
+    generation = torch.cuda.get_device_capability(device)[0]
+    if options.hub_kernels and not _candidates(generation, hub=True):
+        raise SetupError("hub_kernels needs an Ampere GPU or a later one; remove it")
     tokens, heads, size = attention_shape(family, options, mesh)
     names = [
         name
-        for name in _candidates(torch.cuda.get_device_capability(device)[0], options.hub_kernels)
+        for name in _candidates(generation, options.hub_kernels)
         if _fault(name, (*SMALL_SHAPE[:2], size), device, dtype, exact=True) is None
     ]
     if not names:

@@ -54,7 +54,11 @@ def quantise(loader: Loader) -> None:
 
 
 def check_device(options: LoadOptions, device: torch.device) -> None:
-    """Refuses `fp8-dynamic` where there is no fp8 matmul, before any weight is read."""
+    """Refuses a dynamic form that cannot run here, before any weight is read."""
+    if (
+        options.quant == "int8-dynamic" and options.dtype == "fp16"
+    ):  # torchao's unscaled product would overflow
+        raise SetupError("quant: int8-dynamic needs dtype: bf16 or fp32, not fp16")
     if options.quant != "fp8-dynamic":
         return
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < FP8_CAPABILITY:

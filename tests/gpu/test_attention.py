@@ -67,7 +67,7 @@ ALL = {
     [
         ({}, {}, "native native native native native native"),
         (ALL, {}, "native flash flash _flash_3 flash flash"),
-        (ALL, {"hub_kernels": True}, "native flash_hub flash_hub _flash_3_hub flash_hub flash_hub"),
+        (ALL, {"hub_kernels": True}, "refused flash_hub flash_hub _flash_3_hub flash_hub flash_hub"),
         (ALL, {"deterministic": True}, "native native native native native native"),
         ({"flash": 0.97, "_flash_3": 1.5}, {}, "native native native native native native"),
         ({"_native_cudnn": 0.5}, {}, "native _native_cudnn _native_cudnn native native _native_cudnn"),
@@ -77,7 +77,10 @@ def test_auto_takes_the_clearly_fastest_exact_kernel(standin, ltx, kernels, inst
     kernels |= installed
     family, chosen = family_of(ltx), []
     for standin.capability in CARDS.values():
-        chosen.append(choose_backend(replace(HALF, **options), family, Mesh()))
+        try:
+            chosen.append(choose_backend(replace(HALF, **options), family, Mesh()))
+        except SetupError:
+            chosen.append("refused")
     assert chosen == want.split()
 
 

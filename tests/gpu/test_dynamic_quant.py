@@ -54,3 +54,8 @@ def test_fp8_matmuls_need_a_recent_gpu_and_bf16(standin, capability, options, wo
     standin.capability = capability
     with pytest.raises(SetupError, match=words):
         load(FOLDER, **options, quant="fp8-dynamic")
+
+
+def test_int8_matmuls_refuse_fp16():
+    with pytest.raises(SetupError, match="not fp16"):
+        load(FOLDER, dtype="fp16", quant="int8-dynamic")

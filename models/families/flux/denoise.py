@@ -34,7 +34,7 @@ from models.tensors import Tensors
 class FluxDenoiser(DenoiseStage):
     cfg_field = "true_cfg_scale"
 
-    def __init__(self, loader: Loader, text_length: int) -> None:
+    def __init__(self, loader: Loader, text_length: int = 512) -> None:
         self._text_length = text_length
         self.transformer = loader.model("transformer")
         self.channels: int = self.transformer.config.in_channels

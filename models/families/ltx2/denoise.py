@@ -83,6 +83,8 @@ class Ltx2Denoiser(DenoiseStage):
         self._second_loras = _second_stage_loras(loader, options)
         self.transformer = loader.model("transformer")
         self.parallel = VideoSequenceParallel(self.transformer, Attention(loader))
+        for block in self.transformer.transformer_blocks:
+            block.register_forward_pre_hook(_with_plain_stg_flag, with_kwargs=True)
         self._upsampler = Upsampler(loader, upsampler, options) if upsampler else None
         self.vae, self.audio_vae, self.scheduler = map(
             loader.checkpoint.config, ("vae", "audio_vae", "scheduler")
@@ -220,6 +222,11 @@ class Ltx2Sampler(Sampler):
         )
         pairs = zip(split.gather(video).chunk(copies), audio.chunk(copies), strict=True)
         return [{"video": video, "audio": audio} for video, audio in pairs]
+
+
+def _with_plain_stg_flag(_block: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """diffusers passes it as a CPU tensor, and branching on a tensor would break a compiled graph."""
+    return args, kwargs | {"all_perturbed": bool(kwargs.get("all_perturbed")), "perturbation_mask": None}
 
 
 def _sound_shape(spec: Spec, vae: Mapping[str, Any]) -> tuple[int, int, int]:

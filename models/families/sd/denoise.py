@@ -32,8 +32,6 @@ AESTHETIC_SCORES = {"cond": 6.0, "uncond": 2.5}  # the stock pipelines' defaults
 class SdDenoiser(DenoiseStage):
     def __init__(self, loader: Loader, xl: bool, scheduler: Mapping[str, Any]) -> None:
         self.unet = loader.model("unet")
-        if loader.device.type == "cpu" and loader.dtype == torch.bfloat16:
-            self.unet.to(memory_format=torch.channels_last)  # or oneDNN reorders around each convolution
         SdpaOverride(self.unet, loader)
         self.xl, self.scheduler = xl, scheduler
         self.refiner = is_refiner(loader.checkpoint)
@@ -72,7 +70,7 @@ class SdSampler(Sampler):
         self._scheduler.set_timesteps(**schedule or {"num_inference_steps": spec.steps})
         first = skipped_steps(spec) * self._scheduler.order
         self._timesteps = self._scheduler.timesteps[first:]
-        self._device_timesteps = self._timesteps.to(model.device)
+        self._device_timesteps = self._timesteps.to(model.device, torch.float32)  # whatever the scheduler
         self.steps = len(self._timesteps)
         self._pictures = stack_pictures(batch)
         # Otherwise the scheduler finds its first step by timestep, and custom sigmas can repeat a timestep.

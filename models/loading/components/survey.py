@@ -108,7 +108,8 @@ def _clash(component: str, options: LoadOptions) -> str | None:
     expert = "low" if component == "transformer_2" else "high"
     if denoiser and any(lora.merge and lora.expert in (expert, "both") for lora in options.loras.values()):
         return "merge"
-    return next((key for key in ("quant", "compile") if denoiser and getattr(options, key)), None)
+    keys = "quant", "compile", "cuda_graphs"
+    return next((key for key in keys if denoiser and getattr(options, key)), None)
 
 
 def _with_weights(checkpoint: Checkpoint) -> list[str]:

@@ -132,7 +132,7 @@ def test_unusable_files_and_names_are_refused(wan, state, tmp_path, monkeypatch,
     assert_refused(wan, tmp_path / "cut.gguf", "pip install '.[gguf]'")
 
 
-@pytest.mark.parametrize("setting", [{"quant": "int8"}, {"compile": True}])
+@pytest.mark.parametrize("setting", [{"quant": "int8"}, {"compile": True}, {"cuda_graphs": True}])
 def test_a_quantised_denoiser_refuses_quant_and_compile(wan, state, tmp_path, setting):
     write(tmp_path / "wan.gguf", state, "Q8_0")
     assert_refused(wan, tmp_path / "wan.gguf", f"{next(iter(setting))} cannot be combined", **setting)

@@ -12,11 +12,14 @@ import pytest
 import torch
 
 from models.check.inputs import inputs_for
+from models.engines.warm_up import _fitting
 from models.loading.options import LoadOptions, Lora
 from models.local import LocalPipeline
+from models.memory.stage import Budget
 from tests.gpu.cases import CASES
 from tests.models.families.video_parity import family_of
 from tests.models.parity import TOLERANCE, relative_error
+from tests.released import released
 from tests.tiny.lora import save_lora
 
 SIZE = ("width", "height", "num_frames")
@@ -75,7 +78,7 @@ def assert_agree(compiled, eager, specs, tolerance=TOLERANCE):
         ("wan-ti2v", "2.2-ti2v", 7),
         ("wan", "2.1-vace", 10),
         ("ltx", "0.9.5", 4),
-        ("ltx2", "2.0", 8),
+        ("ltx2", "2.3", 8),
         ("cogvideox", "5b", 4),
         ("flux", "dev", 6),
         ("flux2-klein", "klein-base", 6),
@@ -84,6 +87,8 @@ def assert_agree(compiled, eager, specs, tolerance=TOLERANCE):
 )
 def test_no_task_size_prompt_or_guidance_compiles_again(saved, graphs, name, form, most):
     case = CASES[name]
+    if name == "ltx2":
+        case = replace(case, options=case.options | {"spatio_temporal_guidance_blocks": [0]})
     compiled, eager = pipelines(saved(case.save, form), case)
     assert 0 < len(graphs) <= most
     card, size = eager.text.card, {name: getattr(case.spec, name) for name in SIZE}
@@ -95,6 +100,19 @@ def test_no_task_size_prompt_or_guidance_compiles_again(saved, graphs, name, for
         assert_agree(compiled, eager, [spec])
     if size["num_frames"] == 1:
         assert_agree(compiled, eager, [specs[0].item(k) for k in range(3)])
+
+
+def test_forms_that_the_plan_has_no_room_for_warm_up_at_a_smaller_size(tmp_path):
+    family, options = family_of(released("Wan2.2-TI2V-5B-Diffusers", tmp_path)), LoadOptions(dtype="bf16")
+    memory, spec = family.memory("denoiser", options), family.card.default_spec()
+    tight, roomy = (replace(options, budget=Budget(n * memory.peak(spec), memory)) for n in (1, 2))
+    assert _fitting(spec, family.card, roomy) == spec
+    smaller = _fitting(spec, family.card, tight)
+    assert (
+        memory.peak(replace(smaller, task="i2v"))
+        <= memory.peak(spec)
+        < memory.peak(replace(spec, task="i2v"))
+    )
 
 
 def _agree_on_ranks(mesh, folder):
