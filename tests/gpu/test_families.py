@@ -37,8 +37,8 @@ class Model:
     def load(self, **options):
         return load(self.folder, family=self.case.options, **options)
 
-    def run(self, pipeline):
-        return pipeline.generate([self.case.spec], self.case.pictures)
+    def run(self, pipeline, seeds=1):
+        return pipeline.generate([self.case.spec.item(k) for k in range(seeds)], self.case.pictures * seeds)
 
     def move_to_device(self, gpu):
         """Runs once in bf16, and notes the bytes that the pipeline holds on the device afterwards."""
@@ -46,11 +46,11 @@ class Model:
         self.bf16 = self.run(self.on_device)
         self.held = gpu.allocated() - before
 
-    def run_with(self, **engines):
+    def run_with(self, seeds=1, **engines):
         """The output of the pipeline on the device, with some of its engines replaced."""
         pipeline = copy.copy(self.on_device)
         vars(pipeline).update(engines)
-        return self.run(pipeline)
+        return self.run(pipeline, seeds)
 
     def run_on_device(self, gpu, **options):
         """The output, and the bytes that the pipeline holds on the device afterwards."""
@@ -58,13 +58,14 @@ class Model:
         pipeline = self.load(**ON_DEVICE, **options)
         return self.run(pipeline), gpu.allocated() - before
 
-    def errors(self, latents, frames):
+    def errors(self, latents, frames, exact=None):
         """Relative in the last latents, and in levels of 255 in the frames."""
-        levels = np.sqrt(np.mean((frames.astype(float) - self.exact.frames) ** 2))
-        return np.array([relative_error(latents, self.exact.steps[-1]), levels])
+        exact = exact or self.exact
+        levels = np.sqrt(np.mean((frames.astype(float) - exact.frames) ** 2))
+        return np.array([relative_error(latents, exact.steps[-1]), levels])
 
-    def errors_of(self, output):
-        return self.errors(output.steps[-1], output.frames)
+    def errors_of(self, output, exact=None):
+        return self.errors(output.steps[-1], output.frames, exact)
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -158,9 +159,13 @@ def test_a_step_waits_for_the_device_once(model, gpu):
 
 
 def test_each_stage_alone_on_the_cpu(model, gpu):
+    """Over several seeds, because one tiny clip's pixel error varies threefold with the rounding."""
+    seeds = min(4, model.on_cpu.text.card.max_batch)
+    exact = model.run(model.on_cpu, seeds)
+    on_device = model.errors_of(model.run_with(seeds), exact)
     for stage in ENGINES:
-        errors = model.errors_of(model.run_with(**{stage: getattr(model.on_cpu, stage)}))
-        assert (errors <= 1.5 * model.errors_of(model.bf16)).all(), (stage, errors)
+        errors = model.errors_of(model.run_with(seeds, **{stage: getattr(model.on_cpu, stage)}), exact)
+        assert (errors <= 1.5 * on_device).all(), (stage, errors)
 
 
 @contextlib.contextmanager
