@@ -47,7 +47,6 @@ class WanDenoiser(DenoiseStage):
         return WanSampler(self, batch)
 
     def warm_up(self, spec: Spec) -> None:
-        """Both experts share their graphs, so the first step is enough."""
         text = {"text": torch.zeros(8, self.config["text_dim"], device=self.device)}
         picture, shape = {}, self.latent_shape(spec)
         if self.form == "vace":  # whatever the task, so that the control blocks are compiled too
