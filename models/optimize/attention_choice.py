@@ -1,5 +1,6 @@
 """Resolves the setting `attention` at start-up. On a GPU, `auto` times the exact kernels that are present."""
 
+import contextlib
 import logging
 import math
 import time
@@ -55,8 +56,9 @@ def attention_shape(family: Family, options: LoadOptions, mesh: Mesh) -> Shape:
     parts = memory.activations.parts if memory and isinstance(memory.activations, PeakOfParts) else ()
     if not (model := next((part for part in parts if isinstance(part, DenoiserActivations)), None)):
         return USUAL_SHAPE
-    has_config = family.checkpoint.file("transformer/config.json")
-    config = family.checkpoint.config("transformer") if has_config else {}
+    config = {}
+    with contextlib.suppress(SetupError):  # MAGI-2 keeps its config elsewhere, and has the usual head size
+        config = family.checkpoint.config("transformer")
     tokens = model.tokens(family.card.default_spec()) + model.joint_tokens
     heads = config.get("num_attention_heads", USUAL_SHAPE[1]) // mesh.sequence.size
     return tokens, max(1, heads), config.get("attention_head_dim", USUAL_SHAPE[2])

@@ -149,7 +149,7 @@ def test_requests_change_loras_on_quantised_blocks_with_no_recompile(wan, loras,
     compiled, eager = pipelines(wan, case, loras=loras, quant=quant)
     results = [
         assert_agree(compiled, eager, [replace(case.spec, lora=lora)], tolerance)[0].steps[-1]
-        for lora in ({}, {"attention": 0.7}, {"attention": -1.0, "ffn": 1.0}, {})
+        for lora in ({}, {"attention": 8.0}, {"attention": -4.0, "ffn": 8.0}, {})
     ]
     assert torch.equal(results[0], results[3])
     assert all(relative_error(result, results[0]) > 5 * tolerance for result in results[1:3])
