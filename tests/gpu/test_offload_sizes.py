@@ -40,7 +40,7 @@ def test_bytes_a_step_for_wan_14b_at_720p_on_a_24_gb_card(
     )
     budget = Budget(usable_bytes(24 * GIB, processes=3), wan.memory("denoiser", options))
     engine = DenoiseEngine(wan, replace(options, budget=budget))
-    rows = [pack_all({"text": torch.zeros(20, 4096, dtype=torch.bfloat16)})]
+    rows = [pack_all({"text": torch.zeros(512, 4096, dtype=torch.bfloat16)})]  # the plan is for the longest
     spec = Spec("a red circle", 1280, 720, 81, 16, 50, guidance_scale=5.0)
     engine.start([spec], EncodedText(rows, rows, [], Trace()), None)
     engine.step()
