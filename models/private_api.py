@@ -22,9 +22,6 @@ USED_IN_PLACE = {
     "_scaled_dot_product_efficient_attention": "families/magi2",
     "_scaled_dot_product_flash_attention": "families/magi2",
     "_scaled_dot_product_flash_attention_for_cpu": "families/magi2",
-    # oneDNN's linear layer, with weights that are packed once.
-    "_linear_pointwise": "vlm",
-    "_reorder_linear_weight": "vlm",
     # The positions that `generate` would compute. Qwen's have three dimensions.
     "_prepare_position_ids_for_generation": "vlm",
     # Where SDXL's stock inpainting encodes its picture, without the VAE's statistics.
@@ -69,9 +66,9 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def onednn_weight(weight: torch.Tensor) -> torch.Tensor:
-    """A linear layer's weight in the blocked layout that oneDNN prefers for a few hundred rows of input."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 512)
+def onednn_weight(weight: torch.Tensor, rows: int = 512) -> torch.Tensor:
+    """A linear layer's weight in the blocked layout that oneDNN prefers for about this many rows of input."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
 
 
 def configure_compiler(recompile_limit: int) -> None:

@@ -4,6 +4,8 @@ from functools import partial
 
 import torch
 
+from models import private_api
+
 # Packing doubles the weights' memory: some models still read the original weights.
 _MAX_PARAMETERS = 10**9
 _TYPICAL_ROWS = 8
@@ -20,9 +22,9 @@ def pack_linears(model: torch.nn.Module) -> None:
         return
     for module in model.modules():
         if type(module) is torch.nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32:
-            packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), _TYPICAL_ROWS)
+            packed = private_api.onednn_weight(module.weight, _TYPICAL_ROWS)
             module.forward = partial(_linear, packed, module.bias)  # type: ignore[method-assign]
 
 
 def _linear(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return private_api.onednn_linear(inputs, weight, bias)
