@@ -135,6 +135,18 @@ def repeated_block_names(model: torch.nn.Module) -> Iterable[str]:
     return getattr(model, "_repeated_blocks", ())
 
 
+def tensor_parallel_layers(model: torch.nn.Module) -> dict[str, tuple[int, tuple[int, ...]]]:
+    """By diffusers' own plan: the dimension along which each layer's weight is split, and its fused parts."""
+    from diffusers.hooks.tensor_parallel import resolve_tp_shard_specs
+
+    specs = resolve_tp_shard_specs(model, getattr(model, "_tp_plan", None) or {}, 1)
+    return {
+        key.removesuffix(".weight"): (spec.dim, tuple(spec.block_sizes))
+        for key, spec in specs.items()
+        if key.endswith(".weight")
+    }
+
+
 def current_class(library: str, name: str) -> tuple[str, str]:
     """Where diffusers now finds a class that an older model_index.json names."""
     from diffusers.utils import deprecation_utils as renames

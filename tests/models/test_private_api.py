@@ -120,6 +120,14 @@ def test_onednn_computes_a_linear_layer_from_plain_and_packed_weights():
             torch.testing.assert_close(private_api.onednn_linear(x, form, x[0]), linear(x, weight, x[0]))
 
 
+def test_diffusers_plan_gives_each_layers_dimension_and_fused_parts():
+    with torch.device("meta"):
+        layers = private_api.tensor_parallel_layers(diffusers.FluxTransformer2DModel(num_layers=1))
+    assert layers["transformer_blocks.0.attn.to_q"] == (0, (3072,))
+    assert layers["single_transformer_blocks.37.proj_out"] == (1, (3072, 12288))
+    assert private_api.tensor_parallel_layers(torch.nn.Linear(2, 2)) == {}
+
+
 def test_transformers_computes_positions_for_generation():
     method = transformers.GenerationMixin._prepare_position_ids_for_generation
     assert list(inspect.signature(method).parameters) == ["self", "inputs_tensor", "model_kwargs"]

@@ -15,7 +15,7 @@ Rotation = tuple[torch.Tensor, torch.Tensor]  # sines and cosines, [tokens, angl
 class SelfAttention(nn.Module):
     def __init__(self, arch: TransformerConfig, weight_sets: int, dtype: torch.dtype, backend: str) -> None:
         super().__init__()
-        self._heads, self._backend = (arch.heads, arch.head_dim), backend
+        self._head_dim, self._backend = arch.head_dim, backend
         width = arch.hidden_size
         self.pre_norm = ModalityRMSNorm(weight_sets, width)
         self.q_norm, self.k_norm = (
@@ -29,7 +29,8 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: torch.Tensor, tokens: PackedSequence, rotation: Rotation) -> torch.Tensor:
         x = self.pre_norm(x, tokens).to(x.dtype)
-        q, k, v = self.linear_qkv(x, tokens).unflatten(1, (3, *self._heads)).unbind(1)
+        heads = self.sinks.shape[1]  # under tensor parallelism, this rank's
+        q, k, v = self.linear_qkv(x, tokens).unflatten(1, (3, heads, self._head_dim)).unbind(1)
         q = _rotate(self.q_norm(q, tokens), *rotation).to(x.dtype)
         k = _rotate(self.k_norm(k, tokens), *rotation).to(x.dtype)
         own_sinks = ulysses.split(tokens.axis, self.sinks)[0]

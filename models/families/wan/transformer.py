@@ -169,7 +169,7 @@ def _with_padding_bias(keys: torch.Tensor, copies: int) -> torch.Tensor:
 
 
 def _heads(attn: Any, x: torch.Tensor) -> torch.Tensor:
-    return x.unflatten(2, (attn.heads, x.shape[2] // attn.heads))
+    return x.unflatten(2, (-1, attn.inner_dim // attn.heads))  # under tensor parallelism, this rank's heads
 
 
 def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
+import torch.distributed as dist
+
+from models.parallel.tensor import Share
 
 Product = tuple[torch.Tensor, ...]  # matrices to multiply: (up, down), or a single one
 Tensors = dict[str, torch.Tensor]  # a layer's, by role
@@ -23,6 +26,7 @@ class Patch:
     rows: tuple[slice, ...] | None = None  # this parameter's, if the file has it fused or reordered
     # DoRA: the norm of each output (a column vector) or of each input (a row vector) once patched.
     magnitude: torch.Tensor | None = None
+    share: Share | None = None  # this tensor-parallel rank's, if it is still to be taken from the change
 
     @property
     def shape(self) -> tuple[int, int] | None:
@@ -46,6 +50,16 @@ class Patch:
         products = tuple((_take(first, rows), *rest) for first, *rest in self.products)
         return replace(self, products=products, magnitude=magnitude)
 
+    def take_share(self, share: Share) -> "Patch":
+        """The patch for a tensor-parallel rank's share of the parameter."""
+        if self.is_plain:
+            factors, outer = list(self.products[0]), -1 if share.dim == 1 else 0
+            factors[outer] = share.take(factors[outer])
+            return replace(self, products=(tuple(factors),))
+        if self.magnitude is not None and self.magnitude.shape[share.dim or 0] > 1:
+            return replace(self, share=share, magnitude=share.take(self.magnitude))
+        return replace(self, share=share)
+
     def moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Patch":
         products = tuple(tuple(map(move, product)) for product in self.products)
         return replace(
@@ -59,6 +73,7 @@ class Patch:
         matrices = [functools.reduce(torch.matmul, [m.float() for m in p]) for p in self.products]
         delta = functools.reduce(self.combine, matrices)
         delta = self.scale * (_take(delta, self.rows) if self.rows else delta)
+        delta = self.share.take(delta) if self.share else delta
         if self.magnitude is None:
             return delta
         base = weight().float().reshape(len(delta), -1)
@@ -66,6 +81,11 @@ class Patch:
         inputs = self.magnitude.shape[1]
         patched = (base + delta).reshape(len(delta), inputs, -1)
         norm = torch.linalg.vector_norm(patched, dim=(0, 2) if inputs > 1 else (1, 2), keepdim=True)
+        if self.share and self.share.dim == (
+            0 if inputs > 1 else 1
+        ):  # other ranks hold the rest of each norm
+            dist.all_reduce(norm.square_(), group=self.share.axis.group)
+            norm.sqrt_()
         return (patched * (self.magnitude[..., None] / norm.clamp_min(1e-12))).flatten(1) - base
 
 

@@ -10,6 +10,7 @@ import torch
 from models.errors import BadLora
 from models.optimize.lora.layouts import SWAPPED, rules_for
 from models.optimize.lora.patches import Patch, matrix_shape
+from models.parallel.tensor import Share, share_of
 
 LAYERS_WITH_BIAS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 # Layers that only some variants of a model have. A LoRA made for one variant is commonly used on another.
@@ -36,6 +37,15 @@ class Target:
             sides = self.layer.out_features, self.layer.in_features
             return sides if self.parameter == "weight" else sides[:1]
         return (len(self.layer.weight),) if self.tensor is None else tuple(self.tensor.shape)
+
+    @property
+    def share(self) -> Share | None:
+        """The part of the parameter that a tensor-parallel rank holds. `shape` is that part's."""
+        return share_of(self.layer, self.parameter)
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.share.whole_shape(self.shape) if self.share else self.shape
 
     @property
     def is_quantised(self) -> bool:
@@ -66,12 +76,16 @@ class Targets:
 
     def fit(self, layer: str, parameter: str, patch: Patch) -> list[tuple[Target, Patch]]:
         """Each parameter with its part of `patch`. Empty if the model has no such layer."""
+        fitted = self._fit_whole(layer, parameter, patch)
+        return [(target, part.take_share(target.share) if target.share else part) for target, part in fitted]
+
+    def _fit_whole(self, layer: str, parameter: str, patch: Patch) -> list[tuple[Target, Patch]]:
         name = _flat(layer) if (_flat(layer), parameter) in self._by_name else self._translate(layer)
         found = [self._by_name.get((each, parameter)) for each in _expand(name.removesuffix(SWAPPED))]
         targets = [target for target in found if target]
         if len(targets) < len(found):
             return []
-        shapes = [matrix_shape(target.shape) for target in targets]
+        shapes = [matrix_shape(target.whole_shape) for target in targets]
         rows, columns = sum(shape[0] for shape in shapes), shapes[0][1]
         if name in _INPUT_LAYERS:
             patch = _widened(patch, columns)
@@ -81,7 +95,7 @@ class Targets:
             )
             raise BadLora(f"{made}, and the model's layer is {_size((rows, columns))}")
         if len(targets) == 1 and not name.endswith(SWAPPED):
-            _check_magnitude(patch, targets, [(rows, 1), (1, (*targets[0].shape, 1)[1])])
+            _check_magnitude(patch, targets, [(rows, 1), (1, (*targets[0].whole_shape, 1)[1])])
             return [(targets[0], patch)]
         _check_magnitude(patch, targets, [(rows, 1)])
         if name.endswith(SWAPPED):
