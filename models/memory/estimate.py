@@ -71,6 +71,22 @@ def _with_cuda_graphs(memory: StageMemory, family: Family, options: LoadOptions)
     return replace(memory, modules=(*memory.modules, ModuleSize("cuda_graphs", peak)))
 
 
+def read_denoiser(
+    family: Family, options: LoadOptions
+) -> tuple[Component, denoisers.DenoiserActivations, int] | None:
+    """The denoiser's tensors, the rule that counts its tokens, and the longest prompt. None if unknown."""
+    checkpoint = family.checkpoint
+    if not is_reachable(checkpoint, INDEX) or checkpoint.file(INDEX) is None:
+        return None
+    classes = {name: entry for name, entry in checkpoint.components().items() if _is_loaded(family, name)}
+    names = [name for name in classes if name.startswith(DENOISERS)][:1]
+    dtypes = dict.fromkeys(names, options.dtype)
+    parts = read_components(checkpoint, classes, names, survey(checkpoint, options), dtypes)
+    if not parts or (rule := _denoiser(family, parts, options, 1, 1)) is None:
+        return None
+    return parts[names[0]], rule, _text_length(family)
+
+
 def check_components(family: Family, options: LoadOptions) -> None:
     """Refuses, from file headers, the replaced and quantised components that loading would refuse."""
     surveyed = survey(family.checkpoint, options)
