@@ -80,16 +80,15 @@ def _bind_stages(model: ServedModel, placement: Placement) -> dict[str, Applicat
         deployment = serve.deployment(**defaults)(stage_class).options(name=setup.name, **options)
         return {setup.name: deployment.bind(model.family, setup, *arguments)}
 
-    cfg, sequence = model.settings.cfg_parallel, model.settings.sequence_parallel
+    layout = model.settings.parallel
     rank_bundle = {"CPU": CPU_SHARE} | ({"GPU": placement.denoiser} if placement.denoiser else {})
     denoiser = bind(
         Denoiser,
         "denoiser",
-        cfg,
-        sequence,
+        layout,
         ray_actor_options={"num_cpus": CPU_SHARE},
         # The first bundle is the coordinator's.
-        placement_group_bundles=[{"CPU": CPU_SHARE}, *[rank_bundle] * (cfg * sequence)],
+        placement_group_bundles=[{"CPU": CPU_SHARE}, *[rank_bundle] * layout.ranks],
         placement_group_strategy="STRICT_PACK" if placement.one_node else "PACK",
     )
     # One call a replica, so that the parts of a parallel decode go to different replicas.

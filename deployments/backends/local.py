@@ -130,7 +130,7 @@ def _check_one_process_suffices(settings: Settings) -> None:
     if settings.wait_for_resources:
         raise SetupError(f"wait_for_resources needs a cluster that can grow; remove it, {fix}")
     for model in settings.models:
-        for key in ("cfg_parallel", "sequence_parallel", "vae_parallel"):
+        for key in (*model.parallel.degrees, "vae_parallel"):
             if getattr(model, key) > 1:
                 raise SetupError(f"{key}: {getattr(model, key)} needs several processes; set it to 1, {fix}")
     if len({model.deterministic for model in settings.models}) > 1:

@@ -15,6 +15,7 @@ from deployments.runtime.ray_worker import RayWorker
 from models.families.protocol import Family
 from models.loading.options import LoadOptions
 from models.out_of_memory import use_expandable_segments
+from models.parallel.layout import ParallelLayout
 
 if TYPE_CHECKING:
     from models.parallel.mesh import Mesh
@@ -32,8 +33,7 @@ class RankConfig:
     """What a rank needs in order to join its process group."""
 
     rank: int
-    cfg_parallel: int
-    sequence_parallel: int
+    layout: ParallelLayout
     rendezvous: tuple[str, int] | None  # rank 0's host and port; None for a group of one
     gpus_on_node: list[str]  # the GPUs of all the group's ranks on this node
 
@@ -81,5 +81,4 @@ def _join_mesh(
         torch.cuda.set_device(config.gpus_on_node.index(str(gpu)))
     if not config.rendezvous:
         return None
-    degrees = config.cfg_parallel, config.sequence_parallel
-    return join(config.rank, *degrees, options.device, config.rendezvous, listener)
+    return join(config.rank, config.layout, options.device, config.rendezvous, listener)

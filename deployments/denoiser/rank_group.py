@@ -15,6 +15,7 @@ from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.errors import RankGroupLost
 from models.errors import GenerationError, Refused
 from models.families.protocol import Family
+from models.parallel.layout import ParallelLayout
 
 logger = logging.getLogger("ray.serve")
 
@@ -38,18 +39,16 @@ class RankGroup:
         self.locations: list[RankLocation] = []
         self.lost: str | None = None
 
-    async def load(
-        self, family: Family, setup: StageSetup, cfg_parallel: int, sequence_parallel: int
-    ) -> None:
+    async def load(self, family: Family, setup: StageSetup, layout: ParallelLayout) -> None:
         locations = await asyncio.gather(*(rank.location.remote() for rank in self.ranks))
-        # A sequence-parallel group is made of consecutive ranks, so sorting by node keeps it on one node.
+        # The ranks that exchange the most are consecutive, so sorting by node keeps them on one node.
         order = sorted(range(len(locations)), key=lambda i: (locations[i].node, locations[i].gpu))
         self.ranks, self.locations = [self.ranks[i] for i in order], [locations[i] for i in order]
         rendezvous = await self.ranks[0].open_rendezvous.remote() if len(self.ranks) > 1 else None
         loads = []
         for index, (rank, at) in enumerate(zip(self.ranks, self.locations, strict=True)):
             gpus = [other.gpu for other in self.locations if other.node == at.node and other.gpu is not None]
-            config = RankConfig(index, cfg_parallel, sequence_parallel, rendezvous, gpus)
+            config = RankConfig(index, layout, rendezvous, gpus)
             loads.append(rank.load.remote(family, setup, config))
             logger.info("Rank %d is process %d on node %s, GPU %s", index, at.pid, at.node[:8], at.gpu)
         try:

@@ -70,7 +70,7 @@ def _with_stages(
     for stage, name in deployment_names(model.name, models).items():
         share = getattr(placed, stage)
         options = replace(model.load_options(real_gpus and share > 0, nodes), shares_gpu=0 < share < 1)
-        memory = model.family.memory(stage, options, settings.cfg_parallel, settings.sequence_parallel)
+        memory = model.family.memory(stage, options, settings.cfg_parallel, settings.parallel.token_shards)
         stages[stage] = StageSetup(name, options, memory, share=share)
     miniature = (
         sum(s.memory.weights if s.memory else MINIATURE_BYTES for s in stages.values()) < MINIATURE_BYTES

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from deployments.planning.hardware import Node
 from deployments.settings.model import GpuShares, ModelSettings
 from models.errors import SetupError
+from models.parallel.layout import ParallelLayout
 from models.spec.card import Card
 
 # Ray's CPUs are bookkeeping, not a limit. A small share lets all stages start on two cores.
@@ -34,16 +35,22 @@ class SharePlan:
 
 
 def check_layout(model: ModelSettings, card: Card) -> None:
-    for key, valid in (("cfg_parallel", card.cfg_degrees), ("sequence_parallel", card.sequence_degrees)):
-        if getattr(model, key) not in valid:
-            raise SetupError(
-                f"{key}: {getattr(model, key)} does not suit {model.source}; "
-                f"valid: {', '.join(map(str, valid))}"
-            )
+    valid_degrees = {
+        "cfg_parallel": card.cfg_degrees,
+        "sequence_parallel": card.sequence_degrees,
+        "ring_parallel": (model.ring_parallel,) if card.splits_tokens else (1,),
+        "tensor_parallel": card.tensor_degrees,
+    }
+    for key, degree in model.parallel.degrees.items():
+        if degree not in (valid := valid_degrees[key]):
+            message = f"{key}: {degree} does not suit {model.source}; valid: {', '.join(map(str, valid))}"
+            if key == "sequence_parallel" and card.splits_tokens:
+                message += ". ring_parallel splits the tokens over any number of ranks"
+            raise SetupError(message)
 
 
 def check_span(model: ModelSettings, rank_share: float, largest_node: float) -> None:
-    if _ranks(model) > largest_node > 0 and 0 < rank_share < SHARED_RANK_AMONG_NODES:
+    if model.parallel.ranks > largest_node > 0 and 0 < rank_share < SHARED_RANK_AMONG_NODES:
         raise SetupError(f"gpus.denoiser: for ranks on several nodes, valid: {SHARED_RANK_AMONG_NODES} to 1")
 
 
@@ -59,7 +66,7 @@ def plan(
         # The nodes may turn out smaller than a group. Ray still keeps it on one where it can.
         placements = [_placement(model, 1, small) for model, _ in models]
         spanning = [
-            replace(placed, one_node=not placed.denoiser or _ranks(model) == 1)
+            replace(placed, one_node=not placed.denoiser or model.parallel.ranks == 1)
             for (model, _), placed in zip(models, placements, strict=True)
         ]
         return SharePlan(spanning, small)
@@ -68,13 +75,14 @@ def plan(
     largest = max(gpus.values(), default=0)
     on_gpus = [(model, card) for model, card in models if _asked(model).denoiser != 0]
     for model, card in on_gpus if gpus else ():
-        if not _take(dict(gpus), model, largest):
-            raise SetupError(_too_large(model, card, gpus))
+        if not _take(dict(gpus), model.parallel, largest):
+            raise SetupError(_too_large(model.parallel, card, gpus))
 
     def ranks_fit(room: int) -> bool:
         """Whether the ranks fit even if the other stages start first and take `room` GPUs a node."""
         free = {node: max(0, count - room) for node, count in gpus.items()}
-        return all(_take(free, model, largest) for model, _ in sorted(on_gpus, key=lambda m: -_ranks(m[0])))
+        layouts = sorted((model.parallel for model, _ in on_gpus), key=lambda layout: -layout.ranks)
+        return all(_take(free, layout, largest) for layout in layouts)
 
     shared = SHARED_RANK if len(gpus) == 1 else SHARED_RANK_AMONG_NODES
     if not gpus:
@@ -87,15 +95,11 @@ def plan(
         rank = small = _share(1 - shared, small_stages + len(models))
 
     placements = [
-        _placement(model, max(rank, shared) if rank and _ranks(model) > 1 else rank, small, largest)
+        _placement(model, max(rank, shared) if rank and model.parallel.ranks > 1 else rank, small, largest)
         for model, _ in models
     ]
     free = _check_total([model for model, _ in models], placements, sum(node.gpus for node in nodes))
     return SharePlan(placements, small, tuple(free))
-
-
-def _ranks(model: ModelSettings) -> int:
-    return model.cfg_parallel * model.sequence_parallel
 
 
 def _asked(model: ModelSettings) -> GpuShares:
@@ -109,16 +113,16 @@ def _share(total: float, parts: int) -> float:
 def _placement(model: ModelSettings, rank: float, small: float, largest_node: float = math.inf) -> Placement:
     auto = {"text_encoder": small, "denoiser": rank, "vae_decoder": small}
     shares = auto | _asked(model).model_dump(exclude_none=True)
-    if _ranks(model) > 1 and 0 < shares["denoiser"] <= 0.5:
+    if model.parallel.ranks > 1 and 0 < shares["denoiser"] <= 0.5:
         raise SetupError("gpus.denoiser: every rank needs a GPU of its own; valid: 0, or above 0.5 up to 1")
     check_span(model, shares["denoiser"], largest_node)
-    return Placement(**shares, one_node=not shares["denoiser"] or _ranks(model) <= largest_node)
+    return Placement(**shares, one_node=not shares["denoiser"] or model.parallel.ranks <= largest_node)
 
 
-def _take(free: dict[str, int], model: ModelSettings, largest_node: int) -> bool:
-    """Takes a GPU for each rank: all on one node if possible, else each sequence group on one node."""
-    whole = _ranks(model) <= largest_node
-    for size in [_ranks(model)] if whole else [model.sequence_parallel] * model.cfg_parallel:
+def _take(free: dict[str, int], layout: ParallelLayout, largest_node: int) -> bool:
+    """Takes a GPU for each rank: all on one node if possible, else in the groups that must share a node."""
+    size = layout.ranks if layout.ranks <= largest_node else layout.ranks_on_one_node
+    for _ in range(layout.ranks // size):
         fitting = [node for node, count in free.items() if count >= size]
         if not fitting:
             return False
@@ -126,17 +130,23 @@ def _take(free: dict[str, int], model: ModelSettings, largest_node: int) -> bool
     return True
 
 
-def _too_large(model: ModelSettings, card: Card, gpus: dict[str, int]) -> str:
+def _too_large(layout: ParallelLayout, card: Card, gpus: dict[str, int]) -> str:
     valid = [
         f"{cfg}x{sequence}"
         for cfg in card.cfg_degrees
         for sequence in card.sequence_degrees
-        if _take(dict(gpus), ModelSettings(cfg_parallel=cfg, sequence_parallel=sequence), max(gpus.values()))
+        if _take(dict(gpus), replace(layout, cfg=cfg, sequence=sequence), max(gpus.values()))
     ]
+    others = [f"{key} {degree}" for key, degree in list(layout.degrees.items())[2:] if degree > 1]
+    asked = " x ".join([f"cfg_parallel {layout.cfg}", f"sequence_parallel {layout.sequence}", *others])
+    advice = f"valid here: {', '.join(valid)}"
+    if others:
+        advice = f"lower {' or '.join(others)}" + (
+            f", or set the first two to {', '.join(valid)}" if valid else ""
+        )
     return (
-        f"cfg_parallel {model.cfg_parallel} x sequence_parallel {model.sequence_parallel} needs "
-        f"{_ranks(model)} GPUs, {model.sequence_parallel} to a node, but the cluster's nodes have "
-        f"{', '.join(map(str, gpus.values()))}; valid here: {', '.join(valid)}. "
+        f"{asked} needs {layout.ranks} GPUs, {layout.ranks_on_one_node} to a node, but the cluster's nodes "
+        f"have {', '.join(map(str, gpus.values()))}; {advice}. "
         "On an autoscaled cluster, set wait_for_resources"
     )
 
@@ -144,14 +154,14 @@ def _too_large(model: ModelSettings, card: Card, gpus: dict[str, int]) -> str:
 def _check_total(models: Sequence[ModelSettings], placements: Sequence[Placement], gpus: int) -> list[float]:
     shares = []
     for model, placed in zip(models, placements, strict=True):
-        shares += [placed.text_encoder, *[placed.denoiser] * _ranks(model)]
+        shares += [placed.text_encoder, *[placed.denoiser] * model.parallel.ranks]
         shares += [placed.vae_decoder] * model.vae_parallel
     free = [1.0] * gpus
     for share in sorted(filter(None, shares), reverse=True):
         if not take_share(free, share):
             raise SetupError(
                 f"gpus: the shares {', '.join(f'{s:g}' for s in shares if s)} do not fit on the cluster's "
-                f"{gpus} GPUs; lower them or cfg_parallel x sequence_parallel, use auto, or set "
+                f"{gpus} GPUs; lower them or the number of ranks, use auto, or set "
                 "wait_for_resources"
             )
     return free

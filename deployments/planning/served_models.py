@@ -56,7 +56,7 @@ class ServedModel:
 
     def processes(self, stage: str) -> int:
         """How many processes of this stage work on one request."""
-        ranks = self.settings.cfg_parallel * self.settings.sequence_parallel
+        ranks = self.settings.parallel.ranks
         return {"denoiser": ranks, "vae_decoder": self.settings.vae_parallel}.get(stage, 1)
 
     def max_batch(self, spec: Spec) -> int:

@@ -6,12 +6,14 @@ from pydantic import Field, field_validator, model_validator
 
 from deployments.settings.base import Auto, Folder, Section, Source, Weights
 from models.errors import SetupError
+from models.parallel.layout import ParallelLayout
 from models.spec.card import Card
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,4}(x[1-9][0-9]{0,4}){1,2}$")]  # 1024x1024, or 832x480x81
 OFFLOADED = ("model", "sequential")
+MAX_RING = 64
 
 
 class GpuShares(Section):
@@ -55,6 +57,9 @@ class ModelSettings(Section):
     vae_dtype: Auto[Literal["bf16", "fp16", "fp32"]] = None
     cfg_parallel: int = 1  # the family's card says which are valid
     sequence_parallel: int = 1
+    ring_parallel: Annotated[int, Field(ge=1, le=MAX_RING)] = 1
+    tensor_parallel: int = 1
+    shard_weights: bool = False
     threads: Auto[Count] = None
     attention: str = "auto"
     hub_kernels: bool = False
@@ -71,6 +76,11 @@ class ModelSettings(Section):
     cache_negative: bool = False
     deterministic: bool = False
     max_pixels: Auto[Count] = None  # width x height x frames of one clip
+
+    @property
+    def parallel(self) -> ParallelLayout:
+        degrees = self.cfg_parallel, self.sequence_parallel, self.ring_parallel, self.tensor_parallel
+        return ParallelLayout(*degrees, self.shard_weights)
 
 
 def compile_obstacle(settings: ModelSettings, card: Card) -> str | None:
@@ -91,7 +101,7 @@ def check_settings(settings: ModelSettings, card: Card) -> None:
         raise SetupError(f"cache_negative: {settings.source} takes no negative prompt; valid: false")
     if settings.compile and (obstacle := compile_obstacle(settings, card)):
         raise SetupError(f"compile cannot be combined with {obstacle}; valid: auto, false")
-    times_kernels = card.sequence_degrees != (1,) and settings.dtype != "fp32" and not settings.deterministic
+    times_kernels = card.splits_tokens and settings.dtype != "fp32" and not settings.deterministic
     if settings.hub_kernels and not (settings.attention == "auto" and times_kernels):
         raise SetupError(
             "hub_kernels only adds to the choices of attention: auto, which has none in fp32, under "
@@ -125,6 +135,7 @@ def _cuda_graphs_obstacle(settings: ModelSettings, card: Card) -> str | None:
         f"the {card.family} family": not card.records_graphs,
         "offload": settings.offload in OFFLOADED,
         "sequence_parallel": settings.sequence_parallel > 1,
+        "ring_parallel": settings.ring_parallel > 1,
         # Uncompiled, its layers wait for the GPU.
         "int8-dynamic unless compile is true": settings.quant == "int8-dynamic" and not settings.compile,
         "lora_dir": settings.lora_dir,

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from models.check.report import MachineResult
+from models.parallel.layout import ParallelLayout
 from models.parallel.mesh import join
 
 TIMEOUT_S = 120
@@ -73,7 +74,7 @@ def _run_rank(device: str, rank: int, ranks: int, port: int, listener_fd: int) -
     if device == "cuda":
         torch.cuda.set_device(rank)
     listener = socket.socket(fileno=listener_fd) if rank == 0 else None
-    group = join(rank, 1, ranks, device, ("127.0.0.1", port), listener).sequence.group
+    group = join(rank, ParallelLayout(sequence=ranks), device, ("127.0.0.1", port), listener).sequence.group
 
     def message(sender: int, receiver: int) -> torch.Tensor:
         return torch.arange(ELEMENTS[device], dtype=torch.int32, device=device) + sender * ranks + receiver

@@ -60,7 +60,7 @@ def attention_shape(family: Family, options: LoadOptions, mesh: Mesh) -> Shape:
     with contextlib.suppress(SetupError):  # MAGI-2 keeps its config elsewhere, and has the usual head size
         config = family.checkpoint.config("transformer")
     tokens = model.tokens(family.card.default_spec()) + model.joint_tokens
-    heads = config.get("num_attention_heads", USUAL_SHAPE[1]) // mesh.sequence.size
+    heads = config.get("num_attention_heads", USUAL_SHAPE[1]) // mesh.layout.ranks_on_one_node
     return tokens, max(1, heads), config.get("attention_head_dim", USUAL_SHAPE[2])
 
 
@@ -69,7 +69,7 @@ def _auto(options: LoadOptions, family: Family, mesh: Mesh, device: torch.device
         suits = dtype == torch.bfloat16 and has_bf16_vectors() and family.card.onednn_attention
         return ONEDNN if suits else "native"
     # Families without sequence parallelism use diffusers' processors, with any head size or mask.
-    if dtype == torch.float32 or family.card.sequence_degrees == (1,) or options.deterministic:
+    if dtype == torch.float32 or not family.card.splits_tokens or options.deterministic:
         return "native"
     generation = torch.cuda.get_device_capability(device)[0]
     if options.hub_kernels and not _candidates(generation, hub=True):
@@ -105,9 +105,8 @@ def _candidates(generation: int, hub: bool) -> list[str]:
 def _first_ranks_choice(name: str, mesh: Mesh, device: torch.device) -> str:
     """Ranks that compute the same branch must round alike, but their timings and processors may differ."""
     chosen = [name]
-    for axis in (mesh.cfg, mesh.sequence):
-        if axis.size > 1:
-            dist.broadcast_object_list(chosen, group=axis.group, group_src=0, device=device)
+    for axis in mesh.axes:
+        dist.broadcast_object_list(chosen, group=axis.group, group_src=0, device=device)
     if chosen[0] != name and (fault := _fault(chosen[0], SMALL_SHAPE, device, torch.bfloat16, exact=False)):
         raise SetupError(f"attention {chosen[0]!r} runs on the first rank but not on all: {fault}")
     return chosen[0]

@@ -1,14 +1,19 @@
-"""The device mesh of one denoiser replica: cfg_parallel x sequence_parallel ranks."""
+"""The device mesh of one denoiser replica: the process groups of its `ParallelLayout`."""
 
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
+
+from models.parallel.layout import ParallelLayout
 
 # Long, because a rank on a shared GPU may wait for its turn while the others are in a collective.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+# The last ones exchange the most, and neighbouring ranks usually share a node.
+DIMENSIONS = ("copy", "cfg", "ring", "sequence", "tensor")
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,17 @@ class Axis:
     size: int = 1
     rank: int = 0
     group: dist.ProcessGroup | None = None
+    inner: "tuple[Axis, Axis] | None" = None  # `ring` and `ulysses`, if tokens are split over a ring
+
+    @property
+    def ring(self) -> "Axis":
+        """Of the ranks that split tokens, those that pass keys and values round with this one."""
+        return self.inner[0] if self.inner else Axis()
+
+    @property
+    def ulysses(self) -> "Axis":
+        """Of the ranks that split tokens, those that divide the heads with this one. They are neighbours."""
+        return self.inner[1] if self.inner else self
 
 
 @dataclass(frozen=True)
@@ -25,22 +41,35 @@ class Mesh:
     """This rank's view of the device mesh. `Mesh()` is a single process, without torch.distributed."""
 
     cfg: Axis = Axis()
-    sequence: Axis = Axis()
+    sequence: Axis = Axis()  # all the ranks that split tokens: ring x Ulysses
+    tensor: Axis = Axis()
+    shard_weights: bool = False
+    device_mesh: DeviceMesh | None = None  # with `DIMENSIONS`, where "sequence" is Ulysses alone
+
+    @property
+    def layout(self) -> ParallelLayout:
+        ulysses, ring = self.sequence.ulysses, self.sequence.ring
+        return ParallelLayout(self.cfg.size, ulysses.size, ring.size, self.tensor.size, self.shard_weights)
 
     @property
     def size(self) -> int:
-        return self.cfg.size * self.sequence.size
+        return self.layout.ranks
+
+    @property
+    def axes(self) -> list[Axis]:
+        """Those with several ranks. A broadcast along each in turn reaches the whole replica."""
+        return [axis for axis in (self.cfg, self.sequence, self.tensor) if axis.size > 1]
 
 
 def join(
-    rank: int, cfg: int, sequence: int, device: str, address: tuple[str, int], listener: socket.socket | None
+    rank: int, layout: ParallelLayout, device: str, address: tuple[str, int], listener: socket.socket | None
 ) -> Mesh:
     """Starts torch.distributed with the other ranks at `address`, where rank 0 has opened `listener`.
 
     The store is given that socket, because by itself it would listen on every network interface.
     On GPUs, call `torch.cuda.set_device` first.
     """
-    world = cfg * sequence
+    world = layout.ranks
     store = dist.TCPStore(
         *address,
         world,
@@ -50,23 +79,34 @@ def join(
     )
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=COLLECTIVE_TIMEOUT)
-    return build_mesh(cfg, sequence, device)
+    return build_mesh(layout, device)
 
 
-def build_mesh(cfg: int, sequence: int, device: str = "cpu") -> Mesh:
-    """Creates the process groups, so every rank must call it. Spare ranks form further copies of the mesh.
+def build_mesh(layout: ParallelLayout, device: str = "cpu") -> Mesh:
+    """Creates the process groups, so every rank must call it.
 
-    Sequence is the last dimension: its ranks exchange the most, and neighbours usually share a node.
+    Spare ranks form further copies of the mesh. Any that are still left over get `Mesh()`.
     """
-    shape = dist.get_world_size() // (cfg * sequence), cfg, sequence
-    mesh = init_device_mesh(device, shape, mesh_dim_names=("copy", "cfg", "sequence"))
-    return Mesh(cfg=_axis(mesh["cfg"]), sequence=_axis(mesh["sequence"]))
+    copies = dist.get_world_size() // layout.ranks
+    ranks = torch.arange(copies * layout.ranks, device="cpu")
+    ranks = ranks.view(copies, layout.cfg, layout.ring, layout.sequence, layout.tensor)
+    mesh = DeviceMesh(device, ranks, mesh_dim_names=DIMENSIONS)
+    token_group = None
+    if layout.ring > 1 and layout.sequence > 1:
+        rows = ranks.movedim(-1, 0).reshape(-1, layout.token_shards)
+        token_group, _ = dist.new_subgroups_by_enumeration(rows.tolist())
+    if mesh.get_coordinate() is None:
+        return Mesh()
+    cfg, ring, ulysses, tensor = (_axis(mesh.get_group(name)) for name in DIMENSIONS[1:])
+    sequence = ulysses
+    if layout.ring > 1:
+        sequence = replace(_axis(token_group) if token_group else ring, inner=(ring, ulysses))
+    return Mesh(cfg, sequence, tensor, layout.shard_weights, mesh)
 
 
-def _axis(dimension: DeviceMesh) -> Axis:
-    if dimension.size() == 1:
+def _axis(group: dist.ProcessGroup) -> Axis:
+    if group.size() == 1:
         return Axis()
-    group = dimension.get_group()
     if dist.get_backend(group) == "nccl":  # its new groups get 10 minutes; other backends' get 30 already
         group.set_timeout(COLLECTIVE_TIMEOUT)
-    return Axis(dimension.size(), dimension.get_local_rank(), group)
+    return Axis(group.size(), group.rank(), group)

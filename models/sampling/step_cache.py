@@ -109,9 +109,8 @@ class StepCache:
             return None
         errors = torch.stack([each.error for each in self._measurements])
         # Ranks may round differently, and one that alone computed a step would hang, so all use rank 0's.
-        for axis in (mesh.sequence, mesh.cfg):
-            if axis.size > 1:
-                dist.broadcast(errors, group=axis.group, group_src=0)
+        for axis in mesh.axes:
+            dist.broadcast(errors, group=axis.group, group_src=0)
         return errors
 
     def plan(self, errors: Sequence[float]) -> None:

@@ -42,6 +42,12 @@ class Card:
     boundary_ratio: float | None = None  # the noise level at which a second expert takes over, if it has one
     task_inputs: Mapping[str, TaskInputs] = field(default_factory=dict)  # where they differ from `TASKS`
     text_sees_inputs: bool = False  # True if the text encoder reads the request's pictures too
+    tensor_degrees: tuple[int, ...] = (1,)  # the valid values of `tensor_parallel`
+
+    @property
+    def splits_tokens(self) -> bool:
+        """Whether it has sequence parallelism. A ring then works with any number of ranks."""
+        return self.sequence_degrees != (1,)
 
     def inputs_of(self, task: str) -> TaskInputs:
         return self.task_inputs.get(task) or TASKS[task]

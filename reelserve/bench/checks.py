@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from models.parallel.layout import ParallelLayout
 from reelserve.bench.exchange import Exchange
 from reelserve.bench.fixtures import PINS
 from reelserve.bench.pixels import Decoded, Undecodable, decode
@@ -16,7 +17,7 @@ from reelserve.media_fields import MEDIA_FIELDS
 Record = dict[str, Any]
 
 # What must stay the same throughout a run.
-IDENTITY = (*PINS, "device", "attention", "compile", "offload", "cfg_parallel", "sequence_parallel")
+IDENTITY = (*PINS, "device", "attention", "compile", "offload", *ParallelLayout().as_settings())
 _RENAMED = {"steps": "steps_run", "num_frames": "frames", "output_width": "width", "output_height": "height"}
 # `effective` need not repeat these, but must not contradict them.
 _OPTIONAL = ("prompt", "task", "noise_seed", "acceleration", "output_format", "output_compression")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from models.parallel.layout import ParallelLayout
 from reelserve.cli.console import Exit, Failure, Json, say, show, show_json
 from reelserve.files import BadInput
 
@@ -104,7 +105,7 @@ def _cases(
     for index, entry in enumerate(settings.models):
         name = planned[index].name if planned else entry.name or Path(entry.source).name
         try:
-            whole = planned and entry.cfg_parallel * entry.sequence_parallel * entry.vae_parallel == 1
+            whole = planned and entry.parallel.ranks * entry.vae_parallel == 1
             model = planned[index] if planned and whole else _alone(settings, entry, nodes)
             cases.append(_model_case(model, entry, overrides))
         except (SetupError, Refused) as error:
@@ -119,7 +120,7 @@ def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> S
     defaults = {
         key: value for key, value in entry.defaults.items() if key not in ("enhance_prompt", "best_of")
     }
-    one_rank = {"cfg_parallel": 1, "sequence_parallel": 1, "vae_parallel": 1, "defaults": defaults}
+    one_rank = {**ParallelLayout().as_settings(), "vae_parallel": 1, "defaults": defaults}
     if not any(node.gpus for node in nodes):
         one_rank["gpus"] = None
     changes = {"models": [entry.model_copy(update=one_rank)], "vlm": [], "wait_for_resources": False}
@@ -135,7 +136,7 @@ def _model_case(model: ServedModel, entry: ModelSettings, overrides: RequestOver
     default = resolve(model, {"prompt": PROMPT} | placeholder_inputs(model.card, model.card.tasks[0])).spec
     spec = request_for(model.family, default, model.stage_options["denoiser"].device, overrides)
     notes = [model.reason] if model.reason else []
-    if (ranks := entry.cfg_parallel * entry.sequence_parallel) > 1:
+    if (ranks := entry.parallel.ranks) > 1:
         notes.append(f"the config gives it {ranks} ranks; it was checked on one, with the plan for one")
     if entry.vae_parallel > 1:
         notes.append(f"the config decodes in {entry.vae_parallel} parts; it was checked in one")

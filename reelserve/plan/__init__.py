@@ -91,13 +91,13 @@ def _stage_groups(
     for stage, setup in model.stages.items():
         name, share, dtype = setup.name, getattr(placed, stage), setup.options.dtype
         block = blocks.get(name, {})
-        size = model.family.weight_bytes(stage, settings.sequence_parallel, dtype)
+        size = model.family.weight_bytes(stage, settings.parallel.token_shards, dtype)
         # Without headers to read, the config files tell. The estimate also knows of replaced components.
         if (size is None or settings.components) and setup.memory:
             size = setup.memory.weights
         weights = Weights(size, "at most" if settings.quant else "")
         ranks = model.processes(stage) if stage == "denoiser" else 1
-        sizes = ranks, settings.sequence_parallel, 1
+        sizes = ranks, settings.parallel.ranks_on_one_node, 1
         together = next((size for size in sizes if size <= largest_node), ranks)
         share = share if stage == "denoiser" else _share(block, share)
         for replica in _replicas(name, block, settings.vae_parallel if stage == "vae_decoder" else 1):

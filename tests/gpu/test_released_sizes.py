@@ -14,6 +14,7 @@ from models.families import find_family
 from models.loading.checkpoint import Checkpoint
 from models.loading.options import LoadOptions
 from models.memory.stage import GIB, Budget
+from models.parallel.layout import ParallelLayout
 from models.parallel.mesh import Mesh, build_mesh
 from models.spec import Spec
 from tests.gpu import hollow_models
@@ -49,7 +50,7 @@ def hollow_weights(standin, monkeypatch):
 def first_rank():
     def join(cfg, sequence):
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=cfg * sequence)
-        return build_mesh(cfg, sequence)
+        return build_mesh(ParallelLayout(cfg, sequence))
 
     yield join
     dist.destroy_process_group()

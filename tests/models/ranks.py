@@ -15,6 +15,7 @@ from models.families import find_family
 from models.loading.checkpoint import Checkpoint
 from models.loading.options import LoadOptions
 from models.local import Output
+from models.parallel.layout import ParallelLayout
 from models.parallel.mesh import build_mesh, join
 from models.tensors import unpack
 from models.wire import Frames, Sound
@@ -54,13 +55,13 @@ def _decode(vae, specs, latents):
 def _serve(rank, address, listener, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
     gc.freeze()  # a collection would otherwise go through, and so copy, all that the fork shares
-    join(rank, 1, WORLD, "cpu", address, listener)
+    join(rank, ParallelLayout(sequence=WORLD), "cpu", address, listener)
     mesh_of = functools.cache(build_mesh)
     while True:
-        (cfg, sequence), function, arguments = pipe.recv()
+        layout, function, arguments = pipe.recv()
         try:
-            mesh = mesh_of(cfg, sequence)
-            result = function(mesh, *arguments) if rank < cfg * sequence else None
+            mesh = mesh_of(layout)
+            result = function(mesh, *arguments) if rank < layout.ranks else None
             pipe.send_bytes(pickle.dumps((None, result)))  # by value: torch would share memory
         except Exception:
             pipe.send((traceback.format_exc(), None))
@@ -71,7 +72,7 @@ class Ranks:
         self._processes, self._pipes = [], []
 
     def generate(self, layout, folder, specs, pictures=(), **options):
-        """Every rank's output, for a layout (cfg_parallel, sequence_parallel).
+        """Every rank's output, for a layout as `run` takes it.
 
         As in the service, the ranks hold only the denoiser. This process encodes, and decodes their latents.
         """
@@ -85,7 +86,8 @@ class Ranks:
         return outputs
 
     def run(self, layout, function, *arguments):
-        """`function(mesh, *arguments)` on each rank of the layout."""
+        """`function(mesh, *arguments)` on each rank of a `ParallelLayout`, or of a tuple of its fields."""
+        layout = layout if isinstance(layout, ParallelLayout) else ParallelLayout(*layout)
         if not self._processes:
             self._start()
         for pipe in self._pipes:
@@ -98,7 +100,7 @@ class Ranks:
                 self.stop()  # the others may be waiting in a collective
                 raise AssertionError(error)
             results[ready[0]] = result
-        return [results[pipe] for pipe in self._pipes[: layout[0] * layout[1]]]
+        return [results[pipe] for pipe in self._pipes[: layout.ranks]]
 
     def stop(self):
         for process in self._processes:

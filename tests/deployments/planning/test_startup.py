@@ -112,6 +112,10 @@ def test_ranks_may_span_nodes_that_are_still_to_come():
     assert not placed(None, {"cfg_parallel": 2, "sequence_parallel": 4}).models[0].one_node
 
 
+def test_a_ring_may_cross_nodes():
+    assert not placed(cluster(2, 2, 2), {"ring_parallel": 3, "sequence_parallel": 2}).models[0].one_node
+
+
 def test_all_stages_share_a_single_gpu():
     for count in (1, 2, 3):
         shares = placed(cluster(1), *[{}] * count).models
@@ -138,7 +142,13 @@ def test_ranks_get_whole_gpus_when_there_is_one_to_spare_and_never_share_one():
 @pytest.mark.parametrize(
     ("gpus", "settings", "words"),
     [
-        ((0,), {"sequence_parallel": 3}, "valid: 1, 2, 4"),
+        ((0,), {"sequence_parallel": 3}, "valid: 1, 2, 4. ring_parallel splits"),
+        (
+            (2,),
+            {"ring_parallel": 3},
+            r"ring_parallel 3 needs 3 GPUs, .* lower ring_parallel 3\.",
+        ),
+        ((3, 3), {"ring_parallel": 3, "sequence_parallel": 2}, "6 GPUs, 2 to a node, .* to 1x1, 2x1"),
         ((0,), {"cfg_parallel": 3}, "valid: 1, 2"),
         ((1,), {"cfg_parallel": 2}, r"valid here: 1x1\."),
         ((2, 2), {"sequence_parallel": 4}, r"valid here: 1x1, 1x2, 2x1, 2x2\."),
