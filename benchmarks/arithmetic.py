@@ -1,6 +1,5 @@
 """How much arithmetic a stage does, and how fast this machine can multiply, to show the distance between."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -10,18 +9,20 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from models import private_api
+from models.check.measuring import synchronized_time
 from models.optimize.cpu_kernels import has_bf16_vectors
 
-SIDE = 2048
+SIDES = {"cpu": 2048, "cuda": 8192}
 
 
-def matmul_rate(dtype: torch.dtype) -> float:
+def matmul_rate(dtype: torch.dtype, device: str = "cpu") -> float:
     """FLOP a second: the best of ten square matmuls, by each kernel that our code could use."""
-    x, weight = torch.randn(2, SIDE, SIDE, dtype=dtype)
+    side = SIDES[device]
+    x, weight = torch.randn(2, side, side, dtype=dtype, device=device)
     kernels = [partial(torch.nn.functional.linear, x, weight)]
-    if has_bf16_vectors():
+    if device == "cpu" and has_bf16_vectors():
         kernels.append(partial(private_api.onednn_linear, x, private_api.onednn_weight(weight), None))
-    return 2 * SIDE**3 / min(_seconds(kernel) for kernel in kernels * 10)
+    return 2 * side**3 / min(_seconds(kernel) for kernel in kernels * 10)
 
 
 def count_flops(work: Callable[[], Any]) -> tuple[int, Any]:
@@ -39,6 +40,6 @@ def count_flops(work: Callable[[], Any]) -> tuple[int, Any]:
 
 
 def _seconds(kernel: Callable[[], Any]) -> float:
-    start = time.perf_counter()
+    start = synchronized_time()
     kernel()
-    return time.perf_counter() - start
+    return synchronized_time() - start

@@ -22,19 +22,32 @@ ONE_CONNECTOR = {"text_proj_in_factor": 2, "video_connector_num_layers": 0, "aud
 @dataclass(frozen=True)
 class Slim:
     released: str  # its name in tests/data/configs
-    size: tuple[int, int, int]  # width, height and frames, for 1,000 to 1,300 image or video tokens
+    size: tuple[int, int, int]  # width, height and frames on a CPU, for 1,000 to 1,300 image or video tokens
     changes: dict[str, dict[str, Any]]  # to each component's config
+    on_gpu: dict[str, dict[str, Any]]  # takes the place of the denoiser's changes, to keep more blocks
     options: dict[str, Any] = field(default_factory=dict)  # the family's
 
-    def save(self, folder: Path) -> Path:
+    def save(self, folder: Path, device: str) -> Path:
         root = released(self.released, folder)
-        for component, changes in self.changes.items():
+        for component, changes in (self.changes | (self.on_gpu if device == "cuda" else {})).items():
             file = root / component / "config.json"
             file.write_text(json.dumps(json.loads(file.read_text()) | changes))
         return add_weights(root, "bf16")
 
 
 SLIM_MODELS = {
+    "Wan-1.3B": Slim(
+        "Wan2.1-T2V-1.3B-Diffusers",
+        (256, 256, 17),
+        {"transformer": {"num_layers": 2}, "text_encoder": T5, "vae": {"base_dim": 8}},
+        {"transformer": {"num_layers": 6}},
+    ),
+    "Wan-14B": Slim(
+        "Wan2.1-T2V-14B-Diffusers",
+        (256, 256, 17),
+        {"transformer": {"num_layers": 1}, "text_encoder": T5, "vae": {"base_dim": 8}},
+        {"transformer": {"num_layers": 3}},
+    ),
     "LTX-Video": Slim(
         "LTX-Video",
         (512, 512, 33),
@@ -43,6 +56,7 @@ SLIM_MODELS = {
             "text_encoder": T5,
             "vae": {"decoder_block_out_channels": [8] * 4},
         },
+        {"transformer": {"num_layers": 8}},
     ),
     "LTX-2": Slim(
         "LTX-2",
@@ -54,6 +68,7 @@ SLIM_MODELS = {
             "vae": {"block_out_channels": [16, 32, 64, 128], "decoder_block_out_channels": [16, 32, 64]},
             "vocoder": {"hidden_channels": 64},
         },
+        {"transformer": {"num_layers": 3}},
         # Two guidance branches, like the others.
         {"modality_scale": 1.0, "audio_modality_scale": 1.0},
     ),
@@ -66,11 +81,13 @@ SLIM_MODELS = {
             "text_encoder_2": T5,
             "vae": IMAGE_VAE,
         },
+        {"transformer": {"num_layers": 2, "num_single_layers": 4}},
     ),
     "CogVideoX": Slim(
         "CogVideoX-5b",
         (256, 256, 17),
         {"transformer": {"num_layers": 2}, "text_encoder": T5, "vae": IMAGE_VAE},
+        {"transformer": {"num_layers": 6}},
     ),
     "SDXL": Slim(
         "sdxl-turbo",
@@ -81,5 +98,6 @@ SLIM_MODELS = {
             "text_encoder_2": CLIP,
             "vae": IMAGE_VAE,
         },
+        {"unet": {}},
     ),
 }

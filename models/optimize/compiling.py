@@ -26,7 +26,7 @@ def compilable_blocks(loader: Loader) -> list[torch.nn.Module]:
     modules = loader.modules.values()
     if any(isinstance(weight, PackedWeight) for module in modules for weight in module.parameters()):
         return []  # this is `auto`: `compile: true` with a quantised file has been refused
-    return [block for module in modules for block in _repeated_blocks(module)]
+    return [block for module in modules for block in repeated_blocks(module)]
 
 
 def compile_blocks(loader: Loader, blocks: list[torch.nn.Module], warm_up: Callable[[], object]) -> bool:
@@ -79,7 +79,7 @@ def _succeeds(loader: Loader, first_call: Callable[[], object]) -> bool:
     return True
 
 
-def _repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
+def repeated_blocks(model: torch.nn.Module) -> list[torch.nn.Module]:
     if names := private_api.repeated_block_names(model):
         return [block for block in model.modules() if type(block).__name__ in names]
     return list(getattr(model, "transformer_blocks", ()))  # CogVideoX names none

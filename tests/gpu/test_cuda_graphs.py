@@ -11,6 +11,7 @@ from tests.gpu.cases import CASES
 from tests.models.families.video_parity import family_of
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("name", ["flux", "flux2-klein", "sdxl"])
 def test_default_and_listed_sizes_are_replayed_and_others_run_as_before(name, tmp_path, request):
     case = CASES[name]
