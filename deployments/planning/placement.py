@@ -47,6 +47,13 @@ def check_layout(model: ModelSettings, card: Card) -> None:
             if key == "sequence_parallel" and card.splits_tokens:
                 message += ". ring_parallel splits the tokens over any number of ranks"
             raise SetupError(message)
+    if model.sequence_parallel * model.tensor_parallel not in card.sequence_degrees:  # both divide the heads
+        valid = tuple(n for n in card.sequence_degrees if n * model.tensor_parallel in card.sequence_degrees)
+        raise SetupError(
+            f"sequence_parallel {model.sequence_parallel} x tensor_parallel {model.tensor_parallel} does not "
+            f"divide the attention heads of {model.source}; valid sequence_parallel: "
+            f"{', '.join(map(str, valid))}. ring_parallel splits the tokens over any number of ranks"
+        )
 
 
 def check_span(model: ModelSettings, rank_share: float, largest_node: float) -> None:

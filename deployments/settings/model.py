@@ -134,6 +134,7 @@ def _cuda_graphs_obstacle(settings: ModelSettings, card: Card) -> str | None:
     obstacles = {
         f"the {card.family} family": not card.records_graphs,
         "offload": settings.offload in OFFLOADED,
+        "tensor_parallel": settings.tensor_parallel > 1,
         "sequence_parallel": settings.sequence_parallel > 1,
         "ring_parallel": settings.ring_parallel > 1,
         # Uncompiled, its layers wait for the GPU.

@@ -52,7 +52,7 @@ def make_hollow(module, dtype=None, kept=(), offloaded=False):
     return module if offloaded else module.to("cuda")
 
 
-def _model(loader, component, dtype=None):
+def _model(loader, component, dtype=None, tensor_plan=None):
     cls, config, dtype = loader._class(component), loader.checkpoint.config(component), dtype or loader.dtype
     from_diffusers = hasattr(cls, "from_config")
     with init_empty_weights(include_buffers=False):

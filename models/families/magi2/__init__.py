@@ -128,7 +128,8 @@ def open_family(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Family:
 
 def _card(config: Magi2Config) -> Card:
     widths, heights = zip(*config.resolutions.values(), strict=True)
-    frames = config.num_frames
+    frames, arch = config.num_frames, config.arch
+    hidden_widths = arch.dense_size, arch.expert_size, arch.shared_size, arch.modality_size
     return Card(
         family="magi2",
         tasks=("t2v", "i2v"),
@@ -148,7 +149,8 @@ def _card(config: Magi2Config) -> Card:
         settings=frozenset({*GUIDANCE, "flow_shift"}),
         guided_by=tuple(GUIDANCE),
         schedulers=("UniPCMultistepScheduler",),
-        sequence_degrees=divisors(config.arch.heads),
+        sequence_degrees=divisors(arch.heads),
+        tensor_degrees=divisors(math.gcd(arch.heads, *hidden_widths)),
         sample_rate=SAMPLE_RATE,
         decode_axis="time",
         fixed_weights=True,

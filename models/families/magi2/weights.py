@@ -10,11 +10,13 @@ from safetensors import safe_open
 from models.errors import SetupError
 from models.families.magi2.arch import TransformerConfig
 from models.families.magi2.config import SHARD_INDEX, list_some, require, shard_names
+from models.families.magi2.tensor_plan import tensor_plan
 from models.families.magi2.transformer import Magi2Transformer
 from models.loading.checkpoint import Checkpoint
 from models.loading.digest import combined, tensor_digest
 from models.loading.loader import Loader
 from models.out_of_memory import is_out_of_memory
+from models.parallel.tensor import apply_tensor_plan
 from models.tensors import Tensors
 
 LOADING_THREADS = 8
@@ -30,6 +32,7 @@ def load_transformer(loader: Loader, arch: TransformerConfig) -> Magi2Transforme
         model = Magi2Transformer(arch, loader.mesh.sequence, loader.dtype, loader.options.attention)
     wanted, shards = model.state_dict(), shard_names(checkpoint)
     check_names(f"{SHARD_INDEX} in {checkpoint.source}", wanted, shards)
+    shares = apply_tensor_plan(model, tensor_plan(arch), loader.mesh.tensor)  # `wanted` stays whole
     own = slice(model.own_moe_heads.start * arch.experts, model.own_moe_heads.stop * arch.experts)
     digests: dict[str, str] = {}  # of whole tensors as stored, so that every rank and layout has the same
 
@@ -43,10 +46,8 @@ def load_transformer(loader: Loader, arch: TransformerConfig) -> Magi2Transforme
                 rows = arch.moe_heads * arch.experts if sharded else len(like)
                 _check_shape(where, name, stored.get_shape(), [rows, *like.shape[1:]])
                 digests[name] = tensor_digest(stored[:])
-                if like.numel():
-                    state[name] = stored[own if sharded else slice(None)].to(device, like.dtype)
-                else:
-                    state[name] = torch.empty_like(like, device=device)
+                values = stored[:][own] if sharded else stored[:]
+                state[name] = (shares[name].take(values) if name in shares else values).to(device, like.dtype)
         return state
 
     with ThreadPoolExecutor(LOADING_THREADS) as threads:

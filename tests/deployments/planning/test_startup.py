@@ -150,6 +150,8 @@ def test_ranks_get_whole_gpus_when_there_is_one_to_spare_and_never_share_one():
         ),
         ((3, 3), {"ring_parallel": 3, "sequence_parallel": 2}, "6 GPUs, 2 to a node, .* to 1x1, 2x1"),
         ((0,), {"cfg_parallel": 3}, "valid: 1, 2"),
+        ((0,), {"tensor_parallel": 3}, "tensor_parallel: 3 does not suit .* valid: 1, 2, 4$"),
+        ((0,), {"tensor_parallel": 2, "sequence_parallel": 4}, r"heads .* valid sequence_parallel: 1, 2\."),
         ((1,), {"cfg_parallel": 2}, r"valid here: 1x1\."),
         ((2, 2), {"sequence_parallel": 4}, r"valid here: 1x1, 1x2, 2x1, 2x2\."),
         ((0,), {"gpus": {"denoiser": 1}}, "do not fit on the cluster's 0 GPUs"),

@@ -12,6 +12,7 @@ from models.families.magi2 import constants
 from models.families.magi2.arch import TransformerConfig
 from models.families.magi2.captions import render_caption, with_image_reference
 from models.families.magi2.transformer import Magi2Transformer
+from models.parallel.layout import ParallelLayout
 from models.parallel.mesh import Axis
 from tests.models.families.magi2 import on_ranks
 from tests.models.families.magi2.on_ranks import error, run
@@ -52,6 +53,15 @@ def test_guided_sampling(ranks, golden, golden_checkpoint, task, layout):
     file = golden / f"sample_{task}.safetensors"
     results = run(ranks, layout, on_ranks.sample, golden_checkpoint, file)
     assert_matches(results, file, ("video", "audio", "text", "negative_text", "image", "figure"))
+
+
+@pytest.mark.parametrize(
+    ("task", "layout"),
+    [("t2v", {"tensor": 4}), ("i2v", {"tensor": 2, "sequence": 2}), ("t2v", {"tensor": 2, "cfg": 2})],
+    ids=str,
+)
+def test_guided_sampling_under_tensor_parallelism(ranks, golden, golden_checkpoint, task, layout):
+    test_guided_sampling(ranks, golden, golden_checkpoint, task, ParallelLayout(**layout))
 
 
 @on(SEQUENCE)
