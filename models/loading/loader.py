@@ -23,6 +23,8 @@ from models.optimize.lora.merging import Merger
 from models.optimize.quant import DENOISERS, quantise, quantise_on_load
 from models.out_of_memory import is_out_of_memory
 from models.parallel.mesh import Mesh
+from models.parallel.tensor import apply_tensor_plan
+from models.parallel.tensor_plan import TensorPlan
 
 
 class Loader:
@@ -56,9 +58,14 @@ class Loader:
         )
         return dtype
 
-    def model(self, component: str, dtype: torch.dtype | None = None) -> Any:
+    def model(
+        self, component: str, dtype: torch.dtype | None = None, tensor_plan: TensorPlan | None = None
+    ) -> Any:
         """Loads a component that has weights, as the class that model_index.json names."""
         arguments = self.loading_arguments(self._class(component))
+        if tensor_plan is not None and self.mesh.tensor.size > 1:
+            apply_tensor_plan(whole := self.model(component, dtype), tensor_plan, self.mesh.tensor)
+            return whole
         if files := own_files(self.checkpoint, component, self.options):
             return self.adopt(component, self._from_files(component, files, dtype or self.dtype))
         arguments |= {"dtype": dtype or self.dtype, "output_loading_info": True}

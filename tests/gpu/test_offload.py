@@ -239,7 +239,7 @@ def test_weights_load_straight_to_the_gpu_and_already_quantised(standin, family,
 def test_a_module_that_a_family_loads_itself_is_quantised_alike(standin, family, text, size, monkeypatch):
     want, _ = denoise(DenoiseEngine(family, on_gpu(quant="int8")), text)
 
-    def on_the_host(loader, component):
+    def on_the_host(loader, component, **_):
         cls = diffusers.WanTransformer3DModel
         return loader.adopt(component, cls.from_pretrained(loader.checkpoint.source, subfolder=component))
 

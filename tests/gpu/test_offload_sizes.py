@@ -25,7 +25,7 @@ def test_bytes_a_step_for_wan_14b_at_720p_on_a_24_gb_card(
 ):
     """The figures in docs/performance.md. The weights have their released shapes and no values."""
 
-    def hollow(loader, component):
+    def hollow(loader, component, **_):
         model = loader.outline(component)
         for name, parameter in model.named_parameters():
             if not set(name.split(".")) & set(model._keep_in_fp32_modules):

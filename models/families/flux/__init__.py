@@ -146,6 +146,7 @@ def read_card(
     if (shift := default_shift(scheduler)) is not None:
         settings.add("flow_shift")
         defaults["flow_shift"] = shift
+    degrees = divisors(checkpoint.config("transformer")["num_attention_heads"])
     return Card(
         family=family,
         tasks=("t2v",),
@@ -157,7 +158,8 @@ def read_card(
         compiles=True,
         records_graphs=True,
         onednn_attention=True,
-        sequence_degrees=divisors(checkpoint.config("transformer")["num_attention_heads"]),
+        sequence_degrees=degrees,
+        tensor_degrees=degrees,
         cfg_degrees=(1, 2) if guided_by else (1,),
         scheduler_config=scheduler,
     )

@@ -13,6 +13,7 @@ from models.families.common.configs import vae_stride
 from models.families.common.images import stack_embeddings, stack_pictures
 from models.families.common.warm_up import run_blank
 from models.families.flux import skipped_steps
+from models.families.flux.tensor_plan import TENSOR_PLAN
 from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.loading.loader import Loader
 from models.optimize.sdpa_override import SdpaOverride
@@ -36,7 +37,7 @@ class FluxDenoiser(DenoiseStage):
 
     def __init__(self, loader: Loader, text_length: int = 512) -> None:
         self._text_length = text_length
-        self.transformer = loader.model("transformer")
+        self.transformer = loader.model("transformer", tensor_plan=TENSOR_PLAN)
         self.channels: int = self.transformer.config.in_channels
         self.cell = 2 * vae_stride(loader.checkpoint.config("vae"))
         self.scheduler = read_scheduler_config(loader.checkpoint)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -123,6 +124,7 @@ def read_card(checkpoint: Checkpoint, distilled: bool = False) -> Card:
         settings=frozenset(settings),
         schedulers=schedulers,
         sequence_degrees=divisors(dit["num_attention_heads"]),
+        tensor_degrees=divisors(math.gcd(dit["num_attention_heads"], dit.get("ffn_dim", 13824))),
         decode_axis="width",
         compiles=True,
         onednn_attention=True,

@@ -11,6 +11,7 @@ from models.families.common.warm_up import run_blank
 from models.families.protocol import Batch, DenoiseStage, Sampler
 from models.families.wan.forms import form_of
 from models.families.wan.presets import DMD_TIMESTEPS
+from models.families.wan.tensor_plan import TENSOR_PLAN
 from models.families.wan.transformer import Context, Control, WanTransformer
 from models.loading.checkpoint import INDEX
 from models.loading.loader import Loader
@@ -37,7 +38,8 @@ class WanDenoiser(DenoiseStage):
         self.boundary_ratio: float | None = index.get("boundary_ratio")
         self.form = form_of(loader.checkpoint)
         names = ["transformer"] if self.boundary_ratio is None else ["transformer", "transformer_2"]
-        self.experts = [WanTransformer(loader.model(name), Attention(loader)) for name in names]
+        experts = (loader.model(name, tensor_plan=TENSOR_PLAN) for name in names)
+        self.experts = [WanTransformer(expert, Attention(loader)) for expert in experts]
         self.config = loader.checkpoint.config("transformer")
         self.vae = loader.checkpoint.config("vae")
         self.scheduler = loader.checkpoint.config("scheduler")
