@@ -80,7 +80,7 @@ def _bind_stages(model: ServedModel, placement: Placement) -> dict[str, Applicat
         deployment = serve.deployment(**defaults)(stage_class).options(name=setup.name, **options)
         return {setup.name: deployment.bind(model.family, setup, *arguments)}
 
-    layout = model.settings.parallel
+    layout = model.layout
     rank_bundle = {"CPU": CPU_SHARE} | ({"GPU": placement.denoiser} if placement.denoiser else {})
     denoiser = bind(
         Denoiser,

@@ -133,5 +133,7 @@ def _check_one_process_suffices(settings: Settings) -> None:
         for key in (*model.parallel.degrees, "vae_parallel"):
             if getattr(model, key) > 1:
                 raise SetupError(f"{key}: {getattr(model, key)} needs several processes; set it to 1, {fix}")
+        if model.shard_weights:
+            raise SetupError(f"shard_weights needs several processes; set it to false, {fix}")
     if len({model.deterministic for model in settings.models}) > 1:
         raise SetupError(f"deterministic applies to a whole process; give all models the same value, {fix}")

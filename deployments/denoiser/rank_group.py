@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.denoiser.rank_actor import RankActor, RankConfig, RankLocation
+from deployments.planning.sharding import as_placed
 from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.errors import RankGroupLost
 from models.errors import GenerationError, Refused
@@ -45,6 +47,7 @@ class RankGroup:
         order = sorted(range(len(locations)), key=lambda i: (locations[i].node, locations[i].gpu))
         self.ranks, self.locations = [self.ranks[i] for i in order], [locations[i] for i in order]
         rendezvous = await self.ranks[0].open_rendezvous.remote() if len(self.ranks) > 1 else None
+        layout = as_placed(layout, Counter(at.node for at in self.locations).values())
         loads = []
         for index, (rank, at) in enumerate(zip(self.ranks, self.locations, strict=True)):
             gpus = [other.gpu for other in self.locations if other.node == at.node and other.gpu is not None]

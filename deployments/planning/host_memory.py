@@ -24,7 +24,9 @@ def held_on_host(memory: StageMemory | None, options: LoadOptions) -> int:
         return 0
     if options.device == "cuda" and options.offload == "none":
         return memory.loras.total
-    return memory.loras.total + sum(module.total for module in memory.modules if not module.mapped)
+    return memory.loras.total + sum(
+        module.copied if module.mapped else module.total for module in memory.modules
+    )
 
 
 def paused_bytes(default: Spec) -> int:

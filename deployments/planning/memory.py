@@ -12,8 +12,10 @@ from deployments.planning.host_memory import HostTooSmall, held_on_host, paused_
 from deployments.planning.placement import Placement
 from deployments.planning.served_models import ServedModel, deployment_names
 from deployments.planning.served_vlms import ANY_REQUEST, ServedVlm
+from deployments.planning.sharding import on_nodes
 from deployments.planning.stage_setup import StageSetup
 from models.families.protocol import can_pause
+from models.memory.layouts import denoiser_memory
 from models.memory.plan import STAGES, MemoryDemand, MemoryPlan, demand_of, unknown_demand
 from models.memory.stage import GIB, Budget
 from models.spec import Spec
@@ -66,11 +68,15 @@ def default_spec(model: ServedModel, task: str | None = None) -> Spec:
 def _with_stages(
     model: ServedModel, placed: Placement, models: int, nodes: Sequence[Node] | None, real_gpus: bool
 ) -> ServedModel:
-    settings, stages = model.settings, {}
+    layout, stages = model.settings.parallel, {}
+    layout = on_nodes(layout, nodes) if placed.denoiser else layout
     for stage, name in deployment_names(model.name, models).items():
         share = getattr(placed, stage)
         options = replace(model.load_options(real_gpus and share > 0, nodes), shares_gpu=0 < share < 1)
-        memory = model.family.memory(stage, options, settings.cfg_parallel, settings.parallel.token_shards)
+        if stage == "denoiser":
+            memory = denoiser_memory(model.family, options, layout)
+        else:
+            memory = model.family.memory(stage, options, layout.cfg, layout.token_shards)
         stages[stage] = StageSetup(name, options, memory, share=share)
     miniature = (
         sum(s.memory.weights if s.memory else MINIATURE_BYTES for s in stages.values()) < MINIATURE_BYTES
@@ -78,7 +84,7 @@ def _with_stages(
     stages = {stage: replace(setup, may_use_cpu=miniature) for stage, setup in stages.items()}
     if can_pause(model.family):
         stages["denoiser"] = replace(stages["denoiser"], paused_bytes=paused_bytes(default_spec(model)))
-    return replace(model, stages=stages, stage_options={})
+    return replace(model, stages=stages, stage_options={}, layout=layout)
 
 
 def _stages_on_gpus(model: ServedModel, placed: Placement) -> list[StageOnGpu]:

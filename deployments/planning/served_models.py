@@ -9,6 +9,7 @@ from pathlib import PurePath
 from deployments.generation.defaults import card_for_stages
 from deployments.planning.hardware import Node
 from deployments.planning.lora_dir import plan_lora_dir
+from deployments.planning.sharding import check_sharding
 from deployments.planning.stage_setup import StageSetup
 from deployments.settings.model import ModelSettings, check_settings, compile_obstacle, warm_sizes
 from models import demo
@@ -20,6 +21,7 @@ from models.loading.components.survey import pinned
 from models.loading.options import LoadOptions, Lora, LoraDir
 from models.loading.sources import source_name
 from models.memory.estimate import check_components, check_files
+from models.parallel.layout import ParallelLayout
 from models.spec import Spec
 from models.spec.card import Card
 
@@ -42,6 +44,7 @@ class ServedModel:
     stage_options: dict[str, LoadOptions] = field(default_factory=dict)
     lora_dir: LoraDir | None = None
     components: dict[str, str] = field(default_factory=dict)  # as configured, with hub URLs pinned
+    layout: ParallelLayout = field(default_factory=ParallelLayout)  # the settings', as planning placed it
 
     @property
     def card(self) -> Card:
@@ -145,6 +148,7 @@ def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> ServedModel:
             f"the config files of {source} lack the key {json.dumps(str(error.args[0]))}"
         ) from error
     check_settings(settings, family.card)
+    check_sharding(settings, family)
     family.card = card_for_stages(family.card, settings)
     if settings.deterministic:  # otherwise the last bits depend on who else is in the batch
         family.card = replace(family.card, max_batch=1)

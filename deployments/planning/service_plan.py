@@ -1,6 +1,7 @@
 """Plans a whole config for some hardware: models, GPU shares and memory. It needs neither Ray nor weights."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from deployments.planning.memory import PlacedModels, describe_choices, plan_mem
 from deployments.planning.placement import plan
 from deployments.planning.served_models import ServedModel, open_models
 from deployments.planning.served_vlms import ServedVlm, open_vlms
+from deployments.planning.sharding import check_sharding
 from deployments.settings.model import GpuShares, check_gpu_settings, check_settings
 from deployments.settings.service import Settings
 from deployments.settings.vlm import VlmSettings
@@ -24,12 +26,44 @@ ServicePlan = tuple[PlacedModels, list[ServedVlm]]
 def plan_service(settings: Settings, nodes: Sequence[Node] | None) -> ServicePlan:
     """`nodes` is None with `wait_for_resources`. Raises `SetupError` if the config cannot start."""
     models = open_models(settings.models, nodes)
+    models = _with_auto_sharding(models, settings.vlm, nodes)
     try:
         served, vlms = _with_room_for_vlms(models, settings.vlm, nodes)
     except DoesNotFit as error:
         raise type(error)(f"{error}. {_advice(models, settings.vlm, nodes)}") from None
     fault = _gpu_fault(nodes)
     return [(_explained(model, fault), placed) for model, placed in served], vlms
+
+
+def _with_auto_sharding(
+    models: Sequence[ServedModel], vlms: Sequence[VlmSettings], nodes: Sequence[Node] | None
+) -> list[ServedModel]:
+    """Resolves `shard_weights: auto`: on where a model would otherwise be refused, or be offloaded more."""
+    auto = [index for index, model in enumerate(models) if model.settings.shard_weights is None]
+    if auto and nodes is None:
+        raise SetupError(
+            "shard_weights: auto goes by the GPUs present now, so with wait_for_resources choose"
+        )
+
+    def offload(candidates: Sequence[ServedModel]) -> float:
+        try:
+            served, _ = _with_room_for_vlms(candidates, vlms, nodes)
+        except SetupError:
+            return math.inf
+        return sum(OFFLOAD_MODES.index(model.stage_options["denoiser"].offload) for model, _ in served)
+
+    chosen = [_changed(m, {"shard_weights": True}) if i in auto else m for i, m in enumerate(models)]
+    for index in auto:
+        whole = [*chosen[:index], _changed(models[index], {"shard_weights": False}), *chosen[index + 1 :]]
+        if not chosen[index].settings.shard_weights or offload(whole) <= offload(chosen):
+            chosen = whole
+        else:
+            reasons = (
+                models[index].reason,
+                "auto chose shard_weights, without which the denoiser does not fit",
+            )
+            chosen[index] = replace(chosen[index], reason="; ".join(filter(None, reasons)))
+    return chosen
 
 
 def _place(
@@ -106,6 +140,8 @@ def _advice(models: Sequence[ServedModel], vlms: Sequence[VlmSettings], nodes: S
 
     remedies = list(_remedies(models))
     enough = [name for name, change in remedies if fits([_changed(model, change) for model in models])]
+    sharded = (name for name, change in _sharding_remedies(models) if fits([_changed(models[0], change)]))
+    enough += [name for name in [next(sharded, None)] if name]
     enough += ["vlm: null"] if vlms and fits(models, []) else []
     if enough:
         return f"It would fit with {', or with '.join(enough)}"
@@ -128,6 +164,7 @@ def _remedies(models: Sequence[ServedModel]) -> Iterator[tuple[str, dict[str, An
         yield "dtype: auto", {"dtype": "auto"}
     else:
         yield "dtype: bf16", {"dtype": "bf16"}
+    yield "shard_weights: true", {"shard_weights": True}
     yield "quant: fp8", {"quant": "fp8"}
     if len(models) == 1:
         (model,) = models
@@ -137,11 +174,25 @@ def _remedies(models: Sequence[ServedModel]) -> Iterator[tuple[str, dict[str, An
             yield f"sequence_parallel: {degree}", {"sequence_parallel": degree}
 
 
+def _sharding_remedies(models: Sequence[ServedModel]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """For a lone model of one rank, which needs more ranks to shard over. The fewest come first."""
+    if len(models) > 1 or models[0].settings.parallel.ranks > 1:
+        return
+    card = models[0].card
+    for ranks in range(2, 9):
+        if ranks in card.sequence_degrees:
+            change = {"sequence_parallel": ranks, "shard_weights": True}
+            yield f"sequence_parallel: {ranks} and shard_weights: true", change
+        elif not card.splits_tokens:
+            yield f"shard_weights: {ranks}", {"shard_weights": ranks}
+
+
 def _changed(model: ServedModel, change: dict[str, Any]) -> ServedModel:
     """The model with `change` applied, unless its family or its other settings rule that out."""
     settings = model.settings.model_copy(update=change)
     try:
         check_settings(settings, model.card)
+        check_sharding(settings, model.family)
         check_components(model.family, replace(model, settings=settings).load_options(on_gpu=False))
     except SetupError:
         return model

@@ -14,6 +14,7 @@ Count = Annotated[int, Field(ge=1)]
 Size = Annotated[str, Field(pattern=r"^[1-9][0-9]{0,4}(x[1-9][0-9]{0,4}){1,2}$")]  # 1024x1024, or 832x480x81
 OFFLOADED = ("model", "sequential")
 MAX_RING = 64
+MAX_SHARDS = 16
 
 
 class GpuShares(Section):
@@ -59,7 +60,7 @@ class ModelSettings(Section):
     sequence_parallel: int = 1
     ring_parallel: Annotated[int, Field(ge=1, le=MAX_RING)] = 1
     tensor_parallel: int = 1
-    shard_weights: bool = False
+    shard_weights: Auto[bool | int] = False  # a number gives the ranks, where no other key does
     threads: Auto[Count] = None
     attention: str = "auto"
     hub_kernels: bool = False
@@ -77,10 +78,22 @@ class ModelSettings(Section):
     deterministic: bool = False
     max_pixels: Auto[Count] = None  # width x height x frames of one clip
 
+    @field_validator("shard_weights", mode="before")
+    @classmethod
+    def _flag_or_ranks(cls, value: Any) -> Any:
+        if (
+            value in (None, "auto")
+            or type(value) is bool
+            or (type(value) is int and 2 <= value <= MAX_SHARDS)
+        ):
+            return value
+        raise ValueError(f"valid: true, false, auto, or a number of ranks from 2 to {MAX_SHARDS}")
+
     @property
     def parallel(self) -> ParallelLayout:
+        """`shard_weights: auto` counts as false until planning has chosen."""
         degrees = self.cfg_parallel, self.sequence_parallel, self.ring_parallel, self.tensor_parallel
-        return ParallelLayout(*degrees, self.shard_weights)
+        return ParallelLayout(*degrees, bool(self.shard_weights), repeat=int(self.shard_weights or 1))
 
 
 def compile_obstacle(settings: ModelSettings, card: Card) -> str | None:
@@ -137,6 +150,7 @@ def _cuda_graphs_obstacle(settings: ModelSettings, card: Card) -> str | None:
         "tensor_parallel": settings.tensor_parallel > 1,
         "sequence_parallel": settings.sequence_parallel > 1,
         "ring_parallel": settings.ring_parallel > 1,
+        "shard_weights": settings.shard_weights,
         # Uncompiled, its layers wait for the GPU.
         "int8-dynamic unless compile is true": settings.quant == "int8-dynamic" and not settings.compile,
         "lora_dir": settings.lora_dir,

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
 
@@ -22,6 +22,9 @@ from models.optimize.offload import Offloader
 from models.out_of_memory import clear_frames, host_tensors_unmapped_when_freed, is_out_of_memory
 from models.parallel.mesh import Mesh
 from models.wire import Span, Trace
+
+if TYPE_CHECKING:
+    from models.parallel.fsdp import ShardedModel
 
 Stage = TypeVar("Stage")
 _OFFLOAD_KEYS = {"text_encoder": "text_encoder_offload", "denoiser": "offload", "vae_decoder": "vae_offload"}
@@ -42,17 +45,18 @@ class Engine(Generic[Stage]):
         self.loader.effective[_OFFLOAD_KEYS[name]] = options.offload
         self.loader.effective["deterministic"] = torch.are_deterministic_algorithms_enabled()
         self.device = self.loader.device
-        replaces_weights = options.quant or options.offload != "none"
+        replaces_weights = options.quant or options.offload != "none" or mesh.shard_weights
         try:
             with host_tensors_unmapped_when_freed() if replaces_weights else contextlib.nullcontext():
                 self.stage = load(self.loader)
                 _check_replaced(name, family, self.loader)
                 self.adapt()
+                self._sharded = _shard(self.loader)
                 if self.device.type == "cpu":
                     # Only the denoiser uses its weights often enough to repay leaving their mapped file.
-                    prepack = name == "denoiser" and not self.loader.mapped
+                    prepack = name == "denoiser" and not (self.loader.mapped or self._sharded)
                     speed_up_linear_layers(self.loader.modules.values(), prepack=prepack)
-                self.offloader = Offloader(self.loader)
+                self.offloader = Offloader(self.loader, self._sharded)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -94,7 +98,7 @@ class Engine(Generic[Stage]):
         A block that ends by reading a result from the GPU has waited already, and need not `synchronize`.
         """
         try:
-            with torch.no_grad(), self._on_device():
+            with torch.no_grad(), self._on_device(), self._nothing_left_gathered():
                 yield
                 if synchronize and self.device.type == "cuda":
                     torch.cuda.current_stream().synchronize()  # offload's copy stream may keep prefetching
@@ -107,6 +111,19 @@ class Engine(Generic[Stage]):
             raise OutOfMemory(
                 f"the {self.name} ran out of memory; ask for a smaller size or fewer frames"
             ) from None
+
+    @contextlib.contextmanager
+    def _nothing_left_gathered(self) -> Iterator[None]:
+        """After a failure, a rank must not answer while it has an all-gather that the others never joined.
+
+        The ranks would seem to have failed alike, and go on out of step. Waiting gets them all replaced.
+        """
+        try:
+            yield
+        finally:
+            interrupted = [model.free_gathered() for model in self._sharded.values()]
+            if any(interrupted) and self.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
 
     @contextlib.contextmanager
     def measured(self, stage: str) -> Iterator[Trace]:
@@ -134,6 +151,14 @@ class Engine(Generic[Stage]):
         return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit, 1)
 
 
+def _shard(loader: Loader) -> "dict[str, ShardedModel]":
+    if not loader.mesh.shard_weights:
+        return {}
+    from models.parallel.fsdp import shard_transformers  # importing FSDP takes a second
+
+    return shard_transformers(loader)
+
+
 def _check_replaced(stage: str, family: Family, loader: Loader) -> None:
     """A plug-in may load a component by its own means, and so miss `components`."""
     for name in loader.options.components.keys() - loader.replaced:
@@ -157,5 +182,6 @@ def _loading_error_message(stage: str, loader: Loader) -> str:
         place, fixes = "GPU", ["set offload: sequential"]
     else:
         place, fixes = "host", ["use a machine with more memory"]
+    fixes += ["set shard_weights: true"] if loader.mesh.size > 1 and not loader.mesh.shard_weights else []
     fixes += ["set quant: int8"] if quant else []
     return f"the {stage} ran out of {place} memory while loading; free some, or {', or '.join(fixes)}"

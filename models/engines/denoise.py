@@ -195,12 +195,13 @@ class DenoiseEngine(Engine[DenoiseStage]):
         sampler, index = run.sampler, run.steps_run
         with self.running(synchronize=False):
             run.added_loras = self._add_loras(run.batch.spec, sampler, index, run.added_loras)
-            compute = partial(run_cfg_parallel, self.loader.mesh.cfg, predict=partial(sampler.predict, index))
+            mesh, predict = self.loader.mesh, partial(sampler.predict, index)
+            compute = partial(run_cfg_parallel, mesh.cfg, predict=predict, even=mesh.shard_weights)
             phase = optional_hook(sampler, Sampler.phase)(index)
             predictions = run.step_cache.predict(index, sampler.branches(index), phase, compute)
             with without_host_syncs(self.device):
                 sampler.advance(index, predictions)
-            errors = run.step_cache.errors(self.loader.mesh)
+            errors = run.step_cache.errors(mesh)
             run.step_cache.plan(read_if_finite(f"denoising step {index + 1}", sampler.latents, errors))
         run.steps_run += 1
         run.resident_blocks = self.offloader.resident_blocks or run.resident_blocks

@@ -21,12 +21,17 @@ def module_digest(module: torch.nn.Module) -> str:
     return combined({name: tensor_digest(t) for name, t in tensors if isinstance(t, torch.Tensor)})
 
 
-def tensor_digest(tensor: torch.Tensor) -> str:
-    digest = hashlib.sha256(f"{tuple(tensor.shape)} {tensor.dtype}".encode())
+def tensor_digest(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> str:
+    """With `dtype`, that of the tensor once it is cast. Only the values that are sampled are cast."""
+    dtype = dtype or tensor.dtype
+    digest = hashlib.sha256(f"{tuple(tensor.shape)} {dtype}".encode())
     if parts := inner_tensors(tensor):
         digest.update(" ".join(map(tensor_digest, parts)).encode())
     elif tensor.numel() and not tensor.is_meta:
-        digest.update(_sample(tensor.detach()).cpu().numpy().tobytes())
+        sample = _sample(tensor.detach())
+        if dtype != tensor.dtype:
+            sample = sample.view(tensor.dtype).to(dtype).view(_INTEGERS[dtype.itemsize])
+        digest.update(sample.cpu().numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -9,16 +9,17 @@ import torch
 from models import private_api
 from models.errors import SetupError
 from models.loading.checkpoint import INDEX, Checkpoint
-from models.loading.components.building import build
+from models.loading.components.building import build, build_blank
 from models.loading.components.leftovers import may_be_unused
 from models.loading.components.location import WeightFiles
 from models.loading.components.matching import Match, listed, match_tensors
 from models.loading.components.stored import list_tensors
-from models.loading.components.survey import about, check_names, check_quantised, own_files
+from models.loading.components.survey import about, check_divisible, check_names, check_quantised, own_files
 from models.loading.device import device_for
 from models.loading.digest import combined, module_digest
 from models.loading.options import DTYPES, LoadOptions
-from models.loading.variants import variant_arguments
+from models.loading.per_rank import fill_per_rank
+from models.loading.variants import choose_weights, variant_arguments
 from models.optimize.lora.merging import Merger
 from models.optimize.quant import DENOISERS, quantise, quantise_on_load
 from models.out_of_memory import is_out_of_memory
@@ -61,11 +62,13 @@ class Loader:
     def model(
         self, component: str, dtype: torch.dtype | None = None, tensor_plan: TensorPlan | None = None
     ) -> Any:
-        """Loads a component that has weights, as the class that model_index.json names."""
+        """Loads a component that has weights, as the class that model_index.json names.
+
+        Under `tensor_parallel` or `shard_weights`, a transformer gets only this rank's share of them.
+        """
         arguments = self.loading_arguments(self._class(component))
-        if tensor_plan is not None and self.mesh.tensor.size > 1:
-            apply_tensor_plan(whole := self.model(component, dtype), tensor_plan, self.mesh.tensor)
-            return whole
+        if component.startswith("transformer") and (self.mesh.shard_weights or self.mesh.tensor.size > 1):
+            return self._per_rank(component, dtype or self.dtype, tensor_plan)
         if files := own_files(self.checkpoint, component, self.options):
             return self.adopt(component, self._from_files(component, files, dtype or self.dtype))
         arguments |= {"dtype": dtype or self.dtype, "output_loading_info": True}
@@ -137,26 +140,60 @@ class Loader:
         with torch.device("meta"):
             return cls.from_config(config) if hasattr(cls, "from_config") else cls(cls.config_class(**config))
 
-    def match(self, component: str, files: WeightFiles) -> tuple[Any, Match]:
+    def match(self, component: str, files: WeightFiles, *, map_each: bool = False) -> tuple[Any, Match]:
         """The component's outline, and the tensor of `files` for each of its weights. No weight is read."""
         outline, pipeline = self.outline(component), str(self.checkpoint.json(INDEX).get("_class_name"))
         with about(f"{component} from {files}"):
-            return outline, match_tensors(outline, list_tensors(files), component, pipeline)
+            return outline, match_tensors(
+                outline, list_tensors(files, map_each=map_each), component, pipeline
+            )
 
-    def _from_files(self, component: str, files: WeightFiles, dtype: torch.dtype) -> torch.nn.Module:
+    def _per_rank(self, component: str, dtype: torch.dtype, plan: TensorPlan | None) -> torch.nn.Module:
+        if plan is None and self.mesh.tensor.size > 1:  # a plug-in may inherit a card, and load by itself
+            raise SetupError(f"tensor_parallel: the family has no plan for its {component}; valid: 1")
+        if files := own_files(self.checkpoint, component, self.options):
+            outline, match = self._match_own_files(component, files, map_each=True)
+        else:
+            outline, match = self.match(component, self._folder_files(component, dtype), map_each=True)
+            match.packed.clear()  # `own_files` has decided that plain fp8 is to be widened
+        quantised_on_load = not (files or self.merger.loras_for(component))
+        model, readers = build_blank(outline, match, dtype)
+        apply_tensor_plan(model, plan or {}, self.mesh.tensor)
+        self.digests[component] = fill_per_rank(self, component, model, readers, quantised_on_load)
+        self.modules[component] = model.eval()
+        return model
+
+    def _folder_files(self, component: str, dtype: torch.dtype) -> WeightFiles:
+        """The files that `from_pretrained` would read, downloaded."""
+        checkpoint = self.checkpoint
+        check_divisible(checkpoint, component)
+        self._variant_arguments(component, dtype)
+        if (weights := choose_weights(checkpoint, component, _dtype_name(dtype))) is None:
+            raise SetupError(f"cannot load {component} from {checkpoint.location}: it has no weight files")
+        repository = Checkpoint(checkpoint.source, checkpoint.revision)
+        files = WeightFiles(repository, tuple(map(checkpoint.path, weights.names(checkpoint))))
         files.download()
-        outline, match = self.match(component, files)
+        return files
+
+    def _match_own_files(
+        self, component: str, files: WeightFiles, map_each: bool = False
+    ) -> tuple[Any, Match]:
+        files.download()
+        outline, match = self.match(component, files, map_each=map_each)
         if match.packed:
             check_quantised(component, self.options)
         self.replaced.add(component)
         self.effective[f"{component}_weights"] = f"{PurePath(str(files)).name} ({', '.join(match.formats)})"
+        return outline, match
+
+    def _from_files(self, component: str, files: WeightFiles, dtype: torch.dtype) -> torch.nn.Module:
+        outline, match = self._match_own_files(component, files)
         # `quant` then moves a denoiser to the GPU a layer at a time, so it never has to fit there whole.
         to_quantise = self.options.quant and component.startswith(DENOISERS)
         return build(outline, match, dtype, torch.device("cpu") if to_quantise else self.weights_device)
 
     def _variant_arguments(self, component: str, dtype: torch.dtype) -> dict[str, Any]:
-        name = next((key for key, full in DTYPES.items() if getattr(torch, full) == dtype), "fp32")
-        arguments = variant_arguments(self.checkpoint, component, name)
+        arguments = variant_arguments(self.checkpoint, component, _dtype_name(dtype))
         if "variant" in arguments:
             self.effective[f"{component}_variant"] = arguments["variant"]
         return arguments
@@ -198,6 +235,10 @@ class Loader:
                     if is_out_of_memory(second):
                         raise
             raise SetupError(f"cannot load {component} from {source}: {error}") from error
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return next((key for key, full in DTYPES.items() if getattr(torch, full) == dtype), "fp32")
 
 
 def _component_class(library: str, name: str) -> Any:

@@ -5,7 +5,7 @@ A family without its own rule gets the general ones, which read layer widths fro
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from models.errors import SetupError
 from models.families.cogvideox import CogVideoX
@@ -29,7 +29,7 @@ from models.memory.components import Component, block_of, read_components, read_
 from models.memory.editing import edited_pictures, text_tokens_per_picture
 from models.memory.loaded_sizes import DENOISERS, is_quantised, module_size
 from models.memory.loras import check_merges, lora_memory
-from models.memory.stage import Activations, ModuleSize, StageMemory
+from models.memory.stage import Activations, BlockSize, ModuleSize, StageMemory
 from models.memory.vaes import FLOAT32, RGB, EncodingOnly, VaeActivations, vae_activations
 from models.spec import Spec
 
@@ -137,6 +137,7 @@ def with_stated_weights(
             round(m.in_blocks * share),
             round(m.largest_block * share),
             m.mapped,
+            blocks=tuple(BlockSize(*(round(size * share) for size in astuple(b))) for b in m.blocks),
         )
         for m in memory.modules
     )

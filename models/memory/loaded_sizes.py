@@ -5,7 +5,7 @@ from collections import Counter
 
 from models.loading.options import LoadOptions
 from models.memory.components import Component, block_of, is_linear
-from models.memory.stage import ModuleSize
+from models.memory.stage import BlockSize, ModuleSize
 
 DENOISERS = ("transformer", "unet")
 
@@ -13,6 +13,7 @@ DENOISERS = ("transformer", "unet")
 def module_size(component: Component, dtype: str, options: LoadOptions, *, whole: bool = False) -> ModuleSize:
     """`whole` marks a module that offload moves in one piece, never block by block."""
     blocks: Counter[str | None] = Counter()
+    matrices: Counter[str | None] = Counter()  # it must agree with models/parallel/weight_shards.py
     for name, tensor in component.tensors.items():
         if is_quantised(component, name, options):
             # One byte per weight, and a float32 scale per row.
@@ -20,8 +21,10 @@ def module_size(component: Component, dtype: str, options: LoadOptions, *, whole
         else:
             size = tensor.bytes("fp32" if _kept_in_float32(component, name, dtype) else dtype)
         blocks[None if whole else block_of(name)] += size
+        matrices[block_of(name)] += size if name.endswith(".weight") and len(tensor.shape) > 1 else 0
     outside, inside = blocks.pop(None, 0), blocks.total()
-    return ModuleSize(component.name, outside + inside, inside, max(blocks.values(), default=0))
+    sizes = tuple(BlockSize(size, matrices[block]) for block, size in blocks.items())
+    return ModuleSize(component.name, outside + inside, inside, max(blocks.values(), default=0), blocks=sizes)
 
 
 def is_quantised(component: Component, name: str, options: LoadOptions) -> bool:

@@ -14,7 +14,7 @@ from models.loading.weight_sizes import FLOAT_BYTES
 from models.memory.components import read_config
 from models.memory.denoisers import DenoiserActivations
 from models.memory.estimate import PeakOfParts
-from models.memory.stage import ModuleSize, StageMemory
+from models.memory.stage import BlockSize, ModuleSize, StageMemory
 from models.memory.text_encoders import TextActivations
 from models.memory.vaes import FLOAT32, VaeActivations
 from models.spec import Spec
@@ -96,14 +96,22 @@ def _text(family: Magi2, itemsize: int) -> StageMemory:
 def _denoiser(family: Magi2, itemsize: int, cfg: int, sequence: int) -> StageMemory:
     config, arch = family.config, family.config.arch
 
-    def layer_bytes(*, moe: bool, weight_sets: bool) -> int:
+    def layer_size(*, moe: bool, weight_sets: bool) -> BlockSize:
         one = replace(arch, num_layers=1, moe_layers=(0,) * moe, mm_layers=(0,) * weight_sets)
-        return one.weight_bytes(sequence, itemsize) - outside
+        size, width = one.weight_bytes(sequence, itemsize), arch.hidden_size
+        large = size - one.weight_bytes(sequence, 0)
+        rows = len(arch.own_moe_heads(sequence, 0)) * arch.experts * moe
+        experts = 3 * rows * (width // arch.moe_heads) * arch.expert_size * itemsize
+        around_experts = 2 * width**2 * itemsize * moe  # the layers that split and merge the MoE heads
+        return BlockSize(size - outside, large - experts, around_experts, experts)
 
     outside = replace(arch, num_layers=0, moe_layers=(), mm_layers=()).weight_bytes(sequence, itemsize)
     total = arch.weight_bytes(sequence, itemsize)
-    kinds = {(layer in arch.moe_layers, layer in arch.mm_layers) for layer in range(arch.num_layers)}
-    largest = max(layer_bytes(moe=moe, weight_sets=weight_sets) for moe, weight_sets in kinds)
+    layers = tuple(
+        layer_size(moe=layer in arch.moe_layers, weight_sets=layer in arch.mm_layers)
+        for layer in range(arch.num_layers)
+    )
+    largest = max(layer.total for layer in layers)
     width = arch.hidden_size
     streams = 2 * arch.width * itemsize  # a layer's input, and the result of its attention
     dense = 2 * width * itemsize + arch.dense_size * _swiglu_bytes(itemsize)
@@ -121,7 +129,7 @@ def _denoiser(family: Magi2, itemsize: int, cfg: int, sequence: int) -> StageMem
     experts = ExpertActivations(
         replace(activations, per_token=streams + 6 * width * itemsize), arch, itemsize
     )
-    size = ModuleSize("transformer", total, total - outside, largest, mapped=True)
+    size = ModuleSize("transformer", total, total - outside, largest, mapped=True, blocks=layers)
     return StageMemory((size,), PeakOfParts((activations, experts)), activations.state)
 
 

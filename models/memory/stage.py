@@ -13,6 +13,16 @@ def without_inputs(spec: Spec) -> Spec:
 
 
 @dataclass(frozen=True)
+class BlockSize:
+    """One repeated block's bytes, and the parts of them that several ranks can divide."""
+
+    total: int
+    matrices: int  # `shard_weights` divides these, and so does tensor parallelism
+    unsplit: int = 0  # those of the matrices that tensor parallelism leaves whole
+    experts: int = 0  # only tensor parallelism divides these further
+
+
+@dataclass(frozen=True)
 class ModuleSize:
     """One component's weights as they are loaded, in bytes."""
 
@@ -22,6 +32,11 @@ class ModuleSize:
     largest_block: int = 0
     # On the host, the weights stay memory-mapped from their files, so the kernel can page them out.
     mapped: bool = False
+    copied: int = 0  # the part of a mapped module that is not, being one rank's share of larger tensors
+    blocks: tuple[BlockSize, ...] = ()  # without them, no layout is taken to make the module smaller
+    # Under `shard_weights`: what a forward pass gathers, and the room for the running block and the next.
+    gathered: int = 0
+    gather_buffers: int = 0
 
     @property
     def sequential_offload_bytes(self) -> int:
@@ -87,9 +102,9 @@ class StageMemory:
 
     def peak(self, spec: Spec, offload: str = "none", *, batch: int = 1, tiled: bool = False) -> int:
         loras = 0 if offload == "none" else self.loras.for_request(spec)  # `weights` has them all
-        return (
-            self.weights_on_device(offload) + loras + self.activations(spec, batch, tiled and self.can_tile)
-        )
+        gathered = max((module.gather_buffers for module in self.modules), default=0)
+        activations = self.activations(spec, batch, tiled and self.can_tile)
+        return self.weights_on_device(offload) + gathered + loras + activations
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,19 @@ def quantise(loader: Loader) -> None:
             layer.forward = partial(_with_spare_rows, layer)
 
 
+def quantise_layer(loader: Loader, path: str, layer: Any, weight: torch.Tensor) -> torch.Tensor | None:
+    """`weight` as `quant` stores it in this layer of a denoiser, or None if that leaves the layer alone."""
+    if loader.options.quant is None or not _in_a_block(layer, path):
+        return None
+    config = _config(loader.options.quant)
+    from torchao.quantization import quantize_
+
+    scratch = torch.nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    scratch.weight = torch.nn.Parameter(weight.to(loader.weights_device, layer.weight.dtype), False)
+    quantize_(scratch, config)
+    return scratch.weight
+
+
 def check_device(options: LoadOptions, device: torch.device) -> None:
     """Refuses a dynamic form that cannot run here, before any weight is read."""
     if (

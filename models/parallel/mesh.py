@@ -43,13 +43,21 @@ class Mesh:
     cfg: Axis = Axis()
     sequence: Axis = Axis()  # all the ranks that split tokens: ring x Ulysses
     tensor: Axis = Axis()
-    shard_weights: bool = False
+    shard: Axis = Axis()  # the ranks that hold the shards of the same weights, under `shard_weights`
     device_mesh: DeviceMesh | None = None  # with `DIMENSIONS`, where "sequence" is Ulysses alone
+    repeat: Axis = Axis()  # the ranks that compute the same, under `shard_weights: N`
+
+    @property
+    def shard_weights(self) -> bool:
+        return self.shard.size > 1
 
     @property
     def layout(self) -> ParallelLayout:
         ulysses, ring = self.sequence.ulysses, self.sequence.ring
-        return ParallelLayout(self.cfg.size, ulysses.size, ring.size, self.tensor.size, self.shard_weights)
+        degrees = self.cfg.size, ulysses.size, ring.size, self.tensor.size
+        layout = ParallelLayout(*degrees, self.shard_weights, self.repeat.size)
+        per_copy = self.shard.size * self.tensor.size % layout.ranks if self.shard_weights else 0
+        return replace(layout, ranks_per_copy=per_copy)
 
     @property
     def size(self) -> int:
@@ -58,7 +66,7 @@ class Mesh:
     @property
     def axes(self) -> list[Axis]:
         """Those with several ranks. A broadcast along each in turn reaches the whole replica."""
-        return [axis for axis in (self.cfg, self.sequence, self.tensor) if axis.size > 1]
+        return [axis for axis in (self.cfg, self.sequence, self.tensor, self.repeat) if axis.size > 1]
 
 
 def join(
@@ -89,19 +97,24 @@ def build_mesh(layout: ParallelLayout, device: str = "cpu") -> Mesh:
     """
     copies = dist.get_world_size() // layout.ranks
     ranks = torch.arange(copies * layout.ranks, device="cpu")
-    ranks = ranks.view(copies, layout.cfg, layout.ring, layout.sequence, layout.tensor)
+    ranks = ranks.view(copies * layout.repeat, layout.cfg, layout.ring, layout.sequence, layout.tensor)
     mesh = DeviceMesh(device, ranks, mesh_dim_names=DIMENSIONS)
     token_group = None
     if layout.ring > 1 and layout.sequence > 1:
         rows = ranks.movedim(-1, 0).reshape(-1, layout.token_shards)
         token_group, _ = dist.new_subgroups_by_enumeration(rows.tolist())
+    shard_group = None
+    if layout.weight_shards > 1:
+        rows = ranks.movedim(-1, 0).reshape(-1, layout.weight_shards)
+        shard_group, _ = dist.new_subgroups_by_enumeration(rows.tolist())
     if mesh.get_coordinate() is None:
         return Mesh()
     cfg, ring, ulysses, tensor = (_axis(mesh.get_group(name)) for name in DIMENSIONS[1:])
     sequence = ulysses
     if layout.ring > 1:
         sequence = replace(_axis(token_group) if token_group else ring, inner=(ring, ulysses))
-    return Mesh(cfg, sequence, tensor, layout.shard_weights, mesh)
+    shard = _axis(shard_group) if shard_group else Axis()
+    return Mesh(cfg, sequence, tensor, shard, mesh, shard if layout.repeat > 1 else Axis())
 
 
 def _axis(group: dist.ProcessGroup) -> Axis:

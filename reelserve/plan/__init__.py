@@ -92,8 +92,10 @@ def _stage_groups(
         name, share, dtype = setup.name, getattr(placed, stage), setup.options.dtype
         block = blocks.get(name, {})
         size = model.family.weight_bytes(stage, settings.parallel.token_shards, dtype)
-        # Without headers to read, the config files tell. The estimate also knows of replaced components.
-        if (size is None or settings.components) and setup.memory:
+        # Without headers to read, the config files tell. The estimate also knows of replaced components,
+        # and of a rank's share.
+        divided = stage == "denoiser" and (model.layout.shard_weights or model.layout.tensor > 1)
+        if (size is None or settings.components or divided) and setup.memory:
             size = setup.memory.weights
         weights = Weights(size, "at most" if settings.quant else "")
         ranks = model.processes(stage) if stage == "denoiser" else 1

@@ -16,12 +16,15 @@ from models import demo
 from models.families.ltx import upsampler
 from models.families.magi2.decode_windows import RELEASED_CHUNK_SIZES
 from models.families.magi2.picture_encoder import PictureEncoder
+from models.families.magi2.tensor_plan import tensor_plan
 from models.families.magi2.transformer import Magi2Transformer
 from models.families.magi2.turbo_vae import TurboDecoder
 from models.inputs import Inputs, Media
 from models.loading.checkpoint import Checkpoint
 from models.loading.loader import Loader
+from models.loading.per_rank import fill_per_rank
 from models.memory.magi2 import RELEASED_TEXT, RELEASED_VIDEO
+from models.parallel.tensor import apply_tensor_plan
 from models.spec.tasks import Condition
 from tests.gpu.standin import hollow, state
 
@@ -61,7 +64,14 @@ def _model(loader, component, dtype=None, tensor_plan=None):
         module.tie_weights()
     # transformers heeds this list only in float16.
     kept = getattr(cls, "_keep_in_fp32_modules", None) if from_diffusers or dtype == torch.float16 else None
-    make_hollow(module, dtype, kept or (), loader.options.offload != "none")
+    per_rank = component.startswith("transformer") and (
+        loader.mesh.shard_weights or loader.mesh.tensor.size > 1
+    )
+    make_hollow(module, dtype, kept or (), per_rank or loader.options.offload != "none")
+    if per_rank:  # as `Loader.model` does it, with meta tensors for the files
+        readers = {key: tensor.detach for key, tensor in module.state_dict().items()}
+        apply_tensor_plan(module, tensor_plan or {}, loader.mesh.tensor)
+        fill_per_rank(loader, component, module, readers, True)
     for owner in list(module.modules()):
         for name in (*BLOCK_LISTS, "block"):
             if isinstance(getattr(owner, name, None), torch.nn.ModuleList) and "vae" not in component:
@@ -186,6 +196,7 @@ def install_magi2(monkeypatch):
     def transformer(loader, arch):
         with torch.device("meta"):
             model = Magi2Transformer(arch, loader.mesh.sequence, loader.dtype, loader.options.attention)
+        apply_tensor_plan(model, tensor_plan(arch), loader.mesh.tensor)
         model.layers = model.layers[
             :3
         ]  # the two dense layers and one with experts; the rest keep their weights

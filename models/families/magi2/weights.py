@@ -17,6 +17,7 @@ from models.loading.digest import combined, tensor_digest
 from models.loading.loader import Loader
 from models.out_of_memory import is_out_of_memory
 from models.parallel.tensor import apply_tensor_plan
+from models.parallel.weight_shards import WeightShard, shardable_layers
 from models.tensors import Tensors
 
 LOADING_THREADS = 8
@@ -34,6 +35,7 @@ def load_transformer(loader: Loader, arch: TransformerConfig) -> Magi2Transforme
     check_names(f"{SHARD_INDEX} in {checkpoint.source}", wanted, shards)
     shares = apply_tensor_plan(model, tensor_plan(arch), loader.mesh.tensor)  # `wanted` stays whole
     own = slice(model.own_moe_heads.start * arch.experts, model.own_moe_heads.stop * arch.experts)
+    dense = shardable_layers(model) if loader.mesh.shard_weights else {}
     digests: dict[str, str] = {}  # of whole tensors as stored, so that every rank and layout has the same
 
     def read(shard: str) -> Tensors:
@@ -47,7 +49,10 @@ def load_transformer(loader: Loader, arch: TransformerConfig) -> Magi2Transforme
                 _check_shape(where, name, stored.get_shape(), [rows, *like.shape[1:]])
                 digests[name] = tensor_digest(stored[:])
                 values = stored[:][own] if sharded else stored[:]
-                state[name] = (shares[name].take(values) if name in shares else values).to(device, like.dtype)
+                values = shares[name].take(values) if name in shares else values
+                if layer := dense.get(name):
+                    WeightShard(layer, values, like.dtype, loader.mesh.shard, device, loader.device)
+                state[name] = layer.weight if layer else values.to(device, like.dtype)
         return state
 
     with ThreadPoolExecutor(LOADING_THREADS) as threads:

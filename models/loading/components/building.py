@@ -1,6 +1,8 @@
 """Builds a model, and fills it with the tensors that `matching` chose, one at a time."""
 
 import re
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,8 +26,7 @@ def build(outline: Any, match: Match, dtype: torch.dtype, device: torch.device) 
         blank = expected[key]
         if id(blank) in loaded:
             continue
-        kept = any(re.search(rf"(^|\.){name}(\.|$)", key) for name in float32)
-        own = (torch.float32 if kept else dtype) if blank.is_floating_point() else blank.dtype
+        own = _loaded_dtype(key, blank, dtype, float32)
         read = _packed if key in match.packed else _plain
         weight = read(source, tuple(blank.shape), own).to(device)
         is_parameter = isinstance(blank, torch.nn.Parameter)
@@ -37,6 +38,36 @@ def build(outline: Any, match: Match, dtype: torch.dtype, device: torch.device) 
     for path in match.absent:
         model.set_submodule(path, torch.nn.Identity())
     return model
+
+
+def build_blank(
+    outline: Any, match: Match, dtype: torch.dtype
+) -> tuple[torch.nn.Module, dict[str, Callable[[], torch.Tensor]]]:
+    """Like `build` with the weights left on the meta device, and a function that reads each of them.
+
+    Plain floats come memory-mapped and in their stored dtype, so that the caller can read a part of one.
+    """
+    with init_empty_weights(include_buffers=False):
+        model = private_api.construct(outline, dtype)
+    expected, float32 = outline.state_dict(keep_vars=True), private_api.float32_modules(model, dtype)
+    blanks: dict[int, torch.Tensor] = {}  # these two by the outline's tensor, as in `build`
+    reads: dict[int, Callable[[], torch.Tensor]] = {}
+    for key, source in match.sources.items():
+        like = expected[key]
+        own = _loaded_dtype(key, like, dtype, float32)
+        blank = torch.empty_like(like, dtype=own)
+        blanks[id(like)] = torch.nn.Parameter(blank, False) if isinstance(like, torch.nn.Parameter) else blank
+        read = _packed if key in match.packed else _plain if source.stored.quantised else _as_stored
+        reads[id(like)] = partial(read, source, tuple(like.shape), own)
+    for key, like in expected.items():
+        path, _, name = key.rpartition(".")
+        setattr(model.get_submodule(path), name, blanks[id(like)])
+    return model, {key: reads[id(like)] for key, like in expected.items()}
+
+
+def _loaded_dtype(key: str, blank: torch.Tensor, dtype: torch.dtype, float32: Iterable[str]) -> torch.dtype:
+    kept = any(re.search(rf"(^|\.){name}(\.|$)", key) for name in float32)
+    return (torch.float32 if kept else dtype) if blank.is_floating_point() else blank.dtype
 
 
 def _scale(source: Source) -> torch.Tensor | None:
@@ -53,7 +84,17 @@ def _plain(source: Source, shape: tuple[int, ...], dtype: torch.dtype) -> torch.
     offset = norm_offset(source.key, stored.architecture)
     values = unpack(stored.read(), _scale(source), stored.gguf_type, torch.float32 if offset else dtype)
     values = (values + offset).to(dtype) if offset else values
-    values = values.reshape(stored.shape)
+    return _arranged(values, source, shape)
+
+
+def _as_stored(source: Source, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    if source.stored.scale or norm_offset(source.key, source.stored.architecture):
+        return _plain(source, shape, dtype)
+    return _arranged(source.stored.read(), source, shape)
+
+
+def _arranged(values: torch.Tensor, source: Source, shape: tuple[int, ...]) -> torch.Tensor:
+    values = values.reshape(source.stored.shape)
     values = values if source.rows is None else values[source.rows]
     return (
         _with_all_rows(values.T if source.transposed else values, source, shape).reshape(shape).contiguous()

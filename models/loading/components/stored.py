@@ -48,12 +48,15 @@ class Stored:
         return self.kind in FP8 or self.gguf_type is not None
 
 
-def list_tensors(files: WeightFiles) -> dict[str, Stored]:
-    """Of a hub file that has not been downloaded only the header is fetched, so `read` does not work."""
+def list_tensors(files: WeightFiles, *, map_each: bool = False) -> dict[str, Stored]:
+    """Of a hub file that has not been downloaded only the header is fetched, so `read` does not work.
+
+    `map_each` maps a safetensors file anew for each read, so that dropping a tensor releases its pages.
+    """
     tensors: dict[str, Stored] = {}
     for name in files.names:
         try:
-            found = _list_file(files, name)
+            found = _list_file(files, name, map_each)
         except SetupError:
             raise
         except Exception as error:  # each reader, and the hub client, has classes of its own
@@ -70,7 +73,7 @@ def list_tensors(files: WeightFiles) -> dict[str, Stored]:
     return tensors
 
 
-def _list_file(files: WeightFiles, name: str) -> dict[str, Stored]:
+def _list_file(files: WeightFiles, name: str, map_each: bool) -> dict[str, Stored]:
     path, home = files.on_disk(name), files.home
     if path:
         refuse_pointer(path)
@@ -84,8 +87,9 @@ def _list_file(files: WeightFiles, name: str) -> dict[str, Stored]:
         return {key: Stored(tuple(t.shape), t.dtype, _not_downloaded) for key, t in header.tensors.items()}
     file = safe_open(path, "pt")
     slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+    read = (lambda key: safe_open(path, "pt").get_tensor(key)) if map_each else file.get_tensor
     return {
-        key: Stored(tuple(part.get_shape()), part.get_dtype(), partial(file.get_tensor, key))
+        key: Stored(tuple(part.get_shape()), part.get_dtype(), partial(read, key))
         for key, part in slices.items()
     }
 

@@ -93,6 +93,15 @@ def check_quantised(component: str, options: LoadOptions) -> None:
         raise SetupError(f"{key} cannot be combined with a {component} whose file is quantised; {fix}")
 
 
+def check_divisible(checkpoint: Checkpoint, component: str) -> None:
+    """Only the library that wrote such a folder can read it, and it reads all of it."""
+    if checkpoint.config(component).get("quantization_config"):
+        raise SetupError(
+            f"shard_weights and tensor_parallel cannot divide the {component} of {checkpoint.location}, "
+            "which has a quantization_config; use the unquantised model, and set quant"
+        )
+
+
 def check_prediction(unet: str, prediction_type: str | None) -> None:
     """A v-prediction UNet has the usual weights and a marker. With the wrong scheduler it makes noise."""
     files = locate("unet", unet)

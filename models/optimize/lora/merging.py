@@ -47,7 +47,8 @@ class Merger:
                     names.append(name)
         return names
 
-    def merge_into(self, component: str, module: torch.nn.Module) -> None:
+    def patches_for(self, component: str, module: torch.nn.Module) -> dict[Target, list[tuple[Patch, float]]]:
+        """What the caller must now merge into `module`, which may be on the meta device."""
         by_target: dict[Target, list[tuple[Patch, float]]] = defaultdict(list)
         for name in self.loras_for(component):
             lora = self._loras[name]
@@ -61,7 +62,10 @@ class Merger:
                 by_target[target].append((patch, lora.strength))
             loaded.patches.clear()
             self.merged[name] = loaded
-        for target, patches in by_target.items():
+        return dict(by_target)
+
+    def merge_into(self, component: str, module: torch.nn.Module) -> None:
+        for target, patches in self.patches_for(component, module).items():
             like = target.layer.weight if target.tensor is None else target.tensor
             merged = patched(target, patches, self._device, like.dtype).to(like.device)
             if target.tensor is None:
@@ -75,9 +79,14 @@ def patched(
 ) -> torch.Tensor:
     """A new tensor: the parameter plus each patch at its strength, summed in float32 and rounded once."""
     own = target.tensor
-    base = torch.zeros(target.shape, device=device) if own is None else own.detach().to(device).float()
-    total = base
+    return patched_copy(torch.zeros(target.shape, dtype=dtype) if own is None else own, patches, device)
+
+
+def patched_copy(
+    weight: torch.Tensor, patches: list[tuple[Patch, float]], device: torch.device
+) -> torch.Tensor:
+    total = base = weight.detach().to(device).float()
     for patch, strength in patches:
         delta = patch.moved(lambda tensor: tensor.to(device)).delta(lambda: base)
         total = total.add(delta.reshape(base.shape), alpha=strength)
-    return total.to(dtype if own is None else own.dtype)
+    return total.to(weight.dtype)

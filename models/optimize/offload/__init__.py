@@ -4,7 +4,9 @@ diffusers' group offloading is not used, because it keeps no blocks resident, do
 forward pass into the next, and pins tensor by tensor, which can nearly double the host memory.
 """
 
+from collections.abc import Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -15,6 +17,9 @@ from models.optimize.offload.transfer import Uploader
 from models.optimize.offload.weights import WeightGroup
 from models.spec import Spec
 
+if TYPE_CHECKING:
+    from models.parallel.fsdp import ShardedModel
+
 
 class Offloader:
     """Places a stage's modules as `options.offload` says.
@@ -22,9 +27,12 @@ class Offloader:
     - `none`: all are on the device.
     - `model`: the module that is running is on the GPU.
     - `sequential`: its blocks are copied in one by one as they run. Those that fit the budget stay resident.
+
+    A `sharded` module uploads this rank's shards itself, and is told here which of them may stay.
     """
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, sharded: Mapping[str, "ShardedModel"] | None = None) -> None:
+        self._sharded: dict[OffloadedModule, ShardedModel] = {}
         self._options = options = loader.options
         self._on_gpu = loader.device.type == "cuda"
         self._modules: list[OffloadedModule] = []
@@ -40,16 +48,19 @@ class Offloader:
             pin(offloaded.weights, enabled=name not in loader.mapped)
             self._add_hooks(module, offloaded)
             self._modules.append(offloaded)
+            if sharded and name in sharded:
+                self._sharded[offloaded] = sharded[name]
 
     @property
     def bytes_moved(self) -> int:
         """The bytes of weights copied to the GPU since loading."""
-        return self._uploader.bytes_moved if self._uploader else 0
+        shards = sum(model.bytes_uploaded for model in self._sharded.values())
+        return shards + (self._uploader.bytes_moved if self._uploader else 0)
 
     @property
     def resident_blocks(self) -> int:
         """How many blocks of the module that ran last stay on the GPU."""
-        return len(self._active.resident) if self._active else 0
+        return len(self._sharded.get(self._active, self._active).resident) if self._active else 0
 
     def begin_request(self, spec: Spec, batch: int) -> None:
         """Chooses the blocks that stay on the GPU, and frees those that this request has no room for."""
@@ -57,7 +68,8 @@ class Offloader:
         if budget and self._options.offload == "sequential":
             spare = budget.spare_bytes(spec, batch)
             for module in self._modules:
-                module.keep_resident(spare)
+                sharded = self._sharded.get(module)
+                module.keep_resident(sharded.keep_resident(spare) if sharded else spare)
 
     def end_request(self) -> None:
         """Keeps weights on the GPU for the next request only if the plan gives this stage a GPU to itself."""
@@ -91,4 +103,6 @@ class Offloader:
     def _switch_to(self, module: OffloadedModule | None) -> None:
         if self._active:
             self._active.unload()
+            if sharded := self._sharded.get(self._active):
+                sharded.unload()
         self._active = module

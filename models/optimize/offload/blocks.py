@@ -7,6 +7,7 @@ import torch
 
 from models.optimize.offload.transfer import Uploader
 from models.optimize.offload.weights import Weight, WeightGroup
+from models.parallel.weight_shards import block_name
 
 
 class OffloadedModule:
@@ -75,12 +76,6 @@ class OffloadedModule:
             upcoming.append(block)
             block = self._next[block]
         return upcoming
-
-
-def block_name(path: str) -> str | None:
-    """A submodule's path up to its first number, such as `blocks.3`; None if it is in no block."""
-    parts = path.split(".")
-    return next((".".join(parts[: i + 1]) for i, part in enumerate(parts) if part.isdigit()), None)
 
 
 def spread(sizes: Sequence[int], room: int) -> set[int]:

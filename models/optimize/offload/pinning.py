@@ -21,27 +21,35 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def pin(weights: Sequence[Weight], enabled: bool = True) -> None:
-    """Pins one slab at a time, so the originals are freed as it goes. What does not fit stays pageable."""
-    slots = [(w, i) for w in weights for i, t in enumerate(w.host) if t.numel() and not t.is_meta]
+    for index in pin_in_place([weight.host for weight in weights], enabled):
+        weights[index].point_at(weights[index].host)
+
+
+def pin_in_place(lists: Sequence[list[torch.Tensor]], enabled: bool = True) -> Iterator[int]:
+    """Replaces the lists' tensors, and yields a list's index each time that it has changed.
+
+    It pins one slab at a time, so the originals are freed as it goes. What does not fit stays pageable.
+    """
+    slots = [(n, i) for n, own in enumerate(lists) for i, t in enumerate(own) if t.numel() and not t.is_meta]
     pinned: set[int] = set()
-    for size, offsets in pack([w.host[i].nbytes for w, i in slots]) if enabled else ():
+    for size, offsets in pack([lists[n][i].nbytes for n, i in slots]) if enabled else ():
         if (slab := _allocate(size)) is None:
             logging.getLogger(__name__).warning(
                 "The host has no room to pin all offloaded weights; the rest are copied more slowly"
             )
             break
         for slot, offset in offsets.items():
-            weight, index = slots[slot]
-            tensor = weight.host[index]
+            number, index = slots[slot]
+            tensor = lists[number][index]
             view = slab[offset : offset + tensor.nbytes].view(tensor.dtype)
-            weight.host[index] = view.as_strided(tensor.shape, _dense_strides(tensor)).copy_(tensor)
-            weight.point_at(weight.host)
+            lists[number][index] = view.as_strided(tensor.shape, _dense_strides(tensor)).copy_(tensor)
+            yield number
         pinned.update(offsets)
-    for slot, (weight, index) in enumerate(slots):
-        tensor = weight.host[index]
+    for slot, (number, index) in enumerate(slots):
+        tensor = lists[number][index]
         if slot not in pinned and not (tensor.is_cpu and tensor.stride() == _dense_strides(tensor)):
-            weight.host[index] = torch.empty_like(tensor, device="cpu").copy_(tensor)
-            weight.point_at(weight.host)
+            lists[number][index] = torch.empty_like(tensor, device="cpu").copy_(tensor)
+            yield number
 
 
 def pack(sizes: Sequence[int]) -> Iterator[tuple[int, dict[int, int]]]:

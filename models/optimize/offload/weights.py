@@ -8,6 +8,7 @@ import torch
 
 from models import private_api
 from models.optimize.offload.transfer import Uploader
+from models.parallel.weight_shards import shard_of
 
 
 class Weight:
@@ -31,6 +32,8 @@ class Weight:
         for part in module.modules():
             own = {"recurse": False, "remove_duplicate": False}
             for name, tensor in (*part.named_parameters("", **own), *part.named_buffers("", **own)):
+                if name == "weight" and shard_of(part):  # it comes and goes with its block's all-gather
+                    continue
                 if id(tensor) not in weights:
                     weights[id(tensor)] = cls(tensor)
                 weights[id(tensor)].places.append((part, name))

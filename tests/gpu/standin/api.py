@@ -108,10 +108,21 @@ def replacements():
     def record_stream(tensor, stream):
         record(tensor, torch.Stream(stream_id=stream.stream_id, device_index=CUDA.index, device_type=1))
 
+    resize, size = torch.UntypedStorage.resize_, torch.UntypedStorage.size
+
+    def resize_storage(storage, new_size):
+        return (memory.resize if storage.is_cuda else resize)(storage, new_size)
+
+    def storage_size(storage):
+        return 0 if storage.is_cuda and storage.block is None else size(storage)
+
     return [
+        (torch.UntypedStorage, "resize_", resize_storage),
+        (torch.UntypedStorage, "size", storage_size),
         *((torch.cuda, name, value) for name, value in _CUDA.items()),
         *((torch.accelerator, name, value) for name, value in _ACCELERATOR.items()),
         (torch.accelerator, "current_device_index", lambda: 0),
+        (torch._subclasses.fake_tensor, "init_gpu_context", _nothing),
         (torch, "Generator", rules.Generator),
         (torch, "tensor", tensor),
         (torch.Tensor, "__repr__", represent),

@@ -7,10 +7,14 @@ from tests.gpu.standin import memory, rules, shapes, state, streams
 from tests.gpu.standin.operators import describe
 from tests.gpu.standin.state import CPU, META
 
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+
 
 class Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if state.device is None:  # in a thread that has outlived the stand-in
+            return func(*args, **(kwargs or {}))
+        if torch._C._get_dispatch_mode(_FAKE):  # DTensor works out its results' shapes on fake tensors
             return func(*args, **(kwargs or {}))
         for kind in types:
             if hasattr(kind, "__tensor_flatten__"):
@@ -46,10 +50,13 @@ def run(func, args, kwargs):
         raise RuntimeError("CUDA error: invalid device ordinal")
     if op.name == "record_stream":
         return args[0].untyped_storage().block.recorded.add(args[1].stream_id)
-    if op.is_composite:  # these arrive whole under inference_mode
+    if op.is_composite or op.name == "all_gather_copy_in":  # composites arrive whole under inference_mode
         _push_mode(Mode())
         try:
-            return func.decompose(*args, **kwargs)
+            if op.is_composite:
+                return func.decompose(*args, **kwargs)
+            # FSDP's operator is Python, and returns a view, which would count as a new allocation.
+            return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
         finally:
             _pop_mode()
     if target is None:

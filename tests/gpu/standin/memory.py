@@ -39,6 +39,18 @@ def to_device(tensor):
     return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(layout, storage)
 
 
+def resize(storage, size):
+    """FSDP frees a tensor by emptying its storage, and later restores the size. No other change is needed."""
+    if size not in (0, storage.host.nbytes()):
+        raise NotImplementedError("the stand-in can only empty a device storage, or restore its size")
+    if not size:
+        storage.allocation = storage.block = None
+    elif storage.block is None:
+        block = streams.Block()
+        storage.allocation, storage.block = _Allocation(state.device, size, block), block
+    return storage
+
+
 class _Allocation:
     """Counts as live memory for as long as this object lives."""
 

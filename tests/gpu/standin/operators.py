@@ -43,6 +43,8 @@ class Operator:
         self.initialises = op not in _UNINITIALISED
         self._outputs = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
         self.updates_first_argument = self._outputs == [(0, "self")] and len(func._schema.returns) == 1
+        if op.__name__ == "_allgather_base_":  # its schema does not say what it writes
+            self._outputs = [(0, "output_tensor")]
         self._devices = [i for i, a in arguments if "Device" in str(a.real_type) and not a.kwarg_only]
 
     def outputs(self, args, kwargs):

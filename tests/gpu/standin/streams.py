@@ -46,7 +46,9 @@ class Stream:
                 last = sum([(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)])
                 size = (last + 1) * width
             start = tensor.storage_offset() * width
-            tensor.untyped_storage().block.use(self, start, start + size, writes)
+            if (block := tensor.untyped_storage().block) is None:
+                raise AssertionError("This tensor's storage has been resized to 0.")
+            block.use(self, start, start + size, writes)
 
     def wait_stream(self, other):
         _merge(self.clock, other.clock)

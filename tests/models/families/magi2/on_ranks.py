@@ -19,6 +19,7 @@ from models.loading.loader import Loader
 from models.loading.options import LoadOptions
 from models.parallel import ulysses
 from models.parallel.cfg import run_cfg_parallel
+from models.parallel.fsdp import shard_transformers
 from models.parallel.mesh import Mesh
 from models.sampling.noise import Noise
 from models.spec import Spec
@@ -42,7 +43,10 @@ def loader(folder, mesh, **options):
 
 def transformer(mesh, folder, **options):
     opened = loader(folder, mesh, **options)
-    return Magi2Denoiser(opened, read_config(opened.checkpoint)).transformer
+    model = Magi2Denoiser(opened, read_config(opened.checkpoint)).transformer
+    if mesh.shard_weights:
+        shard_transformers(opened)
+    return model
 
 
 def sample_of(data):

@@ -64,6 +64,13 @@ def test_guided_sampling_under_tensor_parallelism(ranks, golden, golden_checkpoi
     test_guided_sampling(ranks, golden, golden_checkpoint, task, ParallelLayout(**layout))
 
 
+@pytest.mark.parametrize("degrees", [(1, 4), (2, 2), (1, 2, 1, 2)], ids=["sequence", "cfg", "tensor"])
+def test_guided_sampling_with_sharded_weights(ranks, golden, golden_checkpoint, degrees):
+    file, layout = golden / "sample_i2v.safetensors", ParallelLayout(*degrees, shard_weights=True)
+    results = ranks.run(layout, on_ranks.sample, golden_checkpoint, file)
+    assert_matches(results, file, ("video", "audio", "text", "negative_text", "image", "figure"))
+
+
 @on(SEQUENCE)
 def test_schedule(ranks, golden, layout):
     files = sorted(golden.glob("schedule_*.safetensors"))
