@@ -10,8 +10,8 @@ from itertools import accumulate
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from models.families.magi2 import sinks
 from models.families.magi2.arch import TransformerConfig
+from models.families.magi2.sinks import SinkKernel
 
 TOKENS = (3625, 7250, 14_500, 29_000, 58_000)
 MAX_SCORE_BYTES = 2**30  # beyond this the explicit form is not run
@@ -48,7 +48,8 @@ def main() -> None:
         inputs = q, k, v, torch.zeros(heads, device=device)
         small = heads * tokens**2 * q.element_size() < MAX_SCORE_BYTES
         explicit = f"{peak_mib(partial(with_scores, *inputs)):.0f}" if small else "not run"
-        print(f"{tokens} | {peak_mib(partial(sinks.attend, *inputs, 'native')):.1f} | {explicit}")
+        fused = peak_mib(partial(SinkKernel(inputs[3], "native"), q, k, v))
+        print(f"{tokens} | {fused:.1f} | {explicit}")
 
 
 if __name__ == "__main__":

@@ -12,16 +12,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 from torch.utils import _pytree
 
 # Uses that belong to the algorithm around them, with the place that has them.
 USED_IN_PLACE = {
-    # Public attention does not return the log-sum-exp, which MAGI-2's attention sinks need.
-    "_fused_sdp_choice": "families/magi2",
-    "_scaled_dot_product_cudnn_attention": "families/magi2",
-    "_scaled_dot_product_efficient_attention": "families/magi2",
-    "_scaled_dot_product_flash_attention": "families/magi2",
-    "_scaled_dot_product_flash_attention_for_cpu": "families/magi2",
     # The positions that `generate` would compute. Qwen's have three dimensions.
     "_prepare_position_ids_for_generation": "vlm",
     # Where SDXL's stock inpainting encodes its picture, without the VAE's statistics.
@@ -69,6 +64,29 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 def onednn_weight(weight: torch.Tensor, rows: int = 512) -> torch.Tensor:
     """A linear layer's weight in the blocked layout that oneDNN prefers for about this many rows of input."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+
+
+def fused_attention(
+    kernel: SDPBackend | None, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`scaled_dot_product_attention`, and the log-sum-exp that it discards: [batch, heads, tokens].
+
+    Without a `kernel`, it is the one that torch would choose.
+    """
+    aten = torch.ops.aten
+    kernel = SDPBackend(torch._fused_sdp_choice(q, k, v)) if kernel is None else kernel
+    if kernel == SDPBackend.FLASH_ATTENTION and q.is_cuda:
+        out, logsumexp, *_ = aten._scaled_dot_product_flash_attention(q, k, v)
+    elif kernel == SDPBackend.FLASH_ATTENTION:
+        out, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
+    elif kernel == SDPBackend.CUDNN_ATTENTION:
+        out, logsumexp, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
+    elif kernel == SDPBackend.EFFICIENT_ATTENTION:
+        out, logsumexp, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
+    else:
+        raise RuntimeError(f"torch has no fused attention kernel for {q.dtype} with heads of {q.shape[-1]}")
+    # cuDNN adds a last dimension, and the efficient kernel pads the tokens.
+    return out, logsumexp.flatten(2)[:, :, : q.shape[2]]
 
 
 def configure_compiler(recompile_limit: int) -> None:

@@ -7,6 +7,8 @@ from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from models.loading.loader import Loader
 from models.optimize import cpu_kernels
+from models.optimize.logsumexp import attention_with_logsumexp
+from models.parallel.kernel import MergeableKernel, Partial
 
 ONEDNN = "onednn"  # our own backend, for CPUs
 
@@ -20,9 +22,17 @@ class Attention:
 
     def __init__(self, loader: Loader) -> None:
         self.axis = loader.mesh.sequence
-        self._backend = loader.options.attention
+        self.local = BackendKernel(loader.options.attention)
 
-    def local(
+
+class BackendKernel(MergeableKernel):
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+
+    def partial(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Partial:
+        return attention_with_logsumexp(self._backend, q, k, v)
+
+    def __call__(
         self,
         q: torch.Tensor,
         k: torch.Tensor,

@@ -19,6 +19,7 @@ from models.memory.denoisers import DenoiserActivations
 from models.memory.estimate import PeakOfParts
 from models.optimize.attention import ONEDNN, run_attention
 from models.optimize.cpu_kernels import has_bf16_vectors
+from models.optimize.logsumexp import logsumexp_fault
 from models.out_of_memory import is_out_of_memory
 from models.parallel.mesh import Mesh
 
@@ -40,13 +41,20 @@ def choose_backend(options: LoadOptions, family: Family, mesh: Mesh) -> str:
     """It runs the backend once, so a broken one fails start-up, not a request. Every rank must call it."""
     name, device = options.attention, device_for(options)
     dtype = getattr(torch, DTYPES[options.dtype])
-    if name == "auto":
-        return _first_ranks_choice(_auto(options, family, mesh, device, dtype), mesh, device)
     valid = [backend.value for backend in AttentionBackendName] + [ONEDNN]
-    if name not in valid:
+    if name == "auto":
+        name = _first_ranks_choice(_auto(options, family, mesh, device, dtype), mesh, device)
+    elif name not in valid:
         raise SetupError(f"attention {name!r} is unknown; valid: auto, {', '.join(valid)}")
-    if fault := _fault(name, SMALL_SHAPE, device, dtype, exact=False):
+    elif fault := _fault(name, SMALL_SHAPE, device, dtype, exact=False):
         raise SetupError(f"attention {name!r} does not run on this {device.type} in {options.dtype}: {fault}")
+    if mesh.layout.ring > 1 and (
+        fault := logsumexp_fault(name, attention_shape(family, options, mesh)[2], device, dtype)
+    ):
+        raise SetupError(
+            f"attention {name!r} does not give the log-sum-exp that ring_parallel needs on this "
+            f"{device.type} ({fault}); use attention: auto, or sequence_parallel"
+        )
     return name
 
 
@@ -61,13 +69,17 @@ def attention_shape(family: Family, options: LoadOptions, mesh: Mesh) -> Shape:
         config = family.checkpoint.config("transformer")
     tokens = model.tokens(family.card.default_spec()) + model.joint_tokens
     heads = config.get("num_attention_heads", USUAL_SHAPE[1]) // mesh.layout.ranks_on_one_node
-    return tokens, max(1, heads), config.get("attention_head_dim", USUAL_SHAPE[2])
+    return (
+        math.ceil(tokens / mesh.layout.ring),
+        max(1, heads),
+        config.get("attention_head_dim", USUAL_SHAPE[2]),
+    )
 
 
 def _auto(options: LoadOptions, family: Family, mesh: Mesh, device: torch.device, dtype: torch.dtype) -> str:
     if device.type == "cpu":
         suits = dtype == torch.bfloat16 and has_bf16_vectors() and family.card.onednn_attention
-        return ONEDNN if suits else "native"
+        return ONEDNN if suits and mesh.layout.ring == 1 else "native"
     # Families without sequence parallelism use diffusers' processors, with any head size or mask.
     if dtype == torch.float32 or not family.card.splits_tokens or options.deterministic:
         return "native"
@@ -79,6 +91,7 @@ def _auto(options: LoadOptions, family: Family, mesh: Mesh, device: torch.device
         name
         for name in _candidates(generation, options.hub_kernels)
         if _fault(name, (*SMALL_SHAPE[:2], size), device, dtype, exact=True) is None
+        and (mesh.layout.ring == 1 or logsumexp_fault(name, size, device, dtype) is None)
     ]
     if not names:
         return "native"

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from models.loading.loader import Loader
-from models.optimize.attention import run_attention
+from models.optimize.attention import BackendKernel, run_attention
 from models.parallel.tokens import TokenSplit
 
 BACKENDS_WITH_MASKS = ("native", "_native_math")
@@ -27,6 +27,7 @@ class SdpaOverride(TorchFunctionMode):
         self.split = TokenSplit(loader.mesh.sequence, loader.mesh.sequence.size)
         self.used = False  # whether the configured kernel has run
         self._backend = loader.options.attention
+        self._plain = BackendKernel(self._backend)
         self._entered = False
         if self._backend != "native" or self.split.axis.size > 1:
             model.register_forward_pre_hook(self._begin)
@@ -63,4 +64,5 @@ class SdpaOverride(TorchFunctionMode):
             return run_attention(self._backend, q, k, v, attn_mask, *args, **kwargs)
 
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        return self.split.attend(q, k, v, kernel).transpose(1, 2)
+        is_plain = attn_mask is None and not any(args) and not any(kwargs.values())
+        return self.split.attend(q, k, v, self._plain if is_plain else kernel).transpose(1, 2)

@@ -1,1 +1,1 @@
-"""Runs one denoiser on several GPUs, with CFG parallelism and Ulysses sequence parallelism."""
+"""Runs one denoiser on several GPUs, by dividing its guidance branches, tokens, layers or weights."""

@@ -1,9 +1,14 @@
 """`TokenSplit`, which a family uses to shard a sequence's tokens across the sequence-parallel ranks."""
 
+from collections.abc import Callable
+
 import torch
 
-from models.parallel import ulysses
+from models.parallel import attention, ulysses
+from models.parallel.kernel import Kernel, MergeableKernel
 from models.parallel.mesh import Axis
+
+__all__ = ["MergeableKernel", "TokenSplit"]
 
 
 class TokenSplit:
@@ -27,36 +32,31 @@ class TokenSplit:
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        kernel: ulysses.Kernel,
+        kernel: Kernel,
         sizes: list[int] | None = None,
     ) -> torch.Tensor:
         """Self-attention over all shards. Give `sizes` if the ranks also hold shards of the text."""
-        return kernel(q, k, v) if self.axis.size == 1 else self._attend(q, k, v, kernel, sizes)
+        if self.axis.size == 1:
+            return kernel(q, k, v)
+        return self._across_ranks(attention.attend, q, k, v, kernel, sizes)
 
-    def cross_attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: ulysses.Kernel
-    ) -> torch.Tensor:
+    def cross_attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: Kernel) -> torch.Tensor:
         """Attention from queries that every rank holds in full to keys and values that are sharded."""
-        return kernel(q, k, v) if self.axis.size == 1 else self._cross_attend(q, k, v, kernel)
+        if self.axis.size == 1:
+            return kernel(q, k, v)
+        return self._across_ranks(attention.cross_attend, q, k, v, kernel)
 
     answer = cross_attend  # its name in release 0.1, which plug-ins may call
 
-    @torch.compiler.disable  # a graph that read `sizes` would be compiled again for each request size
-    def _attend(
+    # This keeps collectives out of compiled graphs. One that read `sizes` would be compiled for each size.
+    @torch.compiler.disable
+    def _across_ranks(
         self,
+        attend: Callable[..., torch.Tensor],
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        kernel: ulysses.Kernel,
-        sizes: list[int] | None,
+        kernel: Kernel,
+        sizes: list[int] | None = None,
     ) -> torch.Tensor:
-        return ulysses.attend(self.axis, q, k, v, sizes or self.sizes, kernel)
-
-    @torch.compiler.disable
-    def _cross_attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, kernel: ulysses.Kernel
-    ) -> torch.Tensor:
-        axis = self.axis
-        k, v = ulysses.to_heads(axis, torch.cat([k, v]), self.sizes).chunk(2)
-        own_heads = kernel(ulysses.split(axis, q, dim=2), k, v).transpose(1, 2)
-        return ulysses.gather(axis, own_heads, ulysses.shard_sizes(axis, q.shape[2])).transpose(1, 2)
+        return attend(self.axis, q, k, v, sizes or self.sizes, kernel)

@@ -84,6 +84,16 @@ def test_auto_takes_the_clearly_fastest_exact_kernel(standin, ltx, kernels, inst
     assert chosen == want.split()
 
 
+def test_under_a_ring_auto_leaves_out_kernels_without_the_log_sum_exp(standin, ltx, kernels):
+    kernels |= {"flash": 0.5, "_native_cudnn": 0.8}  # FlashAttention is not here, so it gives none
+    standin.capability = CARDS["A100"]
+    ring = Mesh(sequence=Axis(2, inner=(Axis(2), Axis())))
+    assert (
+        attention_choice._auto(HALF, family_of(ltx), ring, torch.device("cuda"), torch.float16)
+        == "_native_cudnn"
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "ranks", "want"),
     [("Wan2.1-T2V-1.3B-Diffusers", 1, (32760, 12, 128)), ("FLUX.1-dev", 2, (4096 + 512, 12, 128))],

@@ -48,9 +48,10 @@ def hollow_weights(standin, monkeypatch):
 
 @pytest.fixture
 def first_rank():
-    def join(cfg, sequence):
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=cfg * sequence)
-        return build_mesh(ParallelLayout(cfg, sequence))
+    def join(*degrees):
+        layout = ParallelLayout(*degrees)
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.ranks)
+        return build_mesh(layout)
 
     yield join
     dist.destroy_process_group()
@@ -162,6 +163,15 @@ def wan_14b(standin, tmp_path):
 def test_one_rank_of_two_by_four(wan_14b, first_rank):
     comparison, *request = wan_14b
     list(comparison.denoiser(*request, first_rank(2, 4)))
+    assert comparison.misses == []
+
+
+@pytest.mark.parametrize("degrees", [(1, 1, 3), (1, 2, 2)], ids=["ring", "with ulysses"])
+def test_one_rank_of_a_ring(standin, first_rank, tmp_path, degrees):
+    """FLUX, because its peak is in attention."""
+    family = open_released("FLUX.1-dev", tmp_path)
+    comparison, spec = Comparison(standin, family), request_of(family, width=2048, height=2048, steps=1)
+    list(comparison.denoiser([spec], [comparison.text(spec)], [None], first_rank(*degrees)))
     assert comparison.misses == []
 
 

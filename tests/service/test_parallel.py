@@ -60,8 +60,9 @@ def service(folder, nodes, tmp_path_factory):
         "deterministic": True,
     }
     both = {"sequence_parallel": 2, "vae_parallel": 2, "threads": 1}
+    ring = {"sequence_parallel": 1, "ring_parallel": 2}
     vlms = [{"source": str(folder / name), "threads": 1, "gpus": 0} for name in ("unused", "tiny")]
-    args = {"models": [wan | both, magi2 | both], "vlm": vlms, "answer": "b64"}
+    args = {"models": [wan | both, magi2 | both | ring], "vlm": vlms, "answer": "b64"}
     args |= {"data_dir": str(folder / "data"), "step_dump_dir": str(folder / "dumps")}
     config = serve_config(args) | {"proxy_location": "HeadOnly"}
     with running(config, nodes.env, address=nodes.address) as started:
@@ -148,7 +149,7 @@ def test_a_clip_has_both_tracks_of_equal_length(service, fields, size):
     assert ("image_encode" in answer["stage_ms"]) == ("image" in fields)
     wanted = {
         "resolution": fields.get("resolution", "540p"),
-        "sequence_parallel": 2,
+        "ring_parallel": 2,
         "vae_parallel": 2,
         "audio": True,
     }

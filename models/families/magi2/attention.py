@@ -1,13 +1,13 @@
-"""MAGI-2's self-attention: QK norm, RoPE, attention sinks and an output gate, with Ulysses parallelism."""
+"""MAGI-2's self-attention: QK norm, RoPE, attention sinks and an output gate, over all ranks' tokens."""
 
 import torch
 from torch import nn
 
-from models.families.magi2 import sinks
 from models.families.magi2.arch import TransformerConfig
 from models.families.magi2.layers import ModalityLinear, ModalityRMSNorm, weight
 from models.families.magi2.sequence import PackedSequence
-from models.parallel import ulysses
+from models.families.magi2.sinks import SinkKernel
+from models.parallel.attention import attend
 
 Rotation = tuple[torch.Tensor, torch.Tensor]  # sines and cosines, [tokens, angles]
 
@@ -33,13 +33,8 @@ class SelfAttention(nn.Module):
         q, k, v = self.linear_qkv(x, tokens).unflatten(1, (3, heads, self._head_dim)).unbind(1)
         q = _rotate(self.q_norm(q, tokens), *rotation).to(x.dtype)
         k = _rotate(self.k_norm(k, tokens), *rotation).to(x.dtype)
-        own_sinks = ulysses.split(tokens.axis, self.sinks)[0]
-
-        def within_samples(*qkv: torch.Tensor) -> torch.Tensor:
-            samples = zip(*(part.split(tokens.lengths, dim=1) for part in qkv), strict=True)
-            return torch.cat([sinks.attend(q, k, v, own_sinks, self._backend) for q, k, v in samples], dim=1)
-
-        out = ulysses.attend(tokens.axis, q[None], k[None], v[None], tokens.sizes, within_samples)[0]
+        kernel = SinkKernel(self.sinks[0], self._backend, tokens.lengths)
+        out = attend(tokens.axis, q[None], k[None], v[None], tokens.sizes, kernel)[0]
         gates = self.linear_g(x, tokens).sigmoid()
         return self.linear_proj((out * gates[..., None]).flatten(1), tokens)
 

@@ -4,65 +4,41 @@ That equals plain attention multiplied by sigmoid(logsumexp - sink). So any fuse
 log-sum-exp can compute it, without materialising the score matrix.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
 import torch
-from diffusers.models.attention_dispatch import dispatch_attention_fn
-from torch.nn.attention import SDPBackend
 
 from models.errors import SetupError
-
-_TORCH_KERNELS = {
-    "_native_flash": SDPBackend.FLASH_ATTENTION,
-    "_native_cudnn": SDPBackend.CUDNN_ATTENTION,
-    "_native_efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
+from models.optimize.logsumexp import attention_with_logsumexp, logsumexp_fault
+from models.parallel.kernel import MergeableKernel, Partial
 
 
-def attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor, backend: str
-) -> torch.Tensor:
-    """q, k, v: [batch, tokens, heads, head size]. `sinks`: [heads]. `backend`: its name in diffusers."""
-    if backend == "native" or backend in _TORCH_KERNELS:
-        out, logsumexp = _torch_kernel(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), backend)
-    else:
-        out, logsumexp = dispatch_attention_fn(
-            q, k, v, attention_kwargs={"return_lse": True}, backend=backend
-        )
-        if logsumexp.shape != out.shape[:3]:  # FlashAttention 2 puts the heads before the tokens
-            logsumexp = logsumexp.transpose(1, 2)
-    return out.mul_(torch.sigmoid(logsumexp - sinks)[..., None])
+@dataclass
+class SinkKernel(MergeableKernel):
+    sinks: torch.Tensor  # [heads]
+    backend: str  # its name in diffusers
+    lengths: Sequence[int] | None = None
+
+    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        if self.lengths is None:
+            return self.finish(*self.partial(q, k, v))
+        samples = zip(*(x.split(list(self.lengths), dim=1) for x in (q, k, v)), strict=True)
+        return torch.cat([self.finish(*self.partial(*sample)) for sample in samples], dim=1)
+
+    def partial(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Partial:
+        return attention_with_logsumexp(self.backend, q, k, v)
+
+    def finish(self, out: torch.Tensor, logsumexp: torch.Tensor) -> torch.Tensor:
+        return out.mul_(torch.sigmoid(logsumexp - self.sinks)[..., None])
+
+    def for_heads(self, heads: slice) -> "SinkKernel":
+        return replace(self, sinks=self.sinks[heads])
 
 
 def check_backend(backend: str, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
-    """Tests the backend on a known case: kernels differ in whether and how they return the log-sum-exp."""
-    tokens, sinks = 128, torch.tensor([4.0, 5.0], device=device)
-    ones = torch.ones(1, tokens, len(sinks), head_dim, device=device, dtype=dtype)
-    want = (tokens / (tokens + sinks.exp()))[:, None].expand(ones.shape)
-    try:
-        torch.testing.assert_close(
-            attend(0 * ones, ones, ones, sinks, backend).float(), want, rtol=0, atol=0.02
-        )
-    except Exception as error:
+    if fault := logsumexp_fault(backend, head_dim, device, dtype):
         raise SetupError(
             f"attention {backend!r} does not give the log-sum-exp that MAGI-2's sinks need on this "
-            f"{device.type} ({error}); use auto"
-        ) from error
-
-
-def _torch_kernel(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, backend: str
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The operators behind `scaled_dot_product_attention`, which itself discards the log-sum-exp."""
-    aten = torch.ops.aten
-    kernel = SDPBackend(torch._fused_sdp_choice(q, k, v)) if backend == "native" else _TORCH_KERNELS[backend]
-    if kernel == SDPBackend.FLASH_ATTENTION and q.is_cuda:
-        out, logsumexp, *_ = aten._scaled_dot_product_flash_attention(q, k, v)
-    elif kernel == SDPBackend.FLASH_ATTENTION:
-        out, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
-    elif kernel == SDPBackend.CUDNN_ATTENTION:
-        out, logsumexp, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
-    elif kernel == SDPBackend.EFFICIENT_ATTENTION:
-        out, logsumexp, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
-    else:
-        raise RuntimeError(f"torch has no fused attention kernel for {q.dtype} with heads of {q.shape[-1]}")
-    # cuDNN adds a last dimension, and the efficient kernel pads the tokens.
-    return out.transpose(1, 2), logsumexp.flatten(2)[:, :, : q.shape[2]].transpose(1, 2)
+            f"{device.type} ({fault}); use auto"
+        )

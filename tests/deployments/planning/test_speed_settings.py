@@ -30,7 +30,13 @@ def test_a_malformed_or_long_list_of_sizes_is_refused(sizes):
 
 @pytest.mark.parametrize(
     "keys",
-    [{"offload": "model"}, {"sequence_parallel": 2}, {"lora_dir": "."}, {"loras": {"a": {"source": "a"}}}],
+    [
+        {"offload": "model"},
+        {"sequence_parallel": 2},
+        {"ring_parallel": 2},
+        {"lora_dir": "."},
+        {"loras": {"a": {"source": "a"}}},
+    ],
 )
 def test_cuda_graphs_refuse_what_a_replay_would_skip(flux, keys):
     check_settings(ModelSettings.model_validate(keys), flux.card)

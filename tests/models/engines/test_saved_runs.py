@@ -11,6 +11,7 @@ import torch
 from models.engines.denoise import DenoiseEngine
 from models.engines.run import MAX_SPANS
 from models.loading.options import Lora
+from models.parallel.layout import ParallelLayout
 from models.sampling.noise import Noise
 from models.sampling.schedulers import load_scheduler_state, scheduler_state, scheduler_step
 from models.sampling.state_tree import decode_state, encode_state
@@ -196,3 +197,8 @@ def test_rank_0s_state_does_for_every_rank_and_for_other_layouts(name, changes, 
     assert_close(finish(alone, alone.start(*inputs, state)), want)
     for got in ranks.run((2, 2), _go_on, folder, inputs, saved_after(alone, inputs, 1)):
         assert_close(got, want)
+    ring = ParallelLayout(ring=3)
+    (from_ring, _), *_ = ranks.run(ring, _save_on_rank_0, folder, inputs)
+    for got in ranks.run(ring, _go_on, folder, inputs, state):
+        assert_close(got, want)
+    assert_close(finish(alone, alone.start(*inputs, from_ring)), want)

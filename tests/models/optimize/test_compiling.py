@@ -124,8 +124,9 @@ def _agree_on_ranks(mesh, folder):
     torch.compiler.reset()
 
 
-def test_sequence_parallel_ranks_compile_nothing_for_another_size(saved, ranks):
-    ranks.run((1, 2), _agree_on_ranks, saved(CASES["flux"].save, "dev"))
+@pytest.mark.parametrize("layout", [(1, 2), (1, 1, 2)], ids=["ulysses", "ring"])
+def test_sequence_parallel_ranks_compile_nothing_for_another_size(saved, ranks, layout):
+    ranks.run(layout, _agree_on_ranks, saved(CASES["flux"].save, "dev"))
 
 
 @pytest.fixture

@@ -105,10 +105,12 @@ def _with_and_without_offload(mesh, folder):
         return [load(folder, mesh, device="cuda", offload=o).generate([SPEC]) for o in ("sequential", "none")]
 
 
-def test_offload_changes_nothing_on_several_ranks(wan, ranks):
-    for got, want in ranks.run((1, 2), _with_and_without_offload, wan):
+@pytest.mark.parametrize("layout", [(1, 2), (1, 1, 2)], ids=["ulysses", "ring"])
+def test_offload_changes_nothing_on_several_ranks(wan, ranks, plain, layout):
+    for got, want in ranks.run(layout, _with_and_without_offload, wan):
         assert got.trace.effective["offload_bytes_per_step"] > 0
         assert error(got, want) == 0
+        assert error(got, plain) < TOLERANCE
 
 
 def test_a_stage_on_the_cpu_reports_no_offload(wan):

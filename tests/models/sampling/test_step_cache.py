@@ -114,7 +114,7 @@ def test_all_ranks_skip_alike_and_no_state_outlives_a_request(ranks):
     assert np.array_equal(first.frames, again.frames)
     assert (exact.report.notes[0].cache, first.report.notes[0].cache) == ([], ["denoise_steps"])
     assert TOLERANCE < relative_error(first.steps[-1], exact.steps[-1]) < 0.1
-    for output in ranks.generate((2, 2), FOLDER, [FAST]):
+    for output in ranks.generate((2, 2), FOLDER, [FAST]) + ranks.generate((1, 1, 3), FOLDER, [FAST]):
         assert output.report.notes == first.report.notes
         assert relative_error(output.steps[-1], first.steps[-1]) < TOLERANCE
 

@@ -71,6 +71,15 @@ def test_guided_sampling_with_sharded_weights(ranks, golden, golden_checkpoint, 
     assert_matches(results, file, ("video", "audio", "text", "negative_text", "image", "figure"))
 
 
+@pytest.mark.parametrize(
+    ("task", "layout"),
+    [("t2v", {"ring": 3}), ("i2v", {"ring": 2, "sequence": 2}), ("t2v", {"ring": 2, "cfg": 2})],
+    ids=str,
+)
+def test_guided_sampling_on_a_ring(ranks, golden, golden_checkpoint, task, layout):
+    test_guided_sampling(ranks, golden, golden_checkpoint, task, ParallelLayout(**layout))
+
+
 @on(SEQUENCE)
 def test_schedule(ranks, golden, layout):
     files = sorted(golden.glob("schedule_*.safetensors"))

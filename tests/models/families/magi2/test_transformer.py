@@ -52,18 +52,18 @@ def random_sample(grid, sounds, words):
     return BranchInputs(torch.randn(48, *grid), torch.randn(sounds, 64), torch.randn(words, 10), 700)
 
 
-@pytest.mark.parametrize("degree", [2, 4])
-def test_ranks_with_padding_heads_or_no_tokens_match_one_rank(ranks, three_heads, degree):
+@pytest.mark.parametrize(("ulysses", "ring"), [(2, 1), (4, 1), (1, 4), (2, 2)])
+def test_ranks_with_padding_heads_or_no_tokens_match_one_rank(ranks, three_heads, ulysses, ring):
     torch.manual_seed(1)
     packed = [random_sample((2, 2, 3), 9, 4), random_sample((2, 2, 3), 9, 0)]
     for samples in (packed, [random_sample((1, 1, 1), 1, 1)]):
         alone = [on_ranks.velocities(Mesh(), three_heads, [sample])[0][0] for sample in samples]
-        results = ranks.run((1, degree), on_ranks.velocities, three_heads, samples)
+        results = ranks.run((1, ulysses, ring), on_ranks.velocities, three_heads, samples)
         for velocities, _ in results:
             for got, want in zip(velocities, alone, strict=True):
                 assert max(error(got[name], want[name]) for name in want) < 1e-5
     held = [size for _, size in results]
-    assert held[0] == TransformerConfig.read(THREE_HEADS).weight_bytes(degree, 4)
+    assert held[0] == TransformerConfig.read(THREE_HEADS).weight_bytes(ulysses * ring, 4)
     assert held[-1] < held[0]
 
 
@@ -112,7 +112,7 @@ def test_sinks_equal_an_extra_logit_without_the_score_matrix(request, device, ba
     q, k, v = torch.randn(3, 1, 601, 2, 64).to(device, dtype)
     logits = torch.tensor([7.0, -1.0], device=device)
     with LargestTensor() as largest:
-        got = sinks.attend(q, k, v, logits, backend)
+        got = sinks.SinkKernel(logits, backend)(q, k, v)
     scores = torch.einsum("bqhd,bkhd->bqhk", q.float(), k.float()) / 8
     shares = torch.cat([scores, logits[:, None].expand(1, 601, 2, 1)], dim=3).softmax(3)[..., :-1]
     assert error(got, torch.einsum("bqhk,bkhd->bqhd", shares, v.float())) < tolerance
