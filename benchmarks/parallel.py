@@ -35,6 +35,7 @@ LAYOUTS = {
     "sequence_parallel: 2": ParallelLayout(sequence=2),
     "ring_parallel: 2": ParallelLayout(ring=2),
     "tensor_parallel: 2": ParallelLayout(tensor=2),
+    "sequence_parallel: 2, shard_weights": ParallelLayout(sequence=2, shard_weights=True),
 }
 SIZE = {"width": 256, "height": 256}  # 16 x 16 tokens in each of five latent frames
 SERVED = {

@@ -23,7 +23,11 @@ WITH_CFG = ParallelLayout(cfg=2, ring=2)
     ("name", "size", "layouts"),
     [
         ("wan", {}, [RING_OF_3, WITH_ULYSSES, WITH_CFG]),
-        ("wan-ti2v", {}, [RING_OF_3]),
+        (
+            "wan-ti2v",
+            {},
+            [RING_OF_3, replace(RING_OF_3, shard_weights=True), ParallelLayout(ring=2, tensor=2)],
+        ),
         ("ltx", {"width": 64, "num_frames": 5}, [RING_OF_3]),
         ("ltx2", {"width": 64, "num_frames": 7}, [RING_OF_3, WITH_ULYSSES]),
         ("cogvideox", {}, [RING_OF_3, WITH_ULYSSES]),
