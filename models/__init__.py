@@ -8,6 +8,7 @@ sampling/   noise, schedulers, guidance and step caching
 parallel/   CFG and sequence parallelism
 optimize/   attention backends, quantisation, LoRAs, offload, compilation, VAE tiling
 memory/     memory estimates, and the plan that fits a model to a GPU
+cost/       a step's FLOPs and traffic under a parallel layout, and its predicted time
 vlm/        vision-language models
 check/      `reelserve check`, which compares our results with diffusers'
 demo/       the tiny built-in model

@@ -35,6 +35,13 @@ def plan_service(settings: Settings, nodes: Sequence[Node] | None) -> ServicePla
     return [(_explained(model, fault), placed) for model, placed in served], vlms
 
 
+def plan_models(
+    models: Sequence[ServedModel], vlms: Sequence[VlmSettings], nodes: Sequence[Node] | None
+) -> ServicePlan:
+    """The same plan for models that are already open, without the slow search for advice if it fails."""
+    return _with_room_for_vlms(_with_auto_sharding(models, vlms, nodes), vlms, nodes)
+
+
 def _with_auto_sharding(
     models: Sequence[ServedModel], vlms: Sequence[VlmSettings], nodes: Sequence[Node] | None
 ) -> list[ServedModel]:

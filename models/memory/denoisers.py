@@ -62,7 +62,7 @@ class DenoiserActivations:
         each = self.per_token + (self.per_token_i2v if spec.task in _HOLD_FRAMES else 0)
         each += self.per_token_lora if spec.lora or (spec.two_stage and self.second_stage_lora) else 0
         each += self.per_token_control if self._controlled(spec) else 0
-        attended = tokens + self.joint_tokens + self._picture_tokens(spec)
+        attended = tokens + self.joint_tokens + self.picture_tokens(spec)
         row = math.ceil(attended / self.sequence) * each + self.per_row
         row += tokens * self.per_token_before_split if self.sequence > 1 else 0
         return self.state(spec, batch, tiled) + rows * row + self.fixed
@@ -95,7 +95,7 @@ class DenoiserActivations:
     def _controlled(self, spec: Spec) -> bool:
         return self.control_channels > 0 and spec.task not in ("t2v", "v2v")
 
-    def _picture_tokens(self, spec: Spec) -> int:
+    def picture_tokens(self, spec: Spec) -> int:
         sizes, space = self.edited.sizes(spec) if self.edited else [], self.stride[1]
         return sum((width // space) * (height // space) + self.text_per_picture for width, height in sizes)
 

@@ -7,15 +7,9 @@ import torch
 from torch.nn.functional import pad
 
 from models.parallel import ring, ulysses
+from models.parallel.head_groups import head_groups
 from models.parallel.kernel import Kernel, MergeableKernel
 from models.parallel.mesh import Axis
-
-# A fused kernel gives each multiprocessor one tile at a time: 128 queries of one head.
-TILE = 128
-# The fewest tiles in a group of heads. With about eight for each multiprocessor of a large GPU, few of them
-# idle while the last ones finish. It is not read from the card, since all ranks must make the same groups.
-MIN_TILES = {"cuda": 1024, "cpu": 32}
-MAX_GROUPS = 4  # three quarters of the exchange are then hidden, and each further group costs more calls
 
 
 def attend(
@@ -59,13 +53,6 @@ def cross_attend(
     k, v = ulysses.to_heads(axis, torch.cat([k, v]), sizes).chunk(2)
     own = kernel(ulysses.split(axis, q, dim=2), k, v).transpose(1, 2)
     return ulysses.gather(axis, own, ulysses.shard_sizes(axis, q.shape[2])).transpose(1, 2)[:, :, :heads]
-
-
-def head_groups(heads: int, batch: int, queries: int, device: str) -> int:
-    """Into how many groups a rank's heads can be cut, such that each still fills the device."""
-    tiles_per_head = max(1, batch * -(-queries // TILE))
-    fewest_heads = -(-MIN_TILES[device] // tiles_per_head)
-    return max(1, min(MAX_GROUPS, heads // fewest_heads))
 
 
 def _with_whole_shares(axis: Axis, *tensors: torch.Tensor) -> list[torch.Tensor]:

@@ -5,16 +5,28 @@ from __future__ import annotations
 import dataclasses
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from models.cost.timing import Speeds
 from reelserve.cli.console import Exit, Failure, Json, show, show_json, show_table
 from reelserve.files import BadInput
 
 if TYPE_CHECKING:
     from deployments.planning.hardware import Node
+    from reelserve.config import Config
     from reelserve.plan.layout import Layout, Weights
+
+TOP = 5
+
+
+def _for_suggest(text: str, low: float | None = None, high: float | None = None) -> Any:
+    return typer.Option(help=text, min=low, max=high, rich_help_panel="With --suggest")
+
+
+def _link(where: str, default: float) -> Any:
+    return _for_suggest(f"GB/s {where}. Default: {default}.", 0.01, 100_000)
 
 
 def plan(
@@ -26,6 +38,17 @@ def plan(
     host_memory: Annotated[
         float | None, typer.Option(min=0.1, max=100_000, help="GiB of host memory on each node.")
     ] = None,
+    suggest: Annotated[
+        bool, typer.Option("--suggest", help="Rank the parallel layouts that fit, by predicted times.")
+    ] = False,
+    model: Annotated[str | None, _for_suggest("The model to suggest for, if there are several.")] = None,
+    top: Annotated[int | None, _for_suggest(f"Layouts in each ranking. Default: {TOP}.", 1, 50)] = None,
+    tflops: Annotated[
+        float | None, _for_suggest(f"TFLOP/s that a GPU achieves. Default: {Speeds.tflops}.", 0.1, 100_000)
+    ] = None,
+    link_speed: Annotated[float | None, _link("between the GPUs of a node", Speeds.link)] = None,
+    network_speed: Annotated[float | None, _link("from a whole node to the others", Speeds.network)] = None,
+    host_link_speed: Annotated[float | None, _link("from host memory to a GPU", Speeds.host_link)] = None,
     as_json: Json = False,
 ) -> None:
     """Check a config, and show where its stages would go and the memory they would take."""
@@ -33,6 +56,14 @@ def plan(
     from reelserve.plan import lay_out
 
     nodes = [dataclasses.replace(n, host_gib=host_memory or n.host_gib) for n in _nodes(gpus, gpu_memory)]
+    speeds = {"tflops": tflops, "link": link_speed, "network": network_speed, "host_link": host_link_speed}
+    given = {name: value for name, value in speeds.items() if value is not None}
+    if suggest:
+        _suggest(read_config(config), nodes, given, top or TOP, model, as_json)
+        return
+    flags = [*map(_flag, given), *["--top"] * (top is not None), *["--model"] * (model is not None)]
+    if flags:
+        raise BadInput(f"{flags[0]} needs --suggest")
     layout = lay_out(read_config(config), nodes)
     if as_json:
         show_json(dataclasses.asdict(layout))
@@ -40,6 +71,23 @@ def plan(
         _show(layout)
     if layout.problems:
         raise Failure("; ".join(layout.problems), Exit.BAD_INPUT)
+
+
+def _flag(speed: str) -> str:
+    return "--tflops" if speed == "tflops" else f"--{speed.replace('_', '-')}-speed"
+
+
+def _suggest(
+    config: Config, nodes: list[Node], speeds: dict[str, float], top: int, model: str | None, as_json: bool
+) -> None:
+    from reelserve.cli.plan_suggestions import show_suggestions
+    from reelserve.plan.suggest import suggest
+
+    found = suggest(config, nodes, Speeds(**speeds), top, model)
+    if as_json:
+        show_json(dataclasses.asdict(found))
+    else:
+        show_suggestions(found)
 
 
 def _nodes(gpus: str | None, gib: float | None) -> list[Node]:

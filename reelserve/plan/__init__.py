@@ -9,11 +9,12 @@ from deployments.planning.host_memory import spare_host_bytes
 from deployments.planning.placement import Placement, check_span
 from deployments.planning.served_models import ServedModel
 from deployments.planning.served_vlms import ServedVlm
-from deployments.planning.service_plan import plan_service
+from deployments.planning.service_plan import ServicePlan, plan_service
 from deployments.settings.service import Settings
 from models.errors import SetupError
 from models.memory.plan import DoesNotFit
 from models.memory.stage import GIB
+from models.parallel.layout import ParallelLayout
 from reelserve.config import Config, application, settings_of
 from reelserve.plan.layout import CPU, Gpu, Layout, Process, Weights
 from reelserve.plan.peaks import size_gpu, size_stage, size_vlm
@@ -25,8 +26,7 @@ _IGNORED_LIMITS: tuple[dict[str, Any], ...] = ({}, {"host_gib": None}, {"host_gi
 
 def lay_out(config: Config, hardware: Sequence[Node]) -> Layout:
     """Raises `SetupError` for what would stop the start-up. A lack of memory is among the `problems`."""
-    settings = settings_of(config)
-    blocks = {block["name"]: block for block in application(config).get("deployments") or []}
+    settings, blocks = settings_of(config), deployment_blocks(config)
     short: DoesNotFit | None = None
     # What does not fit is laid out again as if that memory were no limit, to show what it would take.
     for ignored in _IGNORED_LIMITS:
@@ -44,13 +44,24 @@ def lay_out(config: Config, hardware: Sequence[Node]) -> Layout:
     return layout
 
 
-def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> Layout:
-    nodes = None if settings.wait_for_resources else hardware
-    size_unknown = any(node.gpus and node.gpu_gib is None for node in nodes or ())
-    if size_unknown and any(model.source == "auto" for model in settings.models):
-        raise SetupError("source: auto goes by the GPUs' memory; give --gpu-memory")
-    served, vlms = plan_service(settings, nodes)
+def deployment_blocks(config: Config) -> dict[str, Mapping[str, Any]]:
+    return {block["name"]: block for block in application(config).get("deployments") or []}
 
+
+def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> Layout:
+    if _size_unknown(settings, hardware) and any(model.source == "auto" for model in settings.models):
+        raise SetupError("source: auto goes by the GPUs' memory; give --gpu-memory")
+    planned = plan_service(settings, None if settings.wait_for_resources else hardware)
+    return arrange(settings, planned, blocks, hardware)
+
+
+def _size_unknown(settings: Settings, hardware: Sequence[Node]) -> bool:
+    return not settings.wait_for_resources and any(node.gpus and node.gpu_gib is None for node in hardware)
+
+
+def arrange(settings: Settings, planned: ServicePlan, blocks: Blocks, hardware: Sequence[Node]) -> Layout:
+    """Puts the replicas of a planned service on the GPUs, and adds up their memory."""
+    (served, vlms), size_unknown = planned, _size_unknown(settings, hardware)
     largest_node = max(node.gpus for node in hardware)
     groups = [
         group for model, placed in served for group in _stage_groups(model, placed, blocks, largest_node)
@@ -69,6 +80,11 @@ def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> La
     ]
     reasons = [model.reason for model, _ in served] + [vlm.reason for vlm in vlms if not size_unknown]
     layout = Layout(processes, gpus, list(filter(None, reasons)))
+    for model, _ in served:
+        name = model.stages["denoiser"].name
+        layout.parallel[name] = model.layout.as_settings()
+        if model.layout.ranks > 1:
+            layout.notes.append(_describe_ranks(name, model.layout))
 
     stranded = unschedulable_in_worst_order(groups, gpus)
     schedule_largest_first(groups, gpus)
@@ -81,6 +97,13 @@ def _lay_out(settings: Settings, blocks: Blocks, hardware: Sequence[Node]) -> La
     _check_gpu_memory(layout)
     _check_host_memory(layout, hardware)
     return layout
+
+
+def _describe_ranks(name: str, layout: ParallelLayout) -> str:
+    degrees = " x ".join(f"{key} {degree}" for key, degree in layout.degrees.items() if degree > 1)
+    sharing = layout.weight_shards * layout.tensor
+    sharded = f"every {sharing} share one copy of the weights" if layout.shard_weights else ""
+    return f"A {name} replica has {layout.ranks} ranks: {', and '.join(filter(None, (degrees, sharded)))}"
 
 
 def _stage_groups(

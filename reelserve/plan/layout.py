@@ -55,6 +55,8 @@ class Layout:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     fits_memory: bool = True
+    # Each denoiser's parallel keys after `auto` has chosen, by deployment.
+    parallel: dict[str, dict[str, int | bool]] = field(default_factory=dict)
 
     def add_memory_problem(self, problem: str) -> None:
         self.problems.insert(0, problem)

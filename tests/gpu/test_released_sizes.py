@@ -4,8 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from models.engines.denoise import DenoiseEngine
 from models.engines.text import TextEngine
@@ -15,7 +13,7 @@ from models.loading.checkpoint import Checkpoint
 from models.loading.options import LoadOptions
 from models.memory.stage import GIB, Budget
 from models.parallel.layout import ParallelLayout
-from models.parallel.mesh import Mesh, build_mesh
+from models.parallel.mesh import Mesh
 from models.spec import Spec
 from tests.gpu import hollow_models
 from tests.gpu.hollow_models import Counted, decode, denoise, encode_picture
@@ -44,17 +42,6 @@ SECOND_REQUESTS = {
 @pytest.fixture(autouse=True)
 def hollow_weights(standin, monkeypatch):
     hollow_models.install(monkeypatch, standin)
-
-
-@pytest.fixture
-def first_rank():
-    def join(*degrees):
-        layout = ParallelLayout(*degrees)
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.ranks)
-        return build_mesh(layout)
-
-    yield join
-    dist.destroy_process_group()
 
 
 def open_released(name, folder, family="auto"):
@@ -142,7 +129,7 @@ def test_magi2_on_one_rank_of_four(standin, first_rank, monkeypatch):
     hollow_models.install_magi2(monkeypatch)
     specs = [request_of(family), request_of(family, width=448, height=256)]
     specs = [replace(spec, negative_prompt=spec.prompt) for spec in specs]
-    assert Comparison(standin, family).all_stages(specs, first_rank(1, 4)) == []
+    assert Comparison(standin, family).all_stages(specs, first_rank(ParallelLayout(1, 4))) == []
 
 
 def test_a_pipeline_that_runs_whole(standin, tmp_path):
@@ -162,7 +149,7 @@ def wan_14b(standin, tmp_path):
 
 def test_one_rank_of_two_by_four(wan_14b, first_rank):
     comparison, *request = wan_14b
-    list(comparison.denoiser(*request, first_rank(2, 4)))
+    list(comparison.denoiser(*request, first_rank(ParallelLayout(2, 4))))
     assert comparison.misses == []
 
 

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from deployments.planning.hardware import Node
 from deployments.planning.service_plan import plan_service
@@ -17,7 +15,6 @@ from models.memory.layouts import denoiser_memory
 from models.memory.stage import GIB
 from models.parallel.fsdp import ShardedModel
 from models.parallel.layout import ParallelLayout
-from models.parallel.mesh import build_mesh
 from models.parallel.weight_shards import WeightShard, shardable_layers
 from reelserve.config import application, read_config, settings_of
 from tests.gpu import hollow_models
@@ -26,16 +23,6 @@ from tests.gpu.test_released_sizes import Comparison, open_released, options_of,
 from tests.released import released
 
 PROFILES = Path(__file__).parents[2] / "cluster/profiles"
-
-
-@pytest.fixture
-def first_rank():
-    def join(layout):
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=layout.ranks)
-        return build_mesh(layout)
-
-    yield join
-    dist.destroy_process_group()
 
 
 def counted(standin, family, options, mesh):

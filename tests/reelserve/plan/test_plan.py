@@ -152,3 +152,26 @@ def test_up_refuses_replicas_that_do_not_fit_before_it_starts_ray(cli, monkeypat
 def test_what_would_stop_the_start_up_fails_the_plan(plan, change, words):
     result = plan("--gpus", 1, **change)
     assert result.code == 2 and words in result.error
+
+
+def test_the_parallel_keys_show_in_the_ranks_their_nodes_and_their_weights(plan):
+    source, machine = str(released("Wan2.1-T2V-14B-Diffusers", ".").resolve()), ("--gpus", "4,4")
+    keys = {"source": source, "sequence_parallel": 2, "ring_parallel": 2}
+    whole, split, sharded = (
+        plan(*machine, "--gpu-memory", 80, "--json", **keys, **more)
+        for more in (
+            {"cfg_parallel": 2},
+            {"tensor_parallel": 2},
+            {"tensor_parallel": 2, "shard_weights": True},
+        )
+    )
+    sizes = [column(result, "weights")["Denoiser rank 7"]["bytes"] for result in (whole, split, sharded)]
+    assert [size / sizes[0] for size in sizes] == pytest.approx([1, 1 / 2, 1 / 4], abs=0.03)
+    devices = column(sharded, "device")
+    assert [devices[f"Denoiser rank {rank}"][:6] for rank in range(8)] == ["node 0"] * 4 + ["node 1"] * 4
+    degrees = {"cfg_parallel": 1, "sequence_parallel": 2, "ring_parallel": 2, "tensor_parallel": 2}
+    assert sharded.json["parallel"] == {"Denoiser": degrees | {"shard_weights": True}}
+    assert (
+        "A Denoiser replica has 8 ranks: sequence_parallel 2 x ring_parallel 2 x tensor_parallel 2, "
+        "and every 4 share one copy of the weights"
+    ) in sharded.json["notes"]
