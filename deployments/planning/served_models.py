@@ -156,7 +156,7 @@ def _open(settings: ModelSettings, nodes: Sequence[Node] | None) -> ServedModel:
     model = ServedModel(name, family, settings, reason, lora_dir=plan_lora_dir(settings, family))
     model = replace(model, components=pinned(settings.components))
     check_files(family, model.load_options(on_gpu=any(node.gpus for node in nodes or ())))
-    check_components(family, model.load_options(on_gpu=False))
+    check_components(family, model.load_options(on_gpu=False), settings.tensor_parallel)
     return model
 
 

@@ -16,6 +16,7 @@ from models.engines.base import Engine
 from models.engines.identity import model_identity, request_identity
 from models.engines.run import Run, Staged, UnusableState, Usage
 from models.engines.warm_up import compile_and_warm_up
+from models.errors import SetupError
 from models.families.protocol import Batch, DenoiseStage, Family, Sampler, can_pause, optional_hook
 from models.loading.device import device_for, set_deterministic
 from models.loading.options import LoadOptions
@@ -26,6 +27,7 @@ from models.optimize.quant import DENOISERS, check_device, quantise
 from models.out_of_memory import clear_frames
 from models.parallel.cfg import run_cfg_parallel
 from models.parallel.mesh import Mesh
+from models.parallel.tensor import shares_in
 from models.sampling.host_syncs import without_host_syncs
 from models.sampling.noise import Noise
 from models.sampling.step_cache import PRESETS, StepCache
@@ -74,6 +76,9 @@ class DenoiseEngine(Engine[DenoiseStage]):
         )
 
     def adapt(self) -> None:
+        # A plug-in may inherit a card with `tensor_degrees`, and load its model by its own means.
+        if self.loader.mesh.tensor.size > 1 and not any(map(shares_in, self.loader.modules.values())):
+            raise SetupError("tensor_parallel: the family has no plan for its denoiser; valid: 1")
         quantise(self.loader)
         self._adapters = LoraAdapters(self.loader, self.family, self.name)
 

@@ -87,12 +87,17 @@ def read_denoiser(
     return parts[names[0]], rule, _text_length(family)
 
 
-def check_components(family: Family, options: LoadOptions) -> None:
+def check_components(family: Family, options: LoadOptions, tensor_parallel: int = 1) -> None:
     """Refuses, from file headers, the replaced and quantised components that loading would refuse."""
     surveyed = survey(family.checkpoint, options)
     for name, tensors in surveyed.items():
         if name.startswith(DENOISERS) and any(tensor.quantised for tensor in (tensors or {}).values()):
             check_merges(name, options)
+            if tensor_parallel > 1:
+                raise SetupError(
+                    f"tensor_parallel cannot be combined with a {name} whose file is quantised; "
+                    "use shard_weights, or an unquantised file and quant"
+                )
     for name in surveyed.keys() & options.components.keys():
         if not _is_loaded(family, name):
             raise SetupError(f"components.{name}: {family.checkpoint.source} does not run it; remove it")

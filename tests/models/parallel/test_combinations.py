@@ -32,19 +32,29 @@ RUNS = {
         "parallel/test_ring.py::test_a_lora_on_quantised_weights_gives_one_ranks_result": [LORAS, "quant"],
         "parallel/test_combinations.py::test_a_ring_gives_one_ranks_result": [MERGED, FILE],
         "parallel/test_combinations.py::test_a_ring_pauses_anywhere": [PAUSING],
-        "optimize/test_compiling.py::test_sequence_parallel_ranks_compile_nothing_for_another_size": ["compile"],
+        "optimize/test_compiling.py::test_sequence_parallel_ranks_compile_nothing_for_another_size": [
+            "compile"
+        ],
         "optimize/test_optimizations.py::test_offload_changes_nothing_on_several_ranks": ["offload"],
-        "sampling/test_step_cache.py::test_all_ranks_skip_alike_and_no_state_outlives_a_request": ["acceleration"],
-        "engines/test_saved_runs.py::test_rank_0s_state_does_for_every_rank_and_for_other_layouts": [RESUMING],
+        "sampling/test_step_cache.py::test_all_ranks_skip_alike_and_no_state_outlives_a_request": [
+            "acceleration"
+        ],
+        "engines/test_saved_runs.py::test_rank_0s_state_does_for_every_rank_and_for_other_layouts": [
+            RESUMING
+        ],
     },
     TENSOR: {
         "parallel/test_tensor.py::test_alone_and_in_pairs_it_matches_stock": [CFG, ULYSSES, RING],
         "parallel/test_tensor.py::test_every_kind_of_lora_matches_one_rank": [LORAS, MERGED],
         "parallel/test_tensor.py::test_quantised_shares_are_as_close_to_float32_as_whole_layers": ["quant"],
-        "parallel/test_tensor.py::test_compiled_blocks_share_their_graphs_with_no_break_at_a_sum": ["compile"],
+        "parallel/test_tensor.py::test_compiled_blocks_share_their_graphs_with_no_break_at_a_sum": [
+            "compile"
+        ],
         "parallel/test_tensor.py::test_two_ranks_on_one_gpu": ["offload"],
         "parallel/test_tensor.py::test_a_run_that_skips_steps_pauses_and_resumes_on_one_rank": [
-            "acceleration", PAUSING, RESUMING
+            "acceleration",
+            PAUSING,
+            RESUMING,
         ],
     },
     SHARD: {
@@ -52,10 +62,15 @@ RUNS = {
         "parallel/test_shard_weights.py::test_merged_loras_and_those_of_a_request": [LORAS, MERGED],
         "parallel/test_shard_weights.py::test_quantised_weights_give_the_same_bits_when_sharded": ["quant"],
         "parallel/test_shard_weights.py::test_a_single_file": [FILE],
-        "parallel/test_shard_weights.py::test_compiled_blocks_share_their_graphs_as_they_do_unsharded": ["compile"],
+        "parallel/test_shard_weights.py::test_compiled_blocks_share_their_graphs_as_they_do_unsharded": [
+            "compile"
+        ],
         "parallel/test_shard_weights.py::test_offloaded_ranks_each_upload_their_shards": ["offload"],
         "parallel/test_shard_weights.py::test_steps_that_the_cache_skips": ["acceleration"],
-        "parallel/test_shard_weights.py::test_a_run_that_one_rank_saved_goes_on_and_can_be_paused": [PAUSING, RESUMING],
+        "parallel/test_shard_weights.py::test_a_run_that_one_rank_saved_goes_on_and_can_be_paused": [
+            PAUSING,
+            RESUMING,
+        ],
     },
 }
 
@@ -84,7 +99,10 @@ def settings_of(flux, tmp_path_factory):
     folder = tmp_path_factory.mktemp("combinations")
     lora, file = folder / "ink.safetensors", folder / "fp8.safetensors"
     layer = "transformer.transformer_blocks.0.attn.to_v"
-    save_file(dict(zip((f"{layer}.lora_B.weight", f"{layer}.lora_A.weight"), factors(32, (32,), 0), strict=True)), lora)
+    save_file(
+        dict(zip((f"{layer}.lora_B.weight", f"{layer}.lora_A.weight"), factors(32, (32,), 0), strict=True)),
+        lora,
+    )
     (stored,) = (flux / "transformer").glob("*.safetensors")
     weight_files.write(file, load_file(stored), "scale_weight")
     return {
@@ -126,7 +144,9 @@ def test_every_accepted_pair_is_run_by_a_test():
     run = {frozenset((row, key)) for key, tests in RUNS.items() for rows in tests.values() for row in rows}
     assert run == {frozenset(cell) for cell, word in TABLE.items() if word == "yes"}
     for file, name in (test.split("::") for tests in RUNS.values() for test in tests):
-        assert re.search(rf"^def {name}\([^)]*\branks\b", (ROOT / "tests/models" / file).read_text(), re.M), name
+        assert re.search(rf"^def {name}\([^)]*\branks\b", (ROOT / "tests/models" / file).read_text(), re.M), (
+            name
+        )
 
 
 @pytest.mark.parametrize("row", [MERGED, FILE])
@@ -141,7 +161,9 @@ def test_a_ring_gives_one_ranks_result(ranks, flux, settings_of, row):
 
 def _with_and_without_pauses(mesh, folder, inputs, scratch):
     engine = denoiser_on(mesh, folder)
-    return essence(interrupted(engine, inputs, scratch / str(mesh.sequence.rank))), essence(undisturbed(engine, inputs))
+    return essence(interrupted(engine, inputs, scratch / str(mesh.sequence.rank))), essence(
+        undisturbed(engine, inputs)
+    )
 
 
 def test_a_ring_pauses_anywhere(ranks, flux, tmp_path):

@@ -1,5 +1,7 @@
 """`tensor_parallel` on real gloo ranks. MAGI-2's parity is with its reference data, in test_golden.py."""
 
+import contextlib
+import gc
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -9,13 +11,19 @@ import torch
 from safetensors.torch import save_file
 
 from models import demo
+from models.engines.denoise import DenoiseEngine
+from models.errors import SetupError
+from models.families.wan import Wan
 from models.inputs import Inputs, Media
-from models.loading.options import Lora
+from models.loading.options import LoadOptions, Lora
 from models.parallel.layout import ParallelLayout
-from models.parallel.mesh import Mesh
+from models.parallel.mesh import Axis, Mesh
 from models.tensors import unpack
 from tests.gpu.cases import CASES, stock_result
+from tests.gpu.standin import standin_gpu
 from tests.models.families import test_wan_tasks as wan_tasks
+from tests.models.families.video_parity import family_of
+from tests.models.isolation import isolated
 from tests.models.optimize.test_compiling import assert_agree, pipelines
 from tests.models.parity import TOLERANCE, assert_matches, cached, relative_error, shared
 from tests.models.pausing import essence, finish, inputs_for, interrupted, saved_after, undisturbed
@@ -147,6 +155,51 @@ def test_a_lora_on_fluxs_fused_layers_matches_one_rank(ranks, folder, tmp_path):
         assert error(output, want) < TOLERANCE
 
 
+@pytest.mark.parametrize("quant", ["fp8", "int8-dynamic"])
+def test_quantised_shares_are_as_close_to_float32_as_whole_layers(ranks, folder, quant):
+    """A rowwise layer's scales are each rank's own, so the rounding is not that of one rank."""
+    wan, spec = folder("wan"), CASES["wan"].spec
+    exact = shared(wan).generate([spec])
+    alone = error(shared(wan, quant=quant).generate([spec]), exact)
+    for output in ranks.generate(TWO, wan, [spec], quant=quant):
+        assert alone / 2 < error(output, exact) < alone * 1.5
+
+
+def _on_the_gpu(mesh, folder, inputs, real, options):
+    with isolated(), contextlib.nullcontext() if real else standin_gpu():
+        family = family_of(folder)
+        family.card = replace(
+            family.card, defaults={**family.card.defaults, **CASES["wan"].fields, "width": 32, "height": 32}
+        )
+        engine = DenoiseEngine(family, LoadOptions("cuda", threads=1, **options), mesh)
+        latents, report = undisturbed(engine, inputs)
+        del engine
+        gc.collect()
+        return unpack(latents.arrays["video"]), report.trace.effective
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"offload": "sequential"}, TOLERANCE),
+        ({"offload": "model", "dtype": "bf16", "quant": "int8"}, 0.05),
+        ({"compile": True, "dtype": "bf16"}, 0.05),
+    ],
+    ids=["sequential", "int8", "compiled"],
+)
+def test_two_ranks_on_one_gpu(gpu, ranks, folder, every_kind_of_lora, options, tolerance):
+    """Over gloo, which unlike NCCL lets them share it."""
+    if options.get("compile") and not gpu.real:
+        pytest.skip("the stand-in cannot compile")
+    wan, loras = folder("wan"), {"ink": Lora(every_kind_of_lora)}
+    alone = shared(wan, loras=loras)
+    inputs = inputs_for(alone, [replace(CASES["wan"].spec, lora={"ink": 0.8})])
+    want = unpack(undisturbed(alone.denoiser, inputs)[0].arrays["video"])
+    for got, effective in ranks.run(TWO, _on_the_gpu, wan, inputs, gpu.real, options | {"loras": loras}):
+        assert effective.items() >= (options | {"device": "cuda"}).items()
+        assert relative_error(got, want) < max(tolerance, 1e-2 * gpu.real)
+
+
 def _compiled_with_a_lora(mesh, folder, name, loras):
     graphs = []
 
@@ -174,7 +227,7 @@ def _paused_at_every_step(mesh, inputs, scratch):
     return want, saved_after(engine, inputs, 3)
 
 
-def test_a_run_that_skips_steps_pauses_anywhere_and_goes_on_in_another_layout(ranks, tmp_path):
+def test_a_run_that_skips_steps_pauses_and_resumes_on_one_rank(ranks, tmp_path):
     """The demo model is trained, so unlike in a random one the weights of its norms are not all 1."""
     alone = shared(demo.FOLDER)
     spec = replace(CASES["wan"].spec, steps=8, acceleration="fastest")
@@ -185,3 +238,18 @@ def test_a_run_that_skips_steps_pauses_anywhere_and_goes_on_in_another_layout(ra
     assert alone.denoiser.steps_done == 3
     for got, _ in (finish(alone.denoiser, total), undisturbed(alone.denoiser, inputs)):
         assert relative_error(unpack(got.arrays["video"]), unpack(want.arrays["video"])) < TOLERANCE
+
+
+@pytest.mark.parametrize("by_itself", [False, True])
+def test_a_plug_in_that_inherits_the_card_but_gives_no_plan_is_refused(folder, by_itself):
+    class Unplanned(Wan):
+        def load_denoiser(self, loader):
+            return (
+                loader.adopt("transformer", torch.nn.Linear(2, 2))
+                if by_itself
+                else loader.model("transformer")
+            )
+
+    wan, options = family_of(folder("wan")), LoadOptions(threads=1, attention="native")
+    with pytest.raises(SetupError, match="tensor_parallel: the family has no plan"):
+        DenoiseEngine(Unplanned(wan.checkpoint, wan.card), options, Mesh(tensor=Axis(2)))

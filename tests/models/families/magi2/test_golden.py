@@ -57,7 +57,12 @@ def test_guided_sampling(ranks, golden, golden_checkpoint, task, layout):
 
 @pytest.mark.parametrize(
     ("task", "layout"),
-    [("t2v", {"tensor": 4}), ("i2v", {"tensor": 2, "sequence": 2}), ("t2v", {"tensor": 2, "cfg": 2})],
+    [
+        ("t2v", {"tensor": 4}),
+        ("i2v", {"tensor": 2, "sequence": 2}),
+        ("t2v", {"tensor": 2, "cfg": 2}),
+        ("t2v", {"tensor": 2, "ring": 2}),
+    ],
     ids=str,
 )
 def test_guided_sampling_under_tensor_parallelism(ranks, golden, golden_checkpoint, task, layout):
