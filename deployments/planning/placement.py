@@ -138,6 +138,11 @@ def _take(free: dict[str, int], layout: ParallelLayout, largest_node: int) -> bo
 
 
 def _too_large(layout: ParallelLayout, card: Card, gpus: dict[str, int]) -> str:
+    if layout.repeat > 1:
+        return (
+            f"shard_weights: {layout.repeat} needs that many GPUs on one node, but the cluster's nodes have "
+            f"{', '.join(map(str, gpus.values()))}"
+        )
     valid = [
         f"{cfg}x{sequence}"
         for cfg in card.cfg_degrees

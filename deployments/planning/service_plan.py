@@ -1,6 +1,7 @@
 """Plans a whole config for some hardware: models, GPU shares and memory. It needs neither Ray nor weights."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -147,8 +148,7 @@ def _advice(models: Sequence[ServedModel], vlms: Sequence[VlmSettings], nodes: S
 
     remedies = list(_remedies(models))
     enough = [name for name, change in remedies if fits([_changed(model, change) for model in models])]
-    sharded = (name for name, change in _sharding_remedies(models) if fits([_changed(models[0], change)]))
-    enough += [name for name in [next(sharded, None)] if name]
+    enough += itertools.islice((name for name, model in _with_sharding(models) if fits([model])), 1)
     enough += ["vlm: null"] if vlms and fits(models, []) else []
     if enough:
         return f"It would fit with {', or with '.join(enough)}"
@@ -181,17 +181,18 @@ def _remedies(models: Sequence[ServedModel]) -> Iterator[tuple[str, dict[str, An
             yield f"sequence_parallel: {degree}", {"sequence_parallel": degree}
 
 
-def _sharding_remedies(models: Sequence[ServedModel]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """For a lone model of one rank, which needs more ranks to shard over. The fewest come first."""
+def _with_sharding(models: Sequence[ServedModel]) -> Iterator[tuple[str, ServedModel]]:
+    """A lone model of one rank needs more ranks to shard over. The fewest come first."""
     if len(models) > 1 or models[0].settings.parallel.ranks > 1:
         return
-    card = models[0].card
+    (model,) = models
     for ranks in range(2, 9):
-        if ranks in card.sequence_degrees:
-            change = {"sequence_parallel": ranks, "shard_weights": True}
-            yield f"sequence_parallel: {ranks} and shard_weights: true", change
-        elif not card.splits_tokens:
-            yield f"shard_weights: {ranks}", {"shard_weights": ranks}
+        change: dict[str, Any] = {"shard_weights": ranks}
+        if model.card.splits_tokens:
+            key = "sequence_parallel" if ranks in model.card.sequence_degrees else "ring_parallel"
+            change = {key: ranks, "shard_weights": True}
+        if (changed := _changed(model, change)) is not model:
+            yield " and ".join(f"{key}: {str(value).lower()}" for key, value in change.items()), changed
 
 
 def _changed(model: ServedModel, change: dict[str, Any]) -> ServedModel:

@@ -54,7 +54,7 @@ class Family(ABC):
     def weight_bytes(self, stage: str, sequence_parallel: int, dtype: str) -> int | None:
         """The weights in one process of "text_encoder", "denoiser" or "vae_decoder"; None if unknown.
 
-        Every rank holds the whole denoiser, so a family that shards its weights overrides this.
+        It is before `shard_weights` and `tensor_parallel`. A family that divides weights itself overrides it.
         """
         from models.loading.weight_sizes import component_bytes
 

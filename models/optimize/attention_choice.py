@@ -68,7 +68,7 @@ def attention_shape(family: Family, options: LoadOptions, mesh: Mesh) -> Shape:
     with contextlib.suppress(SetupError):  # MAGI-2 keeps its config elsewhere, and has the usual head size
         config = family.checkpoint.config("transformer")
     tokens = model.tokens(family.card.default_spec()) + model.joint_tokens
-    heads = config.get("num_attention_heads", USUAL_SHAPE[1]) // mesh.layout.ranks_on_one_node
+    heads = config.get("num_attention_heads", USUAL_SHAPE[1]) // (mesh.layout.sequence * mesh.tensor.size)
     return (
         math.ceil(tokens / mesh.layout.ring),
         max(1, heads),

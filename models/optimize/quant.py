@@ -6,7 +6,7 @@ so that the matmuls run in 8 bits.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +95,18 @@ def inner_tensors(weight: Any) -> list[torch.Tensor]:
     """A quantised weight's data and scales; none for a plain tensor."""
     names = weight.__tensor_flatten__()[0] if hasattr(weight, "__tensor_flatten__") else ()
     return [getattr(weight, name) for name in names]
+
+
+def assembler(weight: Any) -> Callable[[Sequence[torch.Tensor]], torch.Tensor]:
+    """Makes a weight like this one from copies of its `inner_tensors`, or from one copy of a plain one."""
+    if not hasattr(weight, "__tensor_flatten__"):
+        return lambda tensors: tensors[0]
+    kind, (names, context), layout = (
+        type(weight),
+        weight.__tensor_flatten__(),
+        (weight.shape, weight.stride()),
+    )
+    return lambda tensors: kind.__tensor_unflatten__(dict(zip(names, tensors, strict=True)), context, *layout)
 
 
 def _config(name: str) -> Any:

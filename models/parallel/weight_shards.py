@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from models import private_api
+from models.optimize.quant import assembler, inner_tensors
 from models.parallel.mesh import Axis
 
 # A shard has a multiple of this many values, so that it is aligned whatever its dtype.
@@ -34,14 +35,8 @@ class WeightShard:
         device: torch.device,
     ) -> None:
         """Reads only its own part of a memory-mapped `whole`, and keeps it on `home`."""
-        self._layer, self._subclass = layer, None
-        tensors, dtypes = [whole], [dtype]
-        if hasattr(whole, "__tensor_flatten__"):
-            names, context = whole.__tensor_flatten__()
-            self._subclass = type(whole), names, context, whole.shape, whole.stride()
-            tensors = [getattr(whole, name) for name in names]
-            dtypes = [tensor.dtype for tensor in tensors]
-        typed = list(zip(tensors, dtypes, strict=True))
+        self._layer, self._assemble = layer, assembler(whole)
+        typed = [(tensor, tensor.dtype) for tensor in inner_tensors(whole)] or [(whole, dtype)]
         self.parts = [_own_part(tensor, kind, axis, home) for tensor, kind in typed]
         self._blanks = [_blank(tensor.shape, kind, device) for tensor, kind in typed]
         self._placeholder = self._parameter(self._blanks)
@@ -60,11 +55,7 @@ class WeightShard:
         private_api.replace_tensor(self._layer, "weight", self._placeholder)
 
     def _parameter(self, tensors: Sequence[torch.Tensor]) -> torch.nn.Parameter:
-        value = tensors[0]
-        if self._subclass:
-            kind, names, *layout = self._subclass
-            value = kind.__tensor_unflatten__(dict(zip(names, tensors, strict=True)), *layout)
-        return torch.nn.Parameter(value, requires_grad=False)
+        return torch.nn.Parameter(self._assemble(tensors), requires_grad=False)
 
 
 def shard_of(layer: torch.nn.Module) -> WeightShard | None:

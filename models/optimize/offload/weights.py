@@ -8,6 +8,7 @@ import torch
 
 from models import private_api
 from models.optimize.offload.transfer import Uploader
+from models.optimize.quant import assembler, inner_tensors
 from models.parallel.weight_shards import shard_of
 
 
@@ -19,12 +20,8 @@ class Weight:
         self._is_parameter = isinstance(tensor, torch.nn.Parameter)
         # Like Module.to, keep a plain parameter's identity, since other code may hold a reference to it.
         self._kept = tensor if type(tensor) is torch.nn.Parameter and not tensor.is_meta else None
-        self._subclass: tuple[Any, ...] | None = None
-        self.host: list[torch.Tensor] = [tensor.detach()]
-        if hasattr(tensor, "__tensor_flatten__"):
-            names, context = tensor.__tensor_flatten__()
-            self._subclass = type(tensor), names, context, tensor.shape, tensor.stride()
-            self.host = [getattr(tensor, name) for name in names]
+        self._assemble = assembler(tensor)
+        self.host: list[torch.Tensor] = inner_tensors(tensor) or [tensor.detach()]
 
     @classmethod
     def all_in(cls, module: torch.nn.Module) -> list["Weight"]:
@@ -41,13 +38,10 @@ class Weight:
 
     def point_at(self, tensors: Sequence[torch.Tensor]) -> None:
         """Makes the module use `tensors`, which are either `host` or copies of it on the GPU."""
-        value: Any = tensors[0]
+        value = self._assemble(tensors)
         if self._kept is not None:
             self._kept.data = value
             return
-        if self._subclass:
-            kind, names, *layout = self._subclass
-            value = kind.__tensor_unflatten__(dict(zip(names, tensors, strict=True)), *layout)
         if self._is_parameter:
             value = torch.nn.Parameter(value, requires_grad=False)
         for part, name in self.places:

@@ -122,6 +122,7 @@ def test_nodes_that_are_not_there_yet_may_only_make_the_shards_smaller(serve):
         (WAN_1B, {"shard_weights": 1}, "a number of ranks from 2 to 16"),
         (WAN_1B, {"ring_parallel": 5, "cards": (4, 4)}, r"would fall 4 \+ 1 on the nodes"),
         (WAN_1B, {"shard_weights": "auto", "cards": None}, "with wait_for_resources"),
+        (SD3, {"shard_weights": 6}, "needs that many GPUs on one node"),
         ("sdxl-turbo", {"cfg_parallel": 2}, "has a UNet"),
         ("FLUX.1-dev", {"cfg_parallel": 2, "cuda_graphs": True}, "cannot be combined with shard_weights"),
     ],

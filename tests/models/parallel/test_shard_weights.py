@@ -73,6 +73,7 @@ def wan(saved):
         ("wan-two-experts", SHARDED(cfg=2, sequence=2)),
         ("wan", SHARDED(cfg=2, sequence=2, ranks_per_copy=2)),
         ("wan", SHARDED(sequence=2, tensor=2)),
+        ("wan", SHARDED(ring=3)),
         ("ltx", TWO),
         ("ltx2", SHARDED(cfg=2)),
         ("cogvideox", TWO),
@@ -261,21 +262,31 @@ def test_a_ranks_memory_falls_in_proportion_even_while_loading(ranks, wan, tmp_p
             assert 0.9 * held < peak < held + 0.15 * whole
 
 
-def _on_the_standin(mesh, folder, inputs, offload):
+def _on_the_standin(mesh, folder, inputs, offload, quant=None):
     with isolated(), standin_gpu() as device:
-        engine = engine_on(mesh, folder, device="cuda", offload=offload)
+        engine = engine_on(mesh, folder, device="cuda", offload=offload, quant=quant)
         idle = device.live
         first = last_step(engine, inputs)
-        engine.start(*inputs)
+        total = engine.start(*inputs)
         engine.step()
         if mesh.shard.rank:  # as when one rank's GPU is also another stage's
             engine.release()
-        steps = [engine.step() for _ in range(3)]
+        steps = [engine.step() for _ in range(total - 1)]
         engine.finish()
         assert torch.equal(unpack(steps[-1].latents), first[0])
         del engine
         gc.collect()
         return *first, idle
+
+
+@pytest.mark.parametrize(("name", "quant"), [("magi2", None), ("wan", "int8")])
+def test_offloaded_shards_beside_experts_or_in_eight_bits(ranks, saved, name, quant):
+    case = CASES[name]
+    folder = saved(case.save, case.form)
+    inputs = inputs_of(case, folder)
+    want, _ = denoised(Mesh(), folder, inputs, {"quant": quant})
+    for got, *_ in ranks.run(TWO, _on_the_standin, folder, inputs, "sequential", quant):
+        assert relative_error(got, want) < TOLERANCE
 
 
 def test_offloaded_ranks_each_upload_their_shards(ranks, saved):
