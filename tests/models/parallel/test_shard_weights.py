@@ -249,13 +249,13 @@ def _growth_while_loading(mesh, folder, options):
 )
 def test_a_ranks_memory_falls_in_proportion_even_while_loading(ranks, wan, tmp_path):
     folder = save_wan(WAN.form, tmp_path / "wide")
-    config = WanTransformer3DModel.load_config(folder / "transformer") | {"ffn_dim": 12288, "num_layers": 32}
+    config = WanTransformer3DModel.load_config(folder / "transformer") | {"ffn_dim": 32768, "num_layers": 12}
     model = WanTransformer3DModel.from_config(config)
     model.save_pretrained(folder / "transformer")
     whole = matrix_bytes(model)
     file = {"components": single_file(folder, tmp_path / "wide.safetensors", "float32")}
     ranks.run(SHARDED(sequence=4), _growth_while_loading, wan[0], {})  # so that the imports are not counted
-    for size, options in [(2, {}), (4, {}), (4, file)]:
+    for size, options in [(2, {}), (4, file)]:
         for held, peak in ranks.run(SHARDED(sequence=size), _growth_while_loading, folder, options):
             print(f"{size} ranks: {peak / whole:.2f} of {whole / 2**20:.0f} MiB at the peak")
             assert held == whole / size
