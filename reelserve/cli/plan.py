@@ -22,7 +22,7 @@ TOP = 5
 
 
 def _for_suggest(text: str, low: float | None = None, high: float | None = None) -> Any:
-    return typer.Option(help=text, min=low, max=high, rich_help_panel="With --suggest")
+    return typer.Option(help=f"With --suggest: {text}", min=low, max=high)
 
 
 def _link(where: str, default: float) -> Any:
@@ -41,8 +41,8 @@ def plan(
     suggest: Annotated[
         bool, typer.Option("--suggest", help="Rank the parallel layouts that fit, by predicted times.")
     ] = False,
-    model: Annotated[str | None, _for_suggest("The model to suggest for, if there are several.")] = None,
-    top: Annotated[int | None, _for_suggest(f"Layouts in each ranking. Default: {TOP}.", 1, 50)] = None,
+    model: Annotated[str | None, _for_suggest("the model to suggest for, if there are several.")] = None,
+    top: Annotated[int | None, _for_suggest(f"layouts in each ranking. Default: {TOP}.", 1, 50)] = None,
     tflops: Annotated[
         float | None, _for_suggest(f"TFLOP/s that a GPU achieves. Default: {Speeds.tflops}.", 0.1, 100_000)
     ] = None,

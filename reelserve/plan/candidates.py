@@ -35,10 +35,12 @@ def candidates(model: ServedModel, gpus: Sequence[int]) -> Iterator[ParallelLayo
 
 
 def _ring_degrees(cfg: int, together: int, gpus: Sequence[int]) -> list[int]:
-    """Any that fits in one node. A replica on several takes all that it can of each."""
+    """Any that fits in one node, and those that fill several. `together` ranks must share a node."""
     within = range(1, max(gpus) // (cfg * together) + 1)
-    groups = itertools.accumulate(count // together for count in sorted(gpus, reverse=True))
-    return sorted({*within, *(min(count // cfg, MAX_RING) for count in groups)} - {0})
+    if any(count % together for count in gpus):  # Ray fills each node in turn, so it would part a group
+        return list(within)
+    filled = itertools.accumulate(sorted(gpus, reverse=True))
+    return sorted({*within, *(min(count // (cfg * together), MAX_RING) for count in filled)} - {0})
 
 
 def with_sharding(layout: ParallelLayout, card: Card, gpus: Sequence[int]) -> list[ParallelLayout]:
@@ -51,15 +53,13 @@ def with_sharding(layout: ParallelLayout, card: Card, gpus: Sequence[int]) -> li
 
 def most_replicas(layout: ParallelLayout, gpus: Sequence[int]) -> int:
     """By the count of GPUs alone. The other stages may need some of them."""
-    together = layout.ranks if layout.ranks <= max(gpus) else layout.ranks_on_one_node
-    return sum(count // together for count in gpus) * together // layout.ranks
+    return sum(count // layout.ranks for count in gpus) or sum(gpus) // layout.ranks
 
 
 def packed(layout: ParallelLayout, gpus: Sequence[int]) -> list[int]:
     """Each rank's node, if a replica has the largest nodes to itself."""
-    together = layout.ranks if layout.ranks <= max(gpus) else layout.ranks_on_one_node
-    usable = (count // together * together for count in sorted(gpus, reverse=True))
-    return [node for node, count in enumerate(usable) for _ in range(count)][: layout.ranks]
+    counts = sorted(gpus, reverse=True)
+    return [node for node, count in enumerate(counts) for _ in range(count)][: layout.ranks]
 
 
 def with_replicas(block: Mapping[str, Any], count: int) -> dict[str, Any]:

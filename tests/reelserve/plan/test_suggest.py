@@ -114,6 +114,18 @@ def test_a_slow_network_keeps_the_tokens_of_a_branch_on_one_node(suggest):
     assert slow["shortest_wait"][0]["keys"]["cfg_parallel"] == 2
 
 
+def test_no_group_that_needs_fast_links_is_suggested_across_nodes(suggest):
+    found = suggest(entry(WAN, defaults={"guidance_scale": 1}), "3,3", 48, "--top 50")["shortest_wait"]
+    assert {degrees(each) for each in found if each["ranks"] > 3} == {(1, 3, 2, 1), (1, 1, 6, 1)}
+
+
+def test_a_layout_in_the_config_is_replaced_even_if_it_is_invalid(suggest):
+    model = entry("demo", shard_weights=True, defaults={"acceleration": "fast"})
+    found = suggest(model, 1, 24)
+    assert [each["keys"]["shard_weights"] for each in found["shortest_wait"]] == [False]
+    assert "acceleration: fast skips some" in found["notes"][-1]
+
+
 def test_the_other_keys_rule_layouts_out(suggest):
     unguided = suggest(entry(WAN, defaults={"guidance_scale": 1, "num_frames": 5}), 2, 48, "--top 50")
     assert unguided["request"]["num_frames"] == 5
