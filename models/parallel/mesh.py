@@ -99,14 +99,8 @@ def build_mesh(layout: ParallelLayout, device: str = "cpu") -> Mesh:
     ranks = torch.arange(copies * layout.ranks, device="cpu")
     ranks = ranks.view(copies * layout.repeat, layout.cfg, layout.ring, layout.sequence, layout.tensor)
     mesh = DeviceMesh(device, ranks, mesh_dim_names=DIMENSIONS)
-    token_group = None
-    if layout.ring > 1 and layout.sequence > 1:
-        rows = ranks.movedim(-1, 0).reshape(-1, layout.token_shards)
-        token_group, _ = dist.new_subgroups_by_enumeration(rows.tolist())
-    shard_group = None
-    if layout.weight_shards > 1:
-        rows = ranks.movedim(-1, 0).reshape(-1, layout.weight_shards)
-        shard_group, _ = dist.new_subgroups_by_enumeration(rows.tolist())
+    token_group = _neighbours(ranks, layout.token_shards) if layout.ring > 1 and layout.sequence > 1 else None
+    shard_group = _neighbours(ranks, layout.weight_shards) if layout.weight_shards > 1 else None
     if mesh.get_coordinate() is None:
         return Mesh()
     cfg, ring, ulysses, tensor = (_axis(mesh.get_group(name)) for name in DIMENSIONS[1:])
@@ -115,6 +109,12 @@ def build_mesh(layout: ParallelLayout, device: str = "cpu") -> Mesh:
         sequence = replace(_axis(token_group) if token_group else ring, inner=(ring, ulysses))
     shard = _axis(shard_group) if shard_group else Axis()
     return Mesh(cfg, sequence, tensor, shard, mesh, shard if layout.repeat > 1 else Axis())
+
+
+def _neighbours(ranks: torch.Tensor, size: int) -> dist.ProcessGroup | None:
+    """This rank's group of `size` neighbours with the same tensor-parallel index. None for a spare rank."""
+    group, _ = dist.new_subgroups_by_enumeration(ranks.movedim(-1, 0).reshape(-1, size).tolist())
+    return group if isinstance(group, dist.ProcessGroup) else None
 
 
 def _axis(group: dist.ProcessGroup) -> Axis:

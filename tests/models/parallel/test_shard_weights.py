@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import gc
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -224,6 +225,21 @@ def test_ranks_that_all_run_out_of_memory_in_a_block_serve_the_next_request(rank
     assert all(relative_error(got, want) < TOLERANCE for got in ranks.run(TWO, _after_a_failure, *wan))
 
 
+def _failing_alone(mesh, folder, inputs):
+    engine = engine_on(mesh, folder)
+    if mesh.shard.rank:
+        engine.loader.modules["transformer"].blocks[0].ffn.forward = mock.Mock(
+            side_effect=torch.OutOfMemoryError
+        )
+    last_step(engine, inputs)
+
+
+def test_a_rank_that_fails_alone_says_so_while_the_others_wait(ranks, wan):
+    """It has begun to gather the next block. Its error is what makes the coordinator replace the group."""
+    with pytest.raises(AssertionError, match="the denoiser ran out of memory"):
+        ranks.run(SHARDED(cfg=2), _failing_alone, *wan)
+
+
 def matrix_bytes(model):
     return sum(layer.weight.nbytes for layer in model.blocks.modules() if isinstance(layer, torch.nn.Linear))
 
@@ -254,6 +270,9 @@ def test_a_ranks_memory_falls_in_proportion_even_while_loading(ranks, wan, tmp_p
     model.save_pretrained(folder / "transformer")
     whole = matrix_bytes(model)
     file = {"components": single_file(folder, tmp_path / "wide.safetensors", "float32")}
+    shutil.rmtree(folder / "transformer")
+    model.save_pretrained(folder / "transformer", max_shard_size="60MB")
+    assert_like_one_rank(ranks, TWO, folder, wan[1])  # its layers are large enough for the CPU kernels
     ranks.run(SHARDED(sequence=4), _growth_while_loading, wan[0], {})  # so that the imports are not counted
     for size, options in [(2, {}), (4, file)]:
         for held, peak in ranks.run(SHARDED(sequence=size), _growth_while_loading, folder, options):
