@@ -1,8 +1,13 @@
-"""Tiny models on two nodes with made-up GPUs: Wan on four ranks and MAGI-2 on two, with two VAEs each."""
+"""Tiny models on two nodes with made-up GPUs: Wan on four ranks and MAGI-2 on two, with two VAEs each.
+
+Wan has a ring and tensor parallelism, and MAGI-2 has Ulysses. jobs/ has `cfg_parallel` and `shard_weights`.
+"""
 
 import base64
 import hashlib
 import io
+import os
+import signal
 
 import diffusers
 import numpy as np
@@ -14,9 +19,10 @@ from PIL import Image
 from models.spec import Spec
 from reelserve.launch import serve_config
 from tests.http import test_vlm_lifecycle as vlm_lifecycle
-from tests.http.calls import make_clip
+from tests.http.calls import completed, make_clip, submit, until
 from tests.media import frames_of, open_mp4, png
 from tests.models.parity import TOLERANCE, relative_error, run_stock
+from tests.service.jobs.helpers import EVERY_STEP_S, STUNTS_ENV, holding, notes, stored_steps
 from tests.service.nodes import cluster_of
 from tests.service.support import running
 from tests.tiny.lora import save_lora, wan_lora
@@ -48,7 +54,10 @@ def service(folder, nodes, tmp_path_factory):
         "source": str(folder / "wan"),
         "loras": {"style": {"source": str(folder / "lora")}},
         "lora_dir": str(folder / "loras"),
-        "cfg_parallel": 2,
+        "family": "tests.service.jobs.stunts:open_any_wan",
+        "options": {"folder": str(folder)},
+        "ring_parallel": 2,
+        "tensor_parallel": 2,
         "cache_negative": True,
         "offload": "model",
         "defaults": WAN,
@@ -58,19 +67,25 @@ def service(folder, nodes, tmp_path_factory):
         "name": MAGI2,
         "gpus": {"text_encoder": 0, "denoiser": 0, "vae_decoder": 0},
         "deterministic": True,
+        "sequence_parallel": 2,
     }
-    both = {"sequence_parallel": 2, "vae_parallel": 2, "threads": 1}
-    ring = {"sequence_parallel": 1, "ring_parallel": 2}
+    both = {"vae_parallel": 2, "threads": 1}
     vlms = [{"source": str(folder / name), "threads": 1, "gpus": 0} for name in ("unused", "tiny")]
-    args = {"models": [wan | both, magi2 | both | ring], "vlm": vlms, "answer": "b64"}
+    args = {"models": [wan | both, magi2 | both], "vlm": vlms, "answer": "b64"}
     args |= {"data_dir": str(folder / "data"), "step_dump_dir": str(folder / "dumps")}
+    args["checkpoint_every_s"] = EVERY_STEP_S
     config = serve_config(args) | {"proxy_location": "HeadOnly"}
-    with running(config, nodes.env, address=nodes.address) as started:
+    with running(config, nodes.env | STUNTS_ENV, address=nodes.address) as started:
+        started.notes = folder
         yield started
 
 
-def test_every_rank_has_its_own_gpu_and_a_sequence_group_one_node(service, nodes):
-    wan = nodes.evaluate("serve.get_deployment_handle('Denoiser-wan', 'reelserve').sites.remote().result()")
+def wan_ranks(nodes):
+    return nodes.evaluate("serve.get_deployment_handle('Denoiser-wan', 'reelserve').sites.remote().result()")
+
+
+def test_every_rank_has_its_own_gpu_and_a_tensor_group_one_node(service, nodes):
+    wan = wan_ranks(nodes)
     assert len({(site["node"], site["gpu"]) for site in wan if site["gpu"] is not None}) == 4
     assert wan[0]["node"] == wan[1]["node"] != wan[2]["node"] == wan[3]["node"]
 
@@ -87,7 +102,7 @@ def test_four_ranks_and_two_decoders_equal_stock(service, folder, lora):
     dump = safetensors.torch.load_file(folder / f"dumps/{clip['video_sha256']}.safetensors")
     assert relative_error(dump["step_003"], steps[-1]) < TOLERANCE
     effective = clip["effective"]
-    assert [effective[f"{kind}_parallel"] for kind in ("cfg", "sequence", "vae")] == [2, 2, 2]
+    assert [effective[f"{kind}_parallel"] for kind in ("ring", "tensor", "vae")] == [2, 2, 2]
     assert (effective["fps"], effective["lora"]) == (12.5, lora)
     assert clip["cache"] == ([] if lora else ["fixed_negative_embedding"])
     assert "video_path" not in clip
@@ -95,12 +110,7 @@ def test_four_ranks_and_two_decoders_equal_stock(service, folder, lora):
 
 
 def test_a_file_in_lora_dir_reaches_every_rank_and_a_bad_one_harms_none(service, folder, nodes):
-    def ranks():
-        return nodes.evaluate(
-            "serve.get_deployment_handle('Denoiser-wan', 'reelserve').sites.remote().result()"
-        )
-
-    before, file = ranks(), folder / "loras/dropped.safetensors"
+    before, file = wan_ranks(nodes), folder / "loras/dropped.safetensors"
     file.parent.mkdir()
     safetensors.torch.save_file(wan_lora(0)[0] | {"blocks.9.diff_m": torch.ones(1, 6, 48)}, file)
     answer = service.http.post("/v1/clips", json={"prompt": "a", "lora": {"dropped": 0.8}})
@@ -110,7 +120,23 @@ def test_a_file_in_lora_dir_reaches_every_rank_and_a_bad_one_harms_none(service,
     dropped, configured = (make_clip(service, seed=4, lora={name: 0.8}) for name in ("dropped", "style"))
     assert dropped["video_sha256"] == configured["video_sha256"]
     assert dropped["effective"]["lora_sha256"] == {"dropped": hashlib.sha256(file.read_bytes()).hexdigest()}
-    assert ranks() == before
+    assert wan_ranks(nodes) == before
+
+
+def test_a_dead_rank_of_a_ring_of_tensor_groups_is_replaced_and_the_job_resumes(service, nodes):
+    expected = completed(service, submit(service, **WAN))["video_sha256"]
+    before = [site["pid"] for site in wan_ranks(nodes)]
+    with holding(service, "step-2"):
+        job = submit(service, **WAN)
+        until(lambda: set(notes(service, "step-2")) == set(before) and stored_steps(service, job) == [2])
+        os.kill(before[3], signal.SIGKILL)
+    job = completed(service, job)
+    assert job["video_sha256"] == expected
+    wanted = {"ring_parallel": 2, "tensor_parallel": 2, "shard_weights": False, "resumed_from_step": 2}
+    assert job["effective"].items() >= wanted.items()
+    after = wan_ranks(nodes)
+    assert len({site["pid"] for site in after}.difference(before)) == 4
+    assert after[0]["node"] == after[1]["node"] != after[2]["node"] == after[3]["node"]
 
 
 def test_a_stage_that_fell_back_to_the_cpu_does_not_claim_to_offload(service):
@@ -149,7 +175,7 @@ def test_a_clip_has_both_tracks_of_equal_length(service, fields, size):
     assert ("image_encode" in answer["stage_ms"]) == ("image" in fields)
     wanted = {
         "resolution": fields.get("resolution", "540p"),
-        "ring_parallel": 2,
+        "sequence_parallel": 2,
         "vae_parallel": 2,
         "audio": True,
     }

@@ -35,7 +35,7 @@ def shared(tmp_path_factory):
         config = stunt_config(
             folder,
             DEPLOYMENTS,
-            {"cfg_parallel": 2, **model},
+            {"cfg_parallel": 2, "shard_weights": True, **model},
             max_queue=MAX_QUEUE,
             lease_s=5,
             checkpoint_every_s=EVERY_STEP_S,
@@ -52,7 +52,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def stunts(shared):
-    """Two ranks, two ingress replicas and the keys "ann" and "bob". It is whole and idle, with no notes."""
+    """Two ranks with sharded weights, two ingress replicas, and the keys "ann" and "bob". Whole and idle."""
     service = shared.get()
     until(lambda: len(scratch_folders(service)) == 2)
     make_idle(service)

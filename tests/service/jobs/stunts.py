@@ -18,6 +18,7 @@ from pathlib import Path
 
 from models import demo
 from models.errors import SetupError
+from models.families import wan
 
 STEP_PAUSE_S = 0.25
 
@@ -98,7 +99,11 @@ class Stunts(demo.Demo):
         return stage
 
 
-def open_family(checkpoint, options):
-    family = Stunts(checkpoint, demo.open_family(checkpoint, {}).card)
+def open_family(checkpoint, options, base=demo):
+    family = Stunts(checkpoint, base.open_family(checkpoint, {}).card)
     family.folder = Path(options["folder"])
     return family
+
+
+def open_any_wan(checkpoint, options):
+    return open_family(checkpoint, options, wan)

@@ -67,7 +67,8 @@ def test_a_rank(stunts):
         os.kill(ranks[1], signal.SIGKILL)
         assert health_when(stunts, 503)["stages"]["Denoiser"]["status"] == "loading"
     assert_completes_as(stunts, job, expected)
-    assert completed(stunts, job)["effective"]["resumed_from_step"] == 2
+    wanted = {"cfg_parallel": 2, "shard_weights": True, "resumed_from_step": 2}
+    assert completed(stunts, job)["effective"].items() >= wanted.items()
     assert all(map(gone, ranks))
     assert until(lambda: metric(stunts, *metrics.RETRIES.series, 'cause="rank"')) >= 1
 
