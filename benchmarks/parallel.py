@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch.distributed as dist
 
@@ -37,7 +38,8 @@ LAYOUTS = {
     "tensor_parallel: 2": ParallelLayout(tensor=2),
     "sequence_parallel: 2, shard_weights": ParallelLayout(sequence=2, shard_weights=True),
 }
-SIZE = {"width": 256, "height": 256}  # 16 x 16 tokens in each of five latent frames
+# 16 x 16 tokens in each of five latent frames. The first step is a warm-up.
+CHANGES: dict[str, Any] = {"width": 256, "height": 256, "steps": ROUNDS + 1}
 SERVED = {
     "one": {},
     "cfg": {"cfg_parallel": 2},
@@ -71,7 +73,7 @@ def run_rank(rank: int, source: str, address: tuple[str, int], listener: socket.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     join(rank, ParallelLayout(cfg=2), "cpu", address, listener)
     family, options = find_family(Checkpoint.open(source)), LoadOptions(threads=1)
-    specs = [family.card.default_spec(**SLIM_REQUEST | SIZE | {"steps": ROUNDS + 1})]
+    specs = [family.card.default_spec(**SLIM_REQUEST | CHANGES)]
     text = TextEngine(family, options).encode(specs)
     alone = DenoiseEngine(family, options) if rank == 0 else None
     engines = [alone, *(DenoiseEngine(family, options, build_mesh(each)) for each in LAYOUTS.values())]

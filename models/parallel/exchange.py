@@ -14,7 +14,7 @@ class Exchange:
     def __init__(self, axis: Axis, rows: torch.Tensor, sent: list[int], received: list[int]) -> None:
         width = prod(rows.shape[1:])
         self._out = rows.new_empty(sum(received), *rows.shape[1:])
-        self._work = dist.all_to_all_single(
+        work = dist.all_to_all_single(
             self._out.view(-1),
             rows.contiguous().view(-1),
             [count * width for count in received],
@@ -22,6 +22,8 @@ class Exchange:
             group=axis.group,
             async_op=True,
         )
+        assert work is not None
+        self._work = work
 
     def wait(self) -> torch.Tensor:
         """The received rows, in rank order. Call it once. On a GPU the stream waits, and the host goes on."""
