@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from models.families.magi2.sinks import SinkKernel
 from models.optimize.attention import BackendKernel
-from models.parallel import attention
+from models.parallel.head_groups import MIN_TILES, head_groups
 from models.parallel.layout import ParallelLayout
 from models.parallel.tokens import TokenSplit
 
@@ -34,7 +34,7 @@ def _attend(mesh, tensors, kernel, sizes=None):
 
 
 def _attend_in_groups(mesh, *arguments):
-    with mock.patch.dict(attention.MIN_TILES, cpu=1):
+    with mock.patch.dict(MIN_TILES, cpu=1):
         return _attend(mesh, *arguments)
 
 
@@ -94,7 +94,7 @@ def _order_of_work(mesh):
             events.append("attend")
             return super().partial(*tensors)
 
-    with mock.patch.object(dist, "all_to_all_single", sending), mock.patch.dict(attention.MIN_TILES, cpu=1):
+    with mock.patch.object(dist, "all_to_all_single", sending), mock.patch.dict(MIN_TILES, cpu=1):
         TokenSplit(mesh.sequence, 6 * mesh.size).attend(*qkv(6, heads=4), Watched("native"))
     return " ".join(events)
 
@@ -114,4 +114,4 @@ def test_groups_of_heads_change_no_bit(ranks):
     [(12, 4608, 1), (5, 32760, 1), (10, 32760, 2), (5, 75600, 2), (20, 75600, 4), (3, 0, 1)],
 )
 def test_a_group_of_heads_fills_a_gpu(heads, queries, groups):
-    assert attention.head_groups(heads, 1, queries, "cuda") == groups
+    assert head_groups(heads, 1, queries, "cuda") == groups
