@@ -200,6 +200,25 @@ def test_two_ranks_on_one_gpu(gpu, ranks, folder, every_kind_of_lora, options, t
         assert relative_error(got, want) < max(tolerance, 1e-2 * gpu.real)
 
 
+def _magi2_offloaded(mesh, folder, inputs):
+    with isolated(), standin_gpu():
+        engine = DenoiseEngine(family_of(folder), LoadOptions("cuda", threads=1, offload="sequential"), mesh)
+        latents, _ = undisturbed(engine, inputs)
+        del engine
+        gc.collect()
+        return unpack(latents.arrays["video"])
+
+
+def test_magi2_split_sharded_and_offloaded_matches_one_rank(ranks, folder):
+    alone, case = shared(folder("magi2")), CASES["magi2"]
+    inputs = inputs_for(alone, [replace(case.spec, steps=1)], case.pictures)
+    want = unpack(undisturbed(alone.denoiser, inputs)[0].arrays["video"])
+    for got in ranks.run(
+        replace(TWO, sequence=2, shard_weights=True), _magi2_offloaded, folder("magi2"), inputs
+    ):
+        assert relative_error(got, want) < TOLERANCE
+
+
 def _compiled_with_a_lora(mesh, folder, name, loras):
     graphs = []
 
