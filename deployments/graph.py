@@ -7,6 +7,7 @@ from typing import Any, cast
 from ray import serve
 from ray.serve import Application
 
+from deployments.denoiser.bundles import replica_bundles
 from deployments.denoiser.deployment import Denoiser
 from deployments.ingress.deployment import Ingress
 from deployments.planning.cluster import cluster_nodes
@@ -81,14 +82,12 @@ def _bind_stages(model: ServedModel, placement: Placement) -> dict[str, Applicat
         return {setup.name: deployment.bind(model.family, setup, *arguments)}
 
     layout = model.layout
-    rank_bundle = {"CPU": CPU_SHARE} | ({"GPU": placement.denoiser} if placement.denoiser else {})
     denoiser = bind(
         Denoiser,
         "denoiser",
         layout,
         ray_actor_options={"num_cpus": CPU_SHARE},
-        # The first bundle is the coordinator's.
-        placement_group_bundles=[{"CPU": CPU_SHARE}, *[rank_bundle] * layout.ranks],
+        placement_group_bundles=replica_bundles(placement, layout.ranks),
         placement_group_strategy="STRICT_PACK" if placement.one_node else "PACK",
     )
     # One call a replica, so that the parts of a parallel decode go to different replicas.

@@ -11,7 +11,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from deployments.denoiser.bundles import rank_slots
 from deployments.denoiser.rank_actor import RankActor, RankConfig, RankLocation
+from deployments.planning.placement import split_warning
 from deployments.planning.sharding import as_placed
 from deployments.planning.stage_setup import StageSetup
 from deployments.runtime.errors import RankGroupLost
@@ -28,15 +30,15 @@ HEARTBEAT_S, HEARTBEAT_TIMEOUT_S = 1, 20
 
 class RankGroup:
     def __init__(self) -> None:
-        """Starts a rank in each bundle of this replica's placement group but the first, which is ours."""
+        """Starts the ranks in this replica's placement group."""
         group = ray.util.get_current_placement_group()
         self.ranks = [
             RankActor.options(  # type: ignore[attr-defined]
-                num_cpus=bundle["CPU"],
-                num_gpus=bundle.get("GPU", 0),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+                num_cpus=slot.cpus,
+                num_gpus=slot.gpus,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, slot.bundle),
             ).remote()
-            for index, bundle in list(enumerate(group.bundle_specs))[1:]
+            for slot in rank_slots(group.bundle_specs)
         ]
         self.locations: list[RankLocation] = []
         self.lost: str | None = None
@@ -47,7 +49,10 @@ class RankGroup:
         order = sorted(range(len(locations)), key=lambda i: (locations[i].node, locations[i].gpu))
         self.ranks, self.locations = [self.ranks[i] for i in order], [locations[i] for i in order]
         rendezvous = await self.ranks[0].open_rendezvous.remote() if len(self.ranks) > 1 else None
-        layout = as_placed(layout, Counter(at.node for at in self.locations).values())
+        by_node = list(Counter(at.node for at in self.locations).values())
+        if warning := split_warning(layout, by_node):
+            logger.warning(warning)
+        layout = as_placed(layout, by_node)
         loads = []
         for index, (rank, at) in enumerate(zip(self.ranks, self.locations, strict=True)):
             gpus = [other.gpu for other in self.locations if other.node == at.node and other.gpu is not None]

@@ -25,6 +25,7 @@ class Placement:
     denoiser: float = 0  # per rank
     vae_decoder: float = 0
     one_node: bool = True  # whether a node can hold the denoiser's whole group
+    ranks_per_bundle: int = 1  # so many ranks are reserved together, and so share a node
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,17 @@ def check_layout(model: ModelSettings, card: Card) -> None:
 def check_span(model: ModelSettings, rank_share: float, largest_node: float) -> None:
     if model.parallel.ranks > largest_node > 0 and 0 < rank_share < SHARED_RANK_AMONG_NODES:
         raise SetupError(f"gpus.denoiser: for ranks on several nodes, valid: {SHARED_RANK_AMONG_NODES} to 1")
+
+
+def split_warning(layout: ParallelLayout, ranks_by_node: Sequence[int]) -> str | None:
+    """Ray may part ranks that have a bundle each. That is slow, but gives the same result."""
+    if not any(count % layout.ranks_on_one_node for count in ranks_by_node):
+        return None
+    return (
+        f"Ray put {' + '.join(map(str, ranks_by_node))} ranks on the nodes, so a group of "
+        f"{layout.ranks_on_one_node} that exchanges in every block now does so over the network. Choose a "
+        "sequence_parallel x tensor_parallel that divides a node's GPUs, and ring_parallel for the rest"
+    )
 
 
 def plan(
@@ -123,7 +135,10 @@ def _placement(model: ModelSettings, rank: float, small: float, largest_node: fl
     if model.parallel.ranks > 1 and 0 < shares["denoiser"] <= 0.5:
         raise SetupError("gpus.denoiser: every rank needs a GPU of its own; valid: 0, or above 0.5 up to 1")
     check_span(model, shares["denoiser"], largest_node)
-    return Placement(**shares, one_node=not shares["denoiser"] or model.parallel.ranks <= largest_node)
+    one_node = not shares["denoiser"] or model.parallel.ranks <= largest_node
+    # Ray takes a bundle of several GPUs only if they are whole.
+    together = model.parallel.ranks_on_one_node if not one_node and shares["denoiser"] == 1 else 1
+    return Placement(**shares, one_node=one_node, ranks_per_bundle=together)
 
 
 def _take(free: dict[str, int], layout: ParallelLayout, largest_node: int) -> bool:

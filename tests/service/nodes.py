@@ -63,8 +63,9 @@ def _drive(nodes):
     for node in nodes:
         cluster.add_node(**{"num_cpus": 2, "include_dashboard": False, "object_store_memory": 2**28} | node)
     ray.init(address=cluster.address, namespace="serve", log_to_driver=False)
+    names = {"ray": ray, "serve": serve, "cluster": cluster}
     for line in sys.stdin:
-        value = eval(line, {"ray": ray, "serve": serve, "cluster": cluster})
+        value = eval(line, names)
         print("=", json.dumps(value, default=vars), flush=True)
 
 

@@ -8,12 +8,13 @@ import pytest
 
 from deployments.planning import served_models as catalog
 from deployments.planning.hardware import Node
-from deployments.planning.placement import plan
+from deployments.planning.placement import plan, split_warning
 from deployments.settings.model import check_gpu_settings
 from deployments.settings.service import read_settings
 from models.demo import FOLDER
 from models.errors import SetupError
 from models.loading.checkpoint import Checkpoint
+from models.parallel.layout import ParallelLayout
 from tests.deployments.served import model
 
 
@@ -114,6 +115,19 @@ def test_ranks_may_span_nodes_that_are_still_to_come():
 
 def test_a_ring_may_cross_nodes():
     assert not placed(cluster(2, 2, 2), {"ring_parallel": 3, "sequence_parallel": 2}).models[0].one_node
+
+
+@pytest.mark.parametrize(
+    ("nodes", "together"), [(cluster(3, 3), 2), (cluster(2, 2), 1), (cluster(5), 1), (None, 1)]
+)
+def test_a_ulysses_group_is_reserved_together_if_it_has_whole_gpus_on_known_nodes(nodes, together):
+    assert placed(nodes, {"ring_parallel": 2, "sequence_parallel": 2}).models[0].ranks_per_bundle == together
+
+
+def test_a_group_that_ray_has_parted_gets_a_warning():
+    layout = ParallelLayout(sequence=2, ring=2)
+    assert split_warning(layout, [2, 2]) is None
+    assert "3 + 1 ranks" in split_warning(layout, [3, 1])
 
 
 def test_all_stages_share_a_single_gpu():
