@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from deployments.planning.hardware import Node
+from deployments.planning.placement import check_layout
 from deployments.settings.model import ModelSettings
 from models.errors import SetupError
 from models.families.protocol import Family
@@ -18,6 +19,7 @@ def check_sharding(settings: ModelSettings, family: Family) -> None:
     layout, checkpoint = settings.parallel, family.checkpoint
     if not layout.shard_weights and layout.tensor == 1:
         return
+    check_layout(settings, family.card)  # first, because what follows divides by the degrees
     indexed = is_reachable(checkpoint, INDEX) and checkpoint.file(INDEX)
     components = checkpoint.components() if indexed else {}
     for name in components:
