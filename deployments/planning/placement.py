@@ -48,7 +48,8 @@ def check_layout(model: ModelSettings, card: Card) -> None:
             if key == "sequence_parallel" and card.splits_tokens:
                 message += ". ring_parallel splits the tokens over any number of ranks"
             raise SetupError(message)
-    if model.sequence_parallel * model.tensor_parallel not in card.sequence_degrees:  # both divide the heads
+    by_heads = model.sequence_parallel * model.tensor_parallel  # both divide the heads
+    if model.sequence_parallel > 1 and by_heads not in card.sequence_degrees:
         valid = tuple(n for n in card.sequence_degrees if n * model.tensor_parallel in card.sequence_degrees)
         raise SetupError(
             f"sequence_parallel {model.sequence_parallel} x tensor_parallel {model.tensor_parallel} does not "

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -111,6 +112,12 @@ def test_auto_is_refused_while_the_gpus_are_still_to_come():
 
 def test_ranks_may_span_nodes_that_are_still_to_come():
     assert not placed(None, {"cfg_parallel": 2, "sequence_parallel": 4}).models[0].one_node
+
+
+def test_a_family_may_have_tensor_parallelism_without_sequence_parallelism():
+    served = model(tensor_parallel=2)
+    card = replace(served.card, sequence_degrees=(1,))
+    assert plan([(served.settings, card)], cluster(3)).models[0].denoiser == 1
 
 
 def test_a_ring_may_cross_nodes():
