@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from deployments.settings.service import Settings
     from models.check.cases import ModelCase, RequestOverrides, VlmCase
     from models.check.report import ModelResult
+
+# A model that fits only when several ranks divide it needs these to run on one.
+FREE_TO_OFFLOAD = {"offload": "auto", "compile": False, "cuda_graphs": False}
 
 
 def check(
@@ -116,6 +119,12 @@ def _cases(
 def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> ServedModel:
     """The model as it would be served on one rank, with this machine to itself."""
     from deployments.planning.service_plan import plan_service
+    from models.memory.plan import DoesNotFit
+
+    def planned(keys: dict[str, Any]) -> ServedModel:
+        changes = {"models": [entry.model_copy(update=keys)], "vlm": [], "wait_for_resources": False}
+        [(model, _)], _ = plan_service(settings.model_copy(update=changes), nodes)
+        return model
 
     defaults = {
         key: value for key, value in entry.defaults.items() if key not in ("enhance_prompt", "best_of")
@@ -123,9 +132,12 @@ def _alone(settings: Settings, entry: ModelSettings, nodes: Sequence[Node]) -> S
     one_rank = {**ParallelLayout().as_settings(), "vae_parallel": 1, "defaults": defaults}
     if not any(node.gpus for node in nodes):
         one_rank["gpus"] = None
-    changes = {"models": [entry.model_copy(update=one_rank)], "vlm": [], "wait_for_resources": False}
-    [(model, _)], _ = plan_service(settings.model_copy(update=changes), nodes)
-    return model
+    try:
+        return planned(one_rank)
+    except DoesNotFit:
+        if entry.parallel.ranks == 1:
+            raise
+        return planned(one_rank | FREE_TO_OFFLOAD)
 
 
 def _model_case(model: ServedModel, entry: ModelSettings, overrides: RequestOverrides) -> ModelCase:
@@ -138,6 +150,8 @@ def _model_case(model: ServedModel, entry: ModelSettings, overrides: RequestOver
     notes = [model.reason] if model.reason else []
     if (ranks := entry.parallel.ranks) > 1:
         notes.append(f"the config gives it {ranks} ranks; it was checked on one, with the plan for one")
+    if any(getattr(model.settings, key) != getattr(entry, key) for key in FREE_TO_OFFLOAD):
+        notes.append("it does not fit one GPU as configured, so it was checked offloaded and uncompiled")
     if entry.vae_parallel > 1:
         notes.append(f"the config decodes in {entry.vae_parallel} parts; it was checked in one")
     if default.acceleration != spec.acceleration:

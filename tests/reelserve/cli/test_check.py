@@ -9,6 +9,7 @@ from models.check import released_wan, run
 from models.check.report import ModelResult
 from models.loading.checkpoint import Checkpoint
 from tests.nvml import pretend_driver
+from tests.released import released
 
 QUICK = "--size", "32x32", "--frames", "5", "--steps", "2"
 ON_CPU = {"gpus": {"text_encoder": 0, "denoiser": 0, "vae_decoder": 0}}
@@ -109,3 +110,22 @@ def test_random_weights_plan_the_default_model_with_no_network(cli, config, stan
     assert released_wan.HUB_ID.endswith(case.name) and random_weights and transformer["num_layers"] == 30
     assert (case.spec.width, case.spec.num_frames, case.spec.steps) == (832, 81, 4)
     assert all(options.device == "cuda" and options.budget for options in case.stage_options.values())
+
+
+@pytest.mark.parametrize(
+    "keys", [{"compile": True}, {"offload": "none", "gpus": {"text_encoder": 0}}], ids=["compile", "offload"]
+)
+def test_a_model_that_fits_only_sharded_is_checked_offloaded(
+    cli, config, standin, monkeypatch, tmp_path, keys
+):
+    pretend_driver(monkeypatch, 24, 24, 24, 24)
+    monkeypatch.setattr("deployments.planning.hardware._host_bytes", lambda: 128 * 2**30)
+    monkeypatch.setattr("models.check.machine.check_machine", list)  # the stand-in has one GPU, and no NCCL
+    seen = []
+    monkeypatch.setattr(run, "check_case", lambda case, **_: seen.append(case) or ModelResult(case.name))
+    source = str(released("Wan2.2-T2V-A14B-Diffusers", tmp_path))
+    result = cli("check", config({"source": source, "sequence_parallel": 4, "shard_weights": True, **keys}))
+    assert result.code == 0, result.out
+    [case] = seen
+    assert case.stage_options["denoiser"].offload == "sequential"
+    assert "checked offloaded and uncompiled" in case.notes[-1]
