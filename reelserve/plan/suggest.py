@@ -62,7 +62,9 @@ def _chosen(models: Sequence[ServedModel], name: str | None) -> ServedModel:
         return models[0]
     if found := next((model for model in models if model.name == name), None):
         return found
-    problem = f"there is no model {name!r}" if name else "the config has several models, so give --model"
+    problem = (
+        "the config has several models, so give --model" if name is None else f"there is no model {name!r}"
+    )
     raise SetupError(f"{problem}; valid: {', '.join(model.name for model in models)}")
 
 

@@ -139,6 +139,7 @@ def test_one_of_several_models_gets_the_gpus_that_the_others_leave(plan):
     options = "--gpus 5 --gpu-memory 80 --suggest --json --top 1"
     assert "several models, so give --model; valid: a, b" in plan(models, options).error
     assert "there is no model 'c'" in plan(models, f"{options} --model c").error
+    assert "there is no model ''" in plan(models, f"{options} --model=").error
     best = plan(models, f"{options} --model b").json["shortest_wait"][0]
     assert best["ranks"] == 3 and best["deployment"] == {"name": "Denoiser-b", "num_replicas": 1}
 
