@@ -81,9 +81,8 @@ class Patch:
         inputs = self.magnitude.shape[1]
         patched = (base + delta).reshape(len(delta), inputs, -1)
         norm = torch.linalg.vector_norm(patched, dim=(0, 2) if inputs > 1 else (1, 2), keepdim=True)
-        if self.share and self.share.dim == (
-            0 if inputs > 1 else 1
-        ):  # other ranks hold the rest of each norm
+        summed_dim = 0 if inputs > 1 else 1
+        if self.share and self.share.dim == summed_dim:  # other ranks hold the rest of each norm
             dist.all_reduce(norm.square_(), group=self.share.axis.group)
             norm.sqrt_()
         return (patched * (self.magnitude[..., None] / norm.clamp_min(1e-12))).flatten(1) - base
