@@ -1,4 +1,4 @@
-"""Tests NCCL or gloo with an all-to-all. It starts one process per rank, joined as a denoiser's ranks are."""
+"""Tests the collectives that a denoiser uses, on NCCL or gloo, with one process for each rank."""
 
 import os
 import socket
@@ -88,6 +88,13 @@ def _run_rank(device: str, rank: int, ranks: int, port: int, listener_fd: int) -
         if not torch.equal(received, expected):  # the comparison also synchronises the device
             sys.exit("the all-to-all delivered wrong values; try NCCL_P2P_DISABLE=1")
         seconds = time.perf_counter() - start
+    # `shard_weights` gathers and `tensor_parallel` sums. NCCL has other algorithms for those.
+    gathered, summed = torch.zeros_like(sent), message(rank, 0)
+    dist.all_gather(list(gathered), summed, group=group)
+    dist.all_reduce(summed, group=group)
+    expected = torch.stack([message(other, 0) for other in range(ranks)])
+    if not (torch.equal(gathered, expected) and torch.equal(summed, expected.sum(0, dtype=torch.int32))):
+        sys.exit("an all-gather or an all-reduce delivered wrong values; try NCCL_P2P_DISABLE=1")
     print(f"{sent[1:].nbytes / seconds / 1e9:.1f} GB/s", flush=True)
     dist.destroy_process_group()
 
