@@ -153,12 +153,14 @@ def test_one_rank_of_two_by_four(wan_14b, first_rank):
     assert comparison.misses == []
 
 
-@pytest.mark.parametrize("degrees", [(1, 1, 3), (1, 2, 2)], ids=["ring", "with ulysses"])
-def test_one_rank_of_a_ring(standin, first_rank, tmp_path, degrees):
+@pytest.mark.parametrize(
+    "layout", [ParallelLayout(ring=3), ParallelLayout(sequence=2, ring=2)], ids=["ring", "with ulysses"]
+)
+def test_one_rank_of_a_ring(standin, first_rank, tmp_path, layout):
     """FLUX, because its peak is in attention."""
     family = open_released("FLUX.1-dev", tmp_path)
     comparison, spec = Comparison(standin, family), request_of(family, width=2048, height=2048, steps=1)
-    list(comparison.denoiser([spec], [comparison.text(spec)], [None], first_rank(*degrees)))
+    list(comparison.denoiser([spec], [comparison.text(spec)], [None], first_rank(layout)))
     assert comparison.misses == []
 
 
