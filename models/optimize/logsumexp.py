@@ -43,7 +43,7 @@ def logsumexp_fault(backend: str, head_size: int, device: torch.device, dtype: t
     want = (torch.einsum("bqhd,bkhd->bqhk", q.float(), k.float()) * head_size**-0.5).logsumexp(3)
     try:
         _, got = attention_with_logsumexp(backend, q.to(device), k.to(device), k.to(device))
-        torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0.1)
+        torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0.08)
     except Exception as error:
         return str(error)
     return None
